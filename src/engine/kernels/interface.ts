@@ -1,0 +1,28 @@
+import type { Conversion, DType } from "../../tensor/dtype.ts";
+
+/** The loops that touch tensor bytes. Addresses are byte offsets into `arena`, with any alignment. */
+export interface Kernels {
+  readonly arena: Uint8Array;
+
+  /** zlib's CRC-32 of a range, unsigned. Leaves the arena as it was. */
+  crc32(at: number, length: number): number;
+
+  /**
+   * Copies a grid of `rows` by `columns` runs, each of `run` bytes. Strides are in bytes, and those of the source
+   * may be 0. A transposition is the case in which a run is one element.
+   */
+  copyGrid(
+    target: number,
+    source: number,
+    run: number,
+    rows: number,
+    targetRowStride: number,
+    sourceRowStride: number,
+    columns: number,
+    targetColumnStride: number,
+    sourceColumnStride: number,
+  ): void;
+
+  /** Converts `count` packed elements into a range that does not overlap them. Only a cast changes the dtype. */
+  convert(conversion: Conversion, from: DType, to: DType, target: number, source: number, count: number): void;
+}

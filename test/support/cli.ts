@@ -1,0 +1,18 @@
+import { spawnSync } from "node:child_process";
+import { fileURLToPath } from "node:url";
+
+export const CLI = fileURLToPath(new URL("../../dist/cli/main.js", import.meta.url));
+
+/** Runs the built CLI, whatever its exit code. */
+export function attempt(...args) {
+  return spawnSync(process.execPath, [CLI, ...args.map(String)], { encoding: "utf8", maxBuffer: 2 ** 30 });
+}
+
+/** Runs the built CLI, which must succeed, and returns what it printed on stdout. */
+export function restitch(...args) {
+  const { status, stdout, stderr } = attempt(...args);
+  if (status !== 0) throw new Error(`restitch ${args.join(" ")} exited with ${status}: ${stderr}`);
+  return stdout;
+}
+
+export const inspectJson = (target, ...flags) => JSON.parse(restitch("inspect", target, "--json", "--hash", ...flags));

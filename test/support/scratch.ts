@@ -1,0 +1,11 @@
+import fs from "node:fs";
+import os from "node:os";
+import path from "node:path";
+import { onTestFinished } from "vitest";
+
+/** An empty folder that is removed when the running test ends. */
+export function scratch() {
+  const folder = fs.realpathSync(fs.mkdtempSync(path.join(os.tmpdir(), "restitch-test-")));
+  onTestFinished(() => fs.rmSync(folder, { recursive: true, force: true }));
+  return folder;
+}

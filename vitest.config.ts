@@ -1,0 +1,29 @@
+import { defineConfig } from "vitest/config";
+
+/** Suites that need something besides Node. Each has a folder under test/ and an npm script. */
+const EXTERNAL = ["interop", "mpi"];
+
+export default defineConfig({
+  test: {
+    projects: [
+      {
+        test: {
+          name: "unit",
+          include: ["test/**/*.test.ts"],
+          exclude: EXTERNAL.map((name) => `test/${name}/**`),
+          testTimeout: 60_000,
+          isolate: false,
+        },
+      },
+      ...EXTERNAL.map((name) => ({
+        test: {
+          name,
+          include: [`test/${name}/**/*.test.ts`],
+          testTimeout: 900_000,
+          hookTimeout: 1_800_000,
+          fileParallelism: false,
+        },
+      })),
+    ],
+  },
+});
