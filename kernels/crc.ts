@@ -1,0 +1,94 @@
+// CRC-32 without carry-less multiplication.
+//
+// x^300 + x^155 + x^117 + x^89 + 1 is a multiple of the CRC's polynomial, and so is its square, and that one's square.
+// So for words of any power of two in size, clearing a word and XOR-ing it into the words 145, 183, 211 and 300 places
+// later leaves the CRC as it was. That folds any input into its last 300 words, and only those go through tables.
+
+import { CRC_HISTORY, CRC_HISTORY_BYTES, CRC_REMAINDER, CRC_TABLES } from "./layout";
+
+const POLYNOMIAL: u32 = 0xedb88320;
+const TABLE_BYTES: usize = 1024;
+/** Wide words fold faster, and narrow ones leave less for the tables. */
+type WideWord = v128;
+type NarrowWord = u8;
+const MIN_WIDE_LENGTH: usize = 32 * 1024;
+const MIN_NARROW_LENGTH: usize = 512;
+
+/** Table n gives the CRC of a byte followed by n zeros. */
+function fillTables(): void {
+  for (let byte: u32 = 0; byte < 256; byte++) {
+    let crc = byte;
+    for (let table: usize = 0; table < 16; table++) {
+      for (let bit = 0; bit < 8; bit++) crc = (crc >>> 1) ^ (POLYNOMIAL * (crc & 1));
+      store<u32>(CRC_TABLES + table * TABLE_BYTES + 4 * byte, crc);
+    }
+  }
+}
+fillTables();
+
+// @inline
+function entry(table: usize, byte: u32): u32 {
+  return load<u32>(table * TABLE_BYTES + 4 * byte, CRC_TABLES);
+}
+
+// @inline
+function entriesOfWord(table: usize, word: u32): u32 {
+  const low = entry(table + 3, word & 255) ^ entry(table + 2, (word >>> 8) & 255);
+  return low ^ (entry(table + 1, (word >>> 16) & 255) ^ entry(table, word >>> 24));
+}
+
+function byTables(state: u32, at: usize, length: usize): u32 {
+  const end = at + length;
+  for (; at + 16 <= end; at += 16) {
+    const rest = entriesOfWord(8, load<u32>(at, 4)) ^ entriesOfWord(4, load<u32>(at, 8));
+    state = rest ^ entriesOfWord(0, load<u32>(at, 12)) ^ entriesOfWord(12, load<u32>(at) ^ state);
+  }
+  for (; at < end; at++) state = (state >>> 8) ^ entry(0, (state ^ load<u8>(at)) & 255);
+  return state;
+}
+
+/** 16 bytes of input plus what earlier words add to them. `oldest` is the folded word 300 places back. */
+// @inline
+function folded<Word>(at: usize, oldest: usize): v128 {
+  const far = v128.xor(v128.load(oldest), v128.load(oldest, 89 * sizeof<Word>()));
+  const near = v128.xor(v128.load(oldest, 117 * sizeof<Word>()), v128.load(oldest, 155 * sizeof<Word>()));
+  return v128.xor(v128.xor(far, v128.load(at)), near);
+}
+
+/** The CRC's state after `length` bytes, a multiple of 16. */
+function byFolding<Word>(at: usize, length: usize): u32 {
+  const span: usize = (300 * sizeof<Word>() + 15) & ~15;
+  const first = CRC_HISTORY + span;
+  const capacity = CRC_HISTORY_BYTES - 2 * span;
+  const remainder = at + length - span;
+  memory.fill(CRC_HISTORY, 0, span);
+  // The CRC starts by inverting four bytes, which is what this word before the input does to them.
+  store<u32>(first - 300 * sizeof<Word>(), 0xffffffff);
+
+  let oldest = first - 300 * sizeof<Word>();
+  while (true) {
+    const end = min(remainder, at + capacity);
+    do {
+      v128.store(oldest, folded<Word>(at, oldest), 300 * sizeof<Word>());
+      oldest += 16;
+      at += 16;
+    } while (at < end);
+    if (at === remainder) break;
+    memory.copy(CRC_HISTORY, CRC_HISTORY + capacity, span);
+    oldest -= capacity;
+  }
+
+  // The last words stay where they are, so they add nothing to one another.
+  memory.fill(oldest + 300 * sizeof<Word>(), 0, span);
+  for (let done: usize = 0; done < span; done += 16) {
+    v128.store(CRC_REMAINDER + done, folded<Word>(at + done, oldest + done));
+  }
+  return byTables(0, CRC_REMAINDER, span);
+}
+
+export function crc32(at: usize, length: usize): u32 {
+  if (length < MIN_NARROW_LENGTH) return ~byTables(0xffffffff, at, length);
+  const whole = length & ~15;
+  const state = length < MIN_WIDE_LENGTH ? byFolding<NarrowWord>(at, whole) : byFolding<WideWord>(at, whole);
+  return ~byTables(state, at + whole, length - whole);
+}

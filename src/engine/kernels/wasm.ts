@@ -1,0 +1,71 @@
+import { type DType, FLOAT_DTYPES, isFloat, itemSize } from "../../tensor/dtype.ts";
+import { canCast, castElements } from "./cast.ts";
+import { convertElements } from "./convert.ts";
+import type { Kernels } from "./interface.ts";
+import { WASM_BASE64 } from "./wasm.generated.ts";
+
+/** What kernels/index.ts exports. Its addresses count from the start of the memory. */
+interface Exports extends Pick<Kernels, "crc32" | "copyGrid"> {
+  ARENA: { value: number };
+  LOOKUP_TABLE: { value: number };
+  cast(from: number, to: number, target: number, source: number, count: number): void;
+  lookUp(size: number, target: number, source: number, count: number): void;
+}
+
+/** TypeScript declares this only together with the DOM. */
+declare const WebAssembly: {
+  Module: new (bytes: Uint8Array) => object;
+  Memory: new (pages: { initial: number; maximum: number }) => { buffer: ArrayBuffer };
+  Instance: new (module: object, imports: object) => { exports: Exports };
+};
+
+const PAGE_BYTES = 65536;
+/** The tables and work space before the arena. */
+const RESERVED_PAGES = 1;
+const EVERY_BYTE = Uint8Array.from({ length: 256 }, (_, byte) => byte);
+
+let compiled: object | undefined;
+
+/** The SIMD kernels. Throws where WebAssembly, its SIMD instructions or its memory cannot be had. */
+export function createWasmKernels(arenaBytes: number): Kernels {
+  compiled ??= new WebAssembly.Module(Buffer.from(WASM_BASE64, "base64"));
+  const pages = RESERVED_PAGES + Math.ceil(arenaBytes / PAGE_BYTES);
+  const memory = new WebAssembly.Memory({ initial: pages, maximum: pages });
+  const { ARENA, LOOKUP_TABLE, crc32, copyGrid, cast, lookUp } = new WebAssembly.Instance(compiled, { env: { memory } })
+    .exports;
+  const base = ARENA.value;
+  const view = new DataView(memory.buffer, base, arenaBytes);
+  let tabulated = "";
+
+  function tabulate(from: DType, to: DType): void {
+    if (tabulated === `${from} ${to}`) return;
+    const entriesBytes = 256 * itemSize(to);
+    new Uint8Array(memory.buffer, LOOKUP_TABLE.value + entriesBytes).set(EVERY_BYTE);
+    castElements(new DataView(memory.buffer, LOOKUP_TABLE.value), from, to, 0, entriesBytes, 256);
+    tabulated = `${from} ${to}`;
+  }
+
+  return {
+    arena: new Uint8Array(memory.buffer, base, arenaBytes),
+
+    crc32(at, length): number {
+      return crc32(base + at, length) >>> 0;
+    },
+
+    copyGrid(target, source, run, rows, targetRowStride, sourceRowStride, columns, targetStep, sourceStep): void {
+      const to = base + target;
+      copyGrid(to, base + source, run, rows, targetRowStride, sourceRowStride, columns, targetStep, sourceStep);
+    },
+
+    convert(conversion, from, to, target, source, count): void {
+      if (conversion !== "cast" || from === to || !isFloat(to) || !canCast(from, to)) {
+        convertElements(view, conversion, from, to, target, source, count);
+      } else if (isFloat(from)) {
+        cast(FLOAT_DTYPES.indexOf(from), FLOAT_DTYPES.indexOf(to), base + target, base + source, count);
+      } else {
+        tabulate(from, to);
+        lookUp(itemSize(to), base + target, base + source, count);
+      }
+    },
+  };
+}
