@@ -8,11 +8,14 @@ import { CRC_HISTORY, CRC_HISTORY_BYTES, CRC_REMAINDER, CRC_TABLES } from "./lay
 
 const POLYNOMIAL: u32 = 0xedb88320;
 const TABLE_BYTES: usize = 1024;
-/** Wide words fold faster, and narrow ones leave less for the tables. */
-type WideWord = v128;
-type NarrowWord = u8;
-const MIN_WIDE_LENGTH: usize = 32 * 1024;
-const MIN_NARROW_LENGTH: usize = 512;
+/** Wider words fold a little faster, but leave more for the tables, which short inputs pay for. */
+const WORD: usize = 2;
+const REACH: usize = 300 * WORD;
+/** The reach in whole vectors. */
+const SPAN: usize = (REACH + 15) & ~15;
+/** How much is folded before the history slides back to its start. */
+const BATCH: usize = CRC_HISTORY_BYTES - 2 * SPAN;
+const MIN_FOLDED_LENGTH: usize = SPAN + 128;
 
 /** Table n gives the CRC of a byte followed by n zeros. */
 function fillTables(): void {
@@ -49,46 +52,40 @@ function byTables(state: u32, at: usize, length: usize): u32 {
 
 /** 16 bytes of input plus what earlier words add to them. `oldest` is the folded word 300 places back. */
 // @inline
-function folded<Word>(at: usize, oldest: usize): v128 {
-  const far = v128.xor(v128.load(oldest), v128.load(oldest, 89 * sizeof<Word>()));
-  const near = v128.xor(v128.load(oldest, 117 * sizeof<Word>()), v128.load(oldest, 155 * sizeof<Word>()));
+function folded(at: usize, oldest: usize): v128 {
+  const far = v128.xor(v128.load(oldest), v128.load(oldest, 89 * WORD));
+  const near = v128.xor(v128.load(oldest, 117 * WORD), v128.load(oldest, 155 * WORD));
   return v128.xor(v128.xor(far, v128.load(at)), near);
 }
 
-/** The CRC's state after `length` bytes, a multiple of 16. */
-function byFolding<Word>(at: usize, length: usize): u32 {
-  const span: usize = (300 * sizeof<Word>() + 15) & ~15;
-  const first = CRC_HISTORY + span;
-  const capacity = CRC_HISTORY_BYTES - 2 * span;
-  const remainder = at + length - span;
-  memory.fill(CRC_HISTORY, 0, span);
-  // The CRC starts by inverting four bytes, which is what this word before the input does to them.
-  store<u32>(first - 300 * sizeof<Word>(), 0xffffffff);
+/** The CRC's state after `length` bytes, a multiple of 16 that is more than `SPAN`. */
+function byFolding(at: usize, length: usize): u32 {
+  const remainder = at + length - SPAN;
+  let oldest = CRC_HISTORY + SPAN - REACH;
+  memory.fill(CRC_HISTORY, 0, SPAN);
+  // The CRC starts by inverting four bytes, which is what these bytes before the input do to them.
+  store<u32>(oldest, 0xffffffff);
 
-  let oldest = first - 300 * sizeof<Word>();
   while (true) {
-    const end = min(remainder, at + capacity);
+    const end = at + min(remainder - at, BATCH);
     do {
-      v128.store(oldest, folded<Word>(at, oldest), 300 * sizeof<Word>());
+      v128.store(oldest, folded(at, oldest), REACH);
       oldest += 16;
       at += 16;
     } while (at < end);
     if (at === remainder) break;
-    memory.copy(CRC_HISTORY, CRC_HISTORY + capacity, span);
-    oldest -= capacity;
+    memory.copy(CRC_HISTORY, CRC_HISTORY + BATCH, SPAN);
+    oldest -= BATCH;
   }
 
   // The last words stay where they are, so they add nothing to one another.
-  memory.fill(oldest + 300 * sizeof<Word>(), 0, span);
-  for (let done: usize = 0; done < span; done += 16) {
-    v128.store(CRC_REMAINDER + done, folded<Word>(at + done, oldest + done));
-  }
-  return byTables(0, CRC_REMAINDER, span);
+  memory.fill(oldest + REACH, 0, SPAN);
+  for (let done: usize = 0; done < SPAN; done += 16) v128.store(CRC_REMAINDER + done, folded(at + done, oldest + done));
+  return byTables(0, CRC_REMAINDER, SPAN);
 }
 
 export function crc32(at: usize, length: usize): u32 {
-  if (length < MIN_NARROW_LENGTH) return ~byTables(0xffffffff, at, length);
+  if (length < MIN_FOLDED_LENGTH) return ~byTables(0xffffffff, at, length);
   const whole = length & ~15;
-  const state = length < MIN_WIDE_LENGTH ? byFolding<NarrowWord>(at, whole) : byFolding<WideWord>(at, whole);
-  return ~byTables(state, at + whole, length - whole);
+  return ~byTables(byFolding(at, whole), at + whole, length - whole);
 }

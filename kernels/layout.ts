@@ -2,8 +2,8 @@
 
 export const CRC_TABLES: usize = 0;
 export const CRC_REMAINDER: usize = CRC_TABLES + 16 * 1024;
-export const CRC_HISTORY: usize = CRC_REMAINDER + 5 * 1024;
-export const CRC_HISTORY_BYTES: usize = 32 * 1024;
+export const CRC_HISTORY: usize = CRC_REMAINDER + 1024;
+export const CRC_HISTORY_BYTES: usize = 16 * 1024;
 /** Room for the last few elements of a cast, before and after it. */
 export const CAST_INPUT: usize = CRC_HISTORY + CRC_HISTORY_BYTES;
 export const CAST_OUTPUT: usize = CAST_INPUT + 64;
