@@ -70,6 +70,13 @@ export const CASES = {
     assert.deepEqual(receive, expected);
   },
 
+  async "an exchange of many small buffers keeps their order"(group) {
+    const send = range(600).map((i) => ({ rank: (group.rank + 1) % group.size, bytes: Uint8Array.of(i, i >> 8) }));
+    const receive = send.map(() => ({ rank: (group.rank + group.size - 1) % group.size, bytes: new Uint8Array(2) }));
+    await group.exchange({ send, receive });
+    for (const [index, { bytes }] of receive.entries()) assert.equal(bytes[0] + 256 * bytes[1], index);
+  },
+
   async "an exchange needs only the ranks in it"(group) {
     if (group.rank === 3) {
       for (const rank of [4, 1, 0]) {

@@ -5,6 +5,11 @@ import { FAMILIES, mpirun, optionsFor } from "./launch.ts";
 const CONFORMANCE = new URL("jobs/conformance.ts", import.meta.url);
 const LIFECYCLE = new URL("jobs/lifecycle.ts", import.meta.url);
 
+const TCP_ONLY = {
+  "Open MPI": { OMPI_MCA_btl: "self,tcp" },
+  MPICH: { UCX_TLS: "tcp,self", MPIR_CVAR_NOLOCAL: "1" },
+};
+
 const runJob = (family, job, env) => mpirun(family, 2, LIFECYCLE, { args: [job], env });
 
 async function expectConformance(family, env) {
@@ -22,6 +27,8 @@ describe.each(FAMILIES)("%s", (family) => {
   const options = optionsFor(family);
 
   test("passes the conformance suite", options, () => expectConformance(family));
+
+  test("passes the conformance suite over TCP", options, () => expectConformance(family, TCP_ONLY[family]));
 
   test("a job that never closes its group ends well, cannot join twice, and keeps its traps", options, async () => {
     const { status, lines, stderr } = await runJob(family, "unclosed");
@@ -43,9 +50,6 @@ describe.each(FAMILIES)("%s", (family) => {
     expect(result.stderr).toMatch(/allGather timed out after 2 s, with rank 0 waiting for rank 1/);
   });
 });
-
-test("Open MPI passes the conformance suite over TCP", () =>
-  expectConformance("Open MPI", { OMPI_MCA_btl: "self,tcp" }));
 
 test("a killed rank fails the job", async () => expectFailure(await runJob("Open MPI", "killed")));
 

@@ -16,7 +16,8 @@ export interface Mpi {
   test(requests: Requests): boolean;
   /** Withdraws what it can of a batch of receives. `test` must still see it finish. */
   cancel(requests: Requests): void;
-  finalize(): void;
+  /** Kills the process if it takes longer than `limit` milliseconds: no timer can run meanwhile. */
+  finalize(limit: number): void;
 }
 
 /** What differs between the families: Open MPI's handles are pointers, and MPICH's are integers. */
@@ -94,6 +95,14 @@ export function bind(library: Library): Mpi {
     cancel(requests) {
       for (let index = 0; index < requests.length; index++) cancel(requests.subarray(index));
     },
-    finalize: declare("MPI_Finalize"),
+    finalize(limit) {
+      const alarm = library.libc.func("unsigned int alarm(unsigned int)");
+      alarm(Math.min(Math.ceil(limit / 1000), 2 ** 31 - 1));
+      try {
+        declare("MPI_Finalize")();
+      } finally {
+        alarm(0);
+      }
+    },
   };
 }

@@ -9,6 +9,8 @@ import { bind } from "./binding.ts";
 import { LIBRARY_HINT, loadLibrary } from "./library.ts";
 import { MpiTransport } from "./transport.ts";
 
+const LEAST_FINALIZE_TIME = 60_000;
+
 let joined = false;
 
 /** Starts MPI, and ties its end to the end of the returned group or of the process. */
@@ -31,7 +33,7 @@ export async function joinMpiJob(launcher: Launcher, timeout: number): Promise<P
       if (failed) return;
       throw error;
     }
-    transport.finalize();
+    await transport.finalize(Math.max(timeout, LEAST_FINALIZE_TIME));
     process.off("exit", failJob);
   });
 

@@ -15,6 +15,7 @@ export interface Library {
   file: string;
   family: "Open MPI" | "MPICH";
   handle: LibraryHandle;
+  libc: LibraryHandle;
   /** The address of an exported variable. */
   addressOf(symbol: string): bigint;
 }
@@ -51,8 +52,8 @@ function candidates({ name }: Launcher): string[] {
 }
 
 function open(koffi: Koffi, file: string): Library {
+  const libc = koffi.load(null);
   if (process.platform === "linux") {
-    const libc = koffi.load(null);
     // UCX would take over SIGSEGV, which WebAssembly needs. In a worker, process.env does not reach C.
     libc.func("int setenv(const char *, const char *, int)")("UCX_ERROR_SIGNALS", "", 0);
     // Open MPI 5 crashes at exit if it is ever unloaded.
@@ -63,5 +64,5 @@ function open(koffi: Koffi, file: string): Library {
   handle.func("int MPI_Get_library_version(void *, void *)")(version, new Int32Array(1));
   // Other implementations (Intel, Cray, MVAPICH) follow MPICH's binary interface.
   const family = version.includes("Open MPI") ? "Open MPI" : "MPICH";
-  return { file, family, handle, addressOf: (symbol) => koffi.address(handle.symbol(symbol)) };
+  return { file, family, handle, libc, addressOf: (symbol) => koffi.address(handle.symbol(symbol)) };
 }

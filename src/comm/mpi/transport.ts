@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from "node:timers/promises";
 import type { Transport } from "../transport.ts";
 import type { Mpi, Requests } from "./binding.ts";
 
@@ -8,11 +9,13 @@ const HEADER_BYTES = 12;
 const FRAGMENT_BYTES = 2 ** 20;
 /** MPI counts in 32 bits. */
 const BULK_BYTES = 2 ** 30;
+/** Open MPI slows down badly with thousands of requests open to one rank. */
+const BULK_BUFFERS = 256;
 
 /** Milliseconds of polling without a pause after something moved. Bulk data only moves while both sides poll. */
 const SPIN = { message: 2, bulk: 1000 };
 /** Milliseconds between polls after that. An idle rank still has to pass on the news of a failure. */
-const PAUSE = { attended: 1, idle: 50 };
+const PAUSE = { attended: 1, idle: 50, beforeFinalize: 100 };
 
 interface Batch {
   requests: Requests;
@@ -65,11 +68,11 @@ export class MpiTransport implements Transport {
   }
 
   send(to: number, tag: number, buffers: readonly Uint8Array[]): Promise<void> {
-    return this.#start("send", to, tag + 1, buffers);
+    return this.#transfer("send", to, tag + 1, buffers);
   }
 
   receive(from: number, tag: number, buffers: readonly Uint8Array[]): Promise<void> {
-    return this.#start("receive", from, tag + 1, buffers);
+    return this.#transfer("receive", from, tag + 1, buffers);
   }
 
   cancel(tag: number): void {
@@ -88,13 +91,21 @@ export class MpiTransport implements Transport {
     return () => this.#attending--;
   }
 
-  /** Stops polling and ends MPI. It blocks until every rank has called it. */
-  finalize(): void {
+  /** Stops polling and ends MPI. It blocks until every rank has called it, for at most `limit` milliseconds. */
+  async finalize(limit: number): Promise<void> {
     this.#stopped = true;
     this.#unschedule();
     this.#mpi.cancel(this.#nextFragment);
     this.#mpi.test(this.#nextFragment);
-    this.#mpi.finalize();
+    // MPICH over UCX's TCP can hang if one rank disconnects while another still polls, so let them all stop first.
+    await sleep(PAUSE.beforeFinalize);
+    this.#mpi.finalize(limit);
+  }
+
+  async #transfer(call: "send" | "receive", peer: number, tag: number, buffers: readonly Uint8Array[]): Promise<void> {
+    for (let first = 0; first < buffers.length; first += BULK_BUFFERS) {
+      await this.#start(call, peer, tag, buffers.slice(first, first + BULK_BUFFERS));
+    }
   }
 
   #start(call: "send" | "receive", peer: number, tag: number, whole: readonly Uint8Array[]): Promise<void> {
