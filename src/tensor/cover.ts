@@ -1,0 +1,101 @@
+import { RestitchError } from "../errors.ts";
+import { type Box, formatBox, formatShape, intersect, rowMajorStrides, type Shape, volume } from "./box.ts";
+import { rootOf } from "./source.ts";
+import type { Piece, Tensor } from "./tensor.ts";
+
+/** A region that no box holds, or that boxes of different extents share. */
+export interface CoverFault {
+  readonly kind: "gap" | "overlap";
+  readonly region: Box;
+}
+
+/**
+ * One piece for each element, or an error that names the region where that is impossible. Of replicas (pieces with
+ * the same box) the first readable one is kept.
+ */
+export function exactCover(tensor: Tensor, name?: string, file?: string): Piece[] {
+  const pieces = groupReplicas(tensor.shape, tensor.pieces).map((replicas) => {
+    const readable = replicas.find((piece) => rootOf(piece.source).kind !== "damaged");
+    return readable ?? replicas[0];
+  });
+  for (const piece of pieces) {
+    const root = rootOf(piece.source);
+    if (root.kind === "damaged") throw root.error;
+  }
+  const fault = findCoverFault(tensor.shape, pieces);
+  if (!fault) return pieces;
+  const region = `${formatBox(fault.region)} of shape ${formatShape(tensor.shape)}`;
+  throw fault.kind === "gap"
+    ? new RestitchError("damaged", `no stored piece covers ${region}`, {
+        file,
+        tensor: name,
+        hint: "A rank's part may be missing from the checkpoint",
+      })
+    : new RestitchError("damaged", `stored pieces overlap in ${region}`, {
+        file,
+        tensor: name,
+        hint: "Files from different saves may be mixed",
+      });
+}
+
+/** Groups the non-empty boxes that are equal, in order of first appearance. */
+export function groupReplicas<T extends Box>(shape: Shape, boxes: readonly T[]): T[][] {
+  if (boxes.length === 1) return [[boxes[0]]];
+  const strides = rowMajorStrides(shape);
+  const groups: T[][] = [];
+  const byFirstElement = new Map<number, T[]>();
+  for (const box of boxes) {
+    let first = 0;
+    for (let axis = 0; axis < strides.length; axis++) first += box.offset[axis] * strides[axis];
+    const group = byFirstElement.get(first);
+    if (group?.[0].size.every((length, axis) => length === box.size[axis])) {
+      group.push(box);
+    } else {
+      const fresh = [box];
+      groups.push(fresh);
+      if (!group) byFirstElement.set(first, fresh);
+    }
+  }
+  return groups;
+}
+
+/**
+ * Proves, in linear time, that non-empty boxes tile `shape`. A box is a signed sum of the orthants that begin at its
+ * corners, so boxes tile the shape exactly when their corners cancel those of the whole. The first corner that does
+ * not cancel is an element that is held zero times, or more than once.
+ */
+export function findCoverFault(shape: Shape, boxes: readonly Box[]): CoverFault | undefined {
+  if (volume(shape) === 0) return undefined;
+  const strides = rowMajorStrides(shape);
+  const corners = new Map<number, number>([[0, -1]]);
+  const addCorners = (box: Box, axis: number, element: number, sign: number): void => {
+    if (axis === shape.length) {
+      corners.set(element, (corners.get(element) ?? 0) + sign);
+      return;
+    }
+    const end = box.offset[axis] + box.size[axis];
+    addCorners(box, axis + 1, element + box.offset[axis] * strides[axis], sign);
+    if (end < shape[axis]) addCorners(box, axis + 1, element + end * strides[axis], -sign);
+  };
+  for (const box of boxes) addCorners(box, 0, 0, 1);
+
+  let first = Number.POSITIVE_INFINITY;
+  for (const [element, sum] of corners) if (sum !== 0 && element < first) first = element;
+  const excess = corners.get(first);
+  if (excess === undefined) return undefined;
+  const point = { offset: shape.map((length, i) => Math.floor(first / strides[i]) % length), size: shape.map(() => 1) };
+  if (excess < 0) return { kind: "gap", region: growGap(point, shape, boxes) };
+  const [one, other] = boxes.filter((box) => intersect(box, point));
+  return { kind: "overlap", region: intersect(one, other) ?? point };
+}
+
+/** Extends an uncovered element, last axis first, until it meets covered ones. */
+function growGap(point: Box, shape: Shape, boxes: readonly Box[]): Box {
+  const { offset } = point;
+  const size = [...point.size];
+  for (let axis = shape.length - 1; axis >= 0; axis--) {
+    size[axis] = shape[axis] - offset[axis];
+    for (const box of boxes) if (intersect(box, { offset, size })) size[axis] = box.offset[axis] - offset[axis];
+  }
+  return { offset, size };
+}

@@ -1,0 +1,127 @@
+import type { RestitchError } from "../errors.ts";
+import type { Shape } from "./box.ts";
+import type { Conversion, DType } from "./dtype.ts";
+import type { Tensor } from "./tensor.ts";
+
+/** A local file, which any thread can use by its path. */
+export interface FileAddress {
+  readonly path: string;
+  /** The modification time that a source must still have when it is read. */
+  readonly modified?: number;
+}
+
+/** Memory. Not a typed array, because those end at 4 GiB on Node 20. */
+export interface MemoryAddress {
+  readonly buffer: ArrayBufferLike;
+  readonly byteOffset: number;
+}
+
+/** Bytes that can be read at any position. */
+export interface ByteSource {
+  /** What messages call it: a path or a URL. */
+  readonly name: string;
+  readonly size: number;
+  /** Changes when the content does: a modification time or an ETag. */
+  readonly version?: string;
+  /** Fills `into` completely, or throws. */
+  read(into: Uint8Array, position: number): Promise<void>;
+  /** Lets the engine read synchronously, on any thread. */
+  readonly address?: FileAddress | MemoryAddress;
+  /** Set where reads are cheap only one at a time and in order, as under a decompressor. */
+  readonly serial?: boolean;
+  /** Reading across a gap of up to this many bytes is cheaper than a second request. */
+  readonly cheapGap?: number;
+  /** For bytes that are computed: the tensors they are computed from. */
+  readonly inputs?: readonly Tensor[];
+}
+
+export interface ByteRange {
+  readonly bytes: ByteSource;
+  readonly position: number;
+  readonly length: number;
+}
+
+/** Elements packed in a range of bytes. */
+export interface StoredSource extends ByteRange {
+  readonly kind: "stored";
+  readonly dtype: DType;
+  /** The CRC-32 that the writer recorded for the whole range. */
+  readonly crc?: number;
+}
+
+/** Another source, with each element changed. */
+export interface ConvertedSource {
+  readonly kind: "converted";
+  readonly dtype: DType;
+  readonly conversion: Conversion;
+  readonly from: Source;
+}
+
+/**
+ * A row-major array somewhere inside a container, such as a DCP item. Opening containers costs a read each, so it
+ * waits until a job needs the elements.
+ */
+export interface PackedSource extends ByteRange {
+  readonly kind: "packed";
+  readonly dtype: DType;
+  readonly shape: Shape;
+  /** The name it is stored under. */
+  readonly name: string;
+  readonly unpacker: Unpacker;
+  /** Where the elements turned out to be. */
+  content?: View;
+}
+
+export interface Unpacker {
+  /** Sets `content` on each source, to a damaged source where it cannot be read. */
+  unpack(sources: readonly PackedSource[]): Promise<void>;
+}
+
+/** Elements that should be there and are not. Only a job that needs them fails. */
+export interface DamagedSource {
+  readonly kind: "damaged";
+  readonly dtype: DType;
+  readonly error: RestitchError;
+}
+
+/** A row-major array with no content, for tracing where a transform puts each element. */
+export interface SymbolicSource {
+  readonly kind: "symbolic";
+  readonly dtype: DType;
+  readonly shape: Shape;
+  readonly name: string;
+}
+
+/** A flat array of elements. */
+export type Source = StoredSource | ConvertedSource | PackedSource | DamagedSource | SymbolicSource;
+
+export type RootSource = Exclude<Source, ConvertedSource>;
+
+/** Element `index` is element `start + index · strides` of `source`. */
+export interface View {
+  readonly source: Source;
+  readonly start: number;
+  readonly strides: readonly number[];
+}
+
+export function rootOf(source: Source): RootSource {
+  return source.kind === "converted" ? rootOf(source.from) : source;
+}
+
+const conversions = new WeakMap<Source, ConvertedSource[]>();
+
+/** Equal requests give the same object, so that tied tensors stay recognisable through a cast. */
+export function converted(from: Source, conversion: Conversion, dtype: DType = from.dtype): Source {
+  const known = conversions.get(from) ?? [];
+  let source = known.find((other) => other.conversion === conversion && other.dtype === dtype);
+  if (!source) {
+    source = { kind: "converted", dtype, conversion, from };
+    conversions.set(from, [...known, source]);
+  }
+  return source;
+}
+
+/** `source`'s conversions, applied to `root` in place of its own root. */
+export function withRoot(source: Source, root: Source): Source {
+  return source.kind === "converted" ? converted(withRoot(source.from, root), source.conversion, source.dtype) : root;
+}

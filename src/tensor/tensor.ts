@@ -1,0 +1,72 @@
+import { type Box, rowMajorStrides, type Shape, sameShape, volume } from "./box.ts";
+import { type DType, itemSize } from "./dtype.ts";
+import { converted, type Source, type View } from "./source.ts";
+
+/** A box of a tensor, and where its elements lie. The view's indexes count from the box's first element. */
+export interface Piece extends Box, View {}
+
+/**
+ * A description of where a tensor's elements lie; it holds none of them. Pieces are never empty. They may repeat
+ * (replicas) or leave holes until `exactCover` has proved otherwise.
+ */
+export class Tensor {
+  readonly dtype: DType;
+  readonly shape: Shape;
+  readonly pieces: readonly Piece[];
+
+  constructor(dtype: DType, shape: Shape, pieces: readonly Piece[]) {
+    this.dtype = dtype;
+    this.shape = shape;
+    this.pieces = pieces;
+  }
+
+  get count(): number {
+    return volume(this.shape);
+  }
+
+  get byteLength(): number {
+    return this.count * itemSize(this.dtype);
+  }
+}
+
+/** A tensor that lies in one source, by default row-major from its first element. */
+export function tensorOver(source: Source, shape: Shape, start = 0, strides: Shape = rowMajorStrides(shape)): Tensor {
+  const piece = { offset: shape.map(() => 0), size: shape, source, start, strides };
+  return new Tensor(source.dtype, shape, volume(shape) === 0 ? [] : [piece]);
+}
+
+export function symbolic(name: string, dtype: DType, shape: Shape): Tensor {
+  return tensorOver({ kind: "symbolic", dtype, shape, name }, shape);
+}
+
+/** The part of `piece` inside `box`, which must lie within it. */
+export function crop(piece: Piece, { offset, size }: Box): Piece {
+  let start = piece.start;
+  for (let axis = 0; axis < offset.length; axis++) start += (offset[axis] - piece.offset[axis]) * piece.strides[axis];
+  return { offset, size, source: piece.source, start, strides: piece.strides };
+}
+
+/** The part of `piece` that is `length` long on one axis, beginning `skip` elements in. */
+export function cropAxis(piece: Piece, axis: number, skip: number, length: number): Piece {
+  return crop(piece, {
+    offset: piece.offset.with(axis, piece.offset[axis] + skip),
+    size: piece.size.with(axis, length),
+  });
+}
+
+/** Rounds to another floating dtype, when the tensor is read. */
+export function cast(tensor: Tensor, dtype: DType): Tensor {
+  if (dtype === tensor.dtype) return tensor;
+  const pieces = tensor.pieces.map((piece) => ({ ...piece, source: converted(piece.source, "cast", dtype) }));
+  return new Tensor(dtype, tensor.shape, pieces);
+}
+
+/** Whether both describe the very same stored elements, as tied weights do. */
+export function sameElements(a: Tensor, b: Tensor): boolean {
+  if (a.dtype !== b.dtype || !sameShape(a.shape, b.shape) || a.pieces.length !== b.pieces.length) return false;
+  return a.pieces.every(({ source, start, offset, size, strides }, index) => {
+    const other = b.pieces[index];
+    const sameBox = sameShape(offset, other.offset) && sameShape(size, other.size);
+    return sameBox && source === other.source && start === other.start && sameShape(strides, other.strides);
+  });
+}
