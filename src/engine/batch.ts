@@ -1,0 +1,86 @@
+import { fromErrorRecord, type RestitchError, withDetails } from "../errors.ts";
+import type { Address } from "../storage/descriptors.ts";
+import type { ByteSource } from "../tensor/source.ts";
+import { Check, type Tally } from "./checksums.ts";
+import type { LateBytes } from "./plan.ts";
+import { CRC, type Outcome, READ, WRITE } from "./program.ts";
+
+/** Private memory up to this size is sent to a worker as a copy; more stays with the thread that owns it. */
+const MAX_COPIED_BYTES = 2 ** 16;
+
+/** The endpoint that stands for the batch's output. */
+export const OUTPUT = 0;
+
+/** A few milliseconds of work: instructions that fill one contiguous range of an output file. */
+export class Batch {
+  readonly code: number[] = [];
+  /** Endpoint `n` is `sources[n - 1]`. */
+  readonly sources: ByteSource[] = [];
+  readonly late: { segment: LateBytes; position: number }[] = [];
+  /** The range of the output file that the batch fills. */
+  readonly start: number;
+  length = 0;
+  /** Whether a source must be awaited. */
+  awaits = false;
+  /** Whether a source lies in memory that other threads cannot see. */
+  pinned = false;
+  readonly #endpoints = new Map<ByteSource, number>();
+  readonly #sums: { result: number; tally: Tally; start: number; length: number }[] = [];
+  readonly #labels: { from: number; name: string | undefined }[] = [];
+  #results = 0;
+  #lastCrc = -1;
+
+  constructor(start: number) {
+    this.start = start;
+  }
+
+  /** Names the tensor that the next instructions serve, for errors. */
+  label(name: string | undefined): void {
+    if (this.#labels.at(-1)?.name !== name) this.#labels.push({ from: this.code.length, name });
+  }
+
+  read(bytes: ByteSource, position: number, length: number, at: number): void {
+    let endpoint = this.#endpoints.get(bytes);
+    if (endpoint === undefined) {
+      endpoint = this.sources.push(bytes);
+      this.#endpoints.set(bytes, endpoint);
+      if (!bytes.address) this.awaits = true;
+      else if (isPrivate(bytes.address) && bytes.address.buffer.byteLength > MAX_COPIED_BYTES) this.pinned = true;
+    }
+    this.code.push(READ, endpoint, position, length, at);
+  }
+
+  write(position: number, length: number): void {
+    this.code.push(WRITE, OUTPUT, position, length, 0);
+  }
+
+  /** Adds the arena's bytes at `at` to `tally`, in whose range they begin at `start`. */
+  sum(tally: Tally, start: number, length: number, at: number): void {
+    const { code } = this;
+    const last = this.#lastCrc;
+    // A plain copy checks what it read and records what it writes with one pass over the bytes.
+    if (last !== code.length - 3 || code[last + 1] !== at || code[last + 2] !== length) {
+      this.#lastCrc = code.push(CRC, at, length) - 3;
+      this.#results++;
+    }
+    this.#sums.push({ result: this.#results - 1, tally, start, length });
+  }
+
+  /** Takes in what running the batch gave. */
+  settle({ crcs, failure }: Outcome, onDamage: (error: RestitchError, check: Check) => void): void {
+    if (failure) throw this.explain(fromErrorRecord(failure.error), failure.at);
+    for (const { result, tally, start, length } of this.#sums) {
+      tally.add(crcs[result], start, length);
+      if (tally instanceof Check && tally.damage) onDamage(tally.damage, tally);
+    }
+  }
+
+  /** Adds to `error` the tensor that instruction `at` served. */
+  explain(error: unknown, at: number): unknown {
+    return withDetails(error, { tensor: this.#labels.findLast(({ from }) => from <= at)?.name });
+  }
+}
+
+export function isPrivate(address: Address): address is Extract<Address, { buffer: unknown }> {
+  return "buffer" in address && !(address.buffer instanceof SharedArrayBuffer);
+}

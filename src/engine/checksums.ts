@@ -1,0 +1,103 @@
+// CRC-32s of ranges that threads read or write in any order, a part at a time.
+import { RestitchError } from "../errors.ts";
+import { volume } from "../tensor/box.ts";
+import { itemSize } from "../tensor/dtype.ts";
+import { rootOf, type StoredSource } from "../tensor/source.ts";
+import type { Tensor } from "../tensor/tensor.ts";
+import { shiftCrc } from "./crc-combine.ts";
+
+/** The CRC-32 of a range, put together from those of its parts. */
+export class Tally {
+  crc = 0;
+  readonly length: number;
+  #missing: number;
+
+  constructor(length: number) {
+    this.length = length;
+    this.#missing = length;
+  }
+
+  get complete(): boolean {
+    return this.#missing === 0;
+  }
+
+  add(crc: number, start: number, length: number): void {
+    const after = this.length - start - length;
+    this.crc = (this.crc ^ (after === 0 ? crc : shiftCrc(crc, after))) >>> 0;
+    this.#missing -= length;
+  }
+}
+
+/** The check of one stored CRC. Reads claim the bytes they pass, so that each byte counts once. */
+export class Check extends Tally {
+  readonly source: StoredSource;
+  readonly tensor: string;
+  /** How many bytes the job takes from the source. */
+  used = 0;
+  /** Starts and ends of the unclaimed ranges, in order. */
+  #unclaimed: number[];
+
+  constructor(source: StoredSource, tensor: string) {
+    super(source.length);
+    this.source = source;
+    this.tensor = tensor;
+    this.#unclaimed = [0, source.length];
+  }
+
+  /** Claims `[start, end)`, and returns the starts and ends of the parts that were still free. */
+  claim(start: number, end: number): number[] {
+    const free = this.#unclaimed;
+    let low = 0;
+    for (let high = free.length / 2; low < high; ) {
+      const middle = (low + high) >> 1;
+      if (free[2 * middle + 1] <= start) low = middle + 1;
+      else high = middle;
+    }
+    const first = 2 * low;
+    let last = first;
+    while (last < free.length && free[last] < end) last += 2;
+    const claimed = free.slice(first, last);
+    if (claimed.length === 0) return claimed;
+    const [from, to] = [claimed[0], claimed[claimed.length - 1]];
+    free.splice(first, last - first, ...(from < start ? [from, start] : []), ...(to > end ? [end, to] : []));
+    claimed[0] = Math.max(from, start);
+    claimed[claimed.length - 1] = Math.min(to, end);
+    return claimed;
+  }
+
+  /** The mismatch, once every byte is in and if there is one. */
+  get damage(): RestitchError | undefined {
+    const { bytes, position, length, crc } = this.source;
+    if (!this.complete || this.crc === crc) return undefined;
+    const hex = (value = 0): string => value.toString(16).padStart(8, "0");
+    const range = `bytes ${position} to ${position + length}`;
+    return new RestitchError(
+      "damaged",
+      `${range} fail their checksum (CRC-32 ${hex(this.crc)}, recorded ${hex(crc)})`,
+      {
+        file: bytes.name,
+        tensor: this.tensor,
+        hint: "The data changed after it was saved; use another copy",
+      },
+    );
+  }
+}
+
+/** A check for each stored range with a CRC, of which the tensors take at least the given share. */
+export function chooseChecks(tensors: Iterable<readonly [string, Tensor]>, share: number): Map<StoredSource, Check> {
+  const checks = new Map<StoredSource, Check>();
+  for (const [name, { pieces }] of tensors) {
+    for (const piece of pieces) {
+      const root = rootOf(piece.source);
+      if (root.kind !== "stored" || root.crc === undefined) continue;
+      let check = checks.get(root);
+      if (!check) {
+        check = new Check(root, name);
+        checks.set(root, check);
+      }
+      check.used += volume(piece.size) * itemSize(root.dtype);
+    }
+  }
+  for (const [source, { used }] of checks) if (used < share * source.length) checks.delete(source);
+  return checks;
+}

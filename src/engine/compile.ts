@@ -1,0 +1,117 @@
+// Turns files into batches, lazily, so that memory does not grow with a file's size.
+import { memoryBytes } from "../storage/bytes.ts";
+import { type Box, intersect, rowMajorStrides, volume } from "../tensor/box.ts";
+import { itemSize } from "../tensor/dtype.ts";
+import type { Piece, Tensor } from "../tensor/tensor.ts";
+import { Batch } from "./batch.ts";
+import { Tally } from "./checksums.ts";
+import { type Axis, type GatherContext, gather } from "./gather.ts";
+import { bytesAsTensor, isSlot, type PlannedFile, type Slot } from "./plan.ts";
+import { type Tile, tiles } from "./tiles.ts";
+
+/** A batch ends early once its program is this long, where the sink allows. */
+const MAX_CODE_LENGTH = 2 ** 15;
+
+export interface CompileContext extends GatherContext {
+  /** Each slot's tensor, in terms of stored sources. */
+  readonly tensors: ReadonlyMap<Slot, Tensor>;
+  /** Receives a tally for each slot that wants a checksum. */
+  readonly tallies: Map<Slot, Tally>;
+}
+
+/** Batches of about `usual` bytes, and but for the last never under `least`. */
+export interface BatchSize {
+  readonly usual: number;
+  readonly least: number;
+}
+
+export function* compileFile(file: PlannedFile, context: CompileContext, size: BatchSize): Generator<Batch> {
+  const { tileBytes, wideTileBytes } = context.layout;
+  let batch = new Batch(0);
+  /** How much of the arena waits to be written. Small tiles share one write. */
+  let filled = 0;
+  const flush = (): void => {
+    if (filled > 0) batch.write(batch.start + batch.length - filled, filled);
+    filled = 0;
+  };
+  for (const segment of file.segments) {
+    if ("render" in segment) {
+      flush();
+      batch.late.push({ segment, position: batch.start + batch.length });
+      batch.length += segment.length;
+      continue;
+    }
+    const slot = isSlot(segment) ? segment : undefined;
+    const tensor = isSlot(segment) ? (context.tensors.get(segment) as Tensor) : bytesAsTensor(memoryBytes(segment));
+    const tally = slot?.checksum ? new Tally(tensor.byteLength) : undefined;
+    if (slot && tally) context.tallies.set(slot, tally);
+    const limit = tensor.pieces.some(isTransposed) ? Math.min(wideTileBytes, size.usual * 4) : tileBytes;
+    let done = 0;
+    for (const tile of tiles(tensor, Math.ceil(limit / itemSize(tensor.dtype)))) {
+      const length = volume(tile.size) * itemSize(tensor.dtype);
+      if (filled + length > tileBytes) flush();
+      if (batch.length >= size.usual || (batch.length >= size.least && batch.code.length >= MAX_CODE_LENGTH)) {
+        flush();
+        yield batch;
+        batch = new Batch(batch.start + batch.length);
+      }
+      batch.label(slot?.name);
+      compileTile(batch, context, tile, itemSize(tensor.dtype), filled);
+      if (tally) batch.sum(tally, done, length, filled);
+      done += length;
+      filled += length;
+      batch.length += length;
+    }
+  }
+  flush();
+  yield batch;
+}
+
+function compileTile(batch: Batch, context: GatherContext, tile: Tile, elementBytes: number, at: number): void {
+  const strides = rowMajorStrides(tile.size);
+  for (const piece of tile.pieces) {
+    const { offset, size } = intersect(piece, tile) as Box;
+    const axes: Axis[] = [];
+    let start = piece.start;
+    let place = 0;
+    for (let axis = 0; axis < strides.length; axis++) {
+      start += (offset[axis] - piece.offset[axis]) * piece.strides[axis];
+      place += (offset[axis] - tile.offset[axis]) * strides[axis];
+      axes.push({ length: size[axis], from: piece.strides[axis], to: strides[axis] });
+    }
+    gather(batch, context, piece.source, start, axes, at + place * elementBytes);
+  }
+}
+
+function isTransposed({ size, strides }: Piece): boolean {
+  let previous = Number.POSITIVE_INFINITY;
+  for (let axis = 0; axis < size.length; axis++) {
+    if (size[axis] === 1) continue;
+    if (strides[axis] > previous) return true;
+    previous = strides[axis];
+  }
+  return false;
+}
+
+/** Reads what the job's own reads left of each checked range. Call it once every file is compiled. */
+export function* compileChecks({ checks, layout }: GatherContext, batchBytes: number): Generator<Batch> {
+  let batch = new Batch(0);
+  let read = 0;
+  for (const check of checks.values()) {
+    if (check.complete) continue;
+    const ranges = check.claim(0, check.length);
+    for (let index = 0; index < ranges.length; index += 2) {
+      for (let start = ranges[index]; start < ranges[index + 1]; start += layout.tileBytes) {
+        const length = Math.min(layout.tileBytes, ranges[index + 1] - start);
+        batch.label(check.tensor);
+        batch.read(check.source.bytes, check.source.position + start, length, 0);
+        batch.sum(check, start, length, 0);
+        read += length;
+        if (read < batchBytes && batch.code.length < MAX_CODE_LENGTH) continue;
+        yield batch;
+        [batch, read] = [new Batch(0), 0];
+      }
+    }
+  }
+  if (read > 0) yield batch;
+}

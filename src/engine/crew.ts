@@ -1,0 +1,136 @@
+import { setImmediate } from "node:timers/promises";
+import { REQUESTS_IN_FLIGHT } from "../concurrency.ts";
+import type { Address } from "../storage/descriptors.ts";
+import type { ByteSink } from "../storage/storage.ts";
+import { type Batch, isPrivate } from "./batch.ts";
+import { type ArenaLayout, arenaLayout, DEFAULT_MEMORY, type Resources } from "./budget.ts";
+import type { BatchSize } from "./compile.ts";
+import type { Assignment } from "./file-writer.ts";
+import { Machine } from "./machine.ts";
+import type { Outcome } from "./program.ts";
+import type { Thread } from "./threads.ts";
+
+/** Long enough that handing a batch over costs nothing, short enough that threads end together. */
+const BATCH_BYTES = 2 ** 22;
+/** Batches queued at a worker, so that it has work while the calling thread runs one of its own. */
+const QUEUE_DEPTH = 3;
+/** A lane that waits on the network needs about this much memory to be worth having. */
+const WAITING_LANE_BYTES = 2 ** 22;
+
+/** Gives a lane its next batch, or nothing once there is none left. */
+export type Supply = (seat: number, partBuffer: (length: number) => Uint8Array) => Promise<Assignment | undefined>;
+
+export interface CrewOptions extends Resources {
+  signal?: AbortSignal;
+  background?: boolean;
+}
+
+export interface JobTraits {
+  /** Some source is asynchronous, and gains from overlapping reads. */
+  readonly remote: boolean;
+  /** Some source must be read in order. */
+  readonly serial: boolean;
+  readonly sink?: ByteSink;
+}
+
+/**
+ * The lanes that run a job. A lane takes a batch, runs it and reports, over and over. Local jobs have lanes for each
+ * thread; jobs that wait on a network have many on the calling thread.
+ */
+export class Crew {
+  readonly layout: ArenaLayout;
+  readonly filesAtOnce: number;
+  readonly #lanes: { seat: number; thread?: Thread }[] = [];
+  /** What a lane may hold of fetched bytes, and again of a part. */
+  readonly #bufferBytes: number;
+  readonly #signal: AbortSignal | undefined;
+  readonly #settle: (batch: Batch, outcome: Outcome) => void;
+  readonly #waits: boolean;
+
+  constructor(
+    threads: Thread[],
+    options: CrewOptions,
+    traits: JobTraits,
+    settle: (batch: Batch, outcome: Outcome) => void,
+  ) {
+    const { memory = DEFAULT_MEMORY, background, signal } = options;
+    const partSize = traits.sink && "partSize" in traits.sink ? traits.sink.partSize : undefined;
+    this.#signal = signal;
+    this.#settle = settle;
+    this.#waits = traits.remote || traits.serial || partSize !== undefined;
+    if (this.#waits) {
+      const affordable = Math.floor(memory / (WAITING_LANE_BYTES + (partSize ?? 0)));
+      const count = traits.serial ? 1 : Math.max(1, Math.min(REQUESTS_IN_FLIGHT, affordable));
+      for (let seat = 0; seat < count; seat++) this.#lanes.push({ seat });
+      this.layout = arenaLayout(memory / 4, count);
+      this.#bufferBytes = Math.min(BATCH_BYTES, Math.ceil(memory / count / (partSize === undefined ? 2 : 4)));
+      this.filesAtOnce = Math.min(count, 4);
+      return;
+    }
+    for (const [seat, thread] of threads.entries()) {
+      for (let depth = 0; depth < QUEUE_DEPTH; depth++) this.#lanes.push({ seat: seat + 1, thread });
+    }
+    if (!background || threads.length === 0) this.#lanes.push({ seat: 0 });
+    this.layout = arenaLayout(memory, threads.length + 1);
+    this.#bufferBytes = Math.min(BATCH_BYTES, 8 * this.layout.tileBytes);
+    this.filesAtOnce = threads.length + 1;
+  }
+
+  batchSize(sink?: ByteSink): BatchSize {
+    const least = sink && "partSize" in sink ? sink.partSize : 0;
+    return { usual: Math.max(least, this.#bufferBytes), least };
+  }
+
+  /** Runs batches until the supply ends. After a failure, lanes finish the batch they are on and take no more. */
+  async work(supply: Supply): Promise<void> {
+    const shared = new Machine(this.layout);
+    const machines = this.#lanes.map(() => (this.#waits ? new Machine(this.layout) : shared));
+    const failures: unknown[] = [];
+    let drain = (): void => {};
+    const drained = new Promise<false>((resolve) => {
+      drain = () => resolve(false);
+    });
+    const runLane = async ({ seat, thread }: { seat: number; thread?: Thread }, machine: Machine): Promise<void> => {
+      // A job that ends before a worker has started does not wait for it. One whose worker fails to start goes on here.
+      const usable = thread && (await Promise.race([thread.ready, drained])) ? thread : undefined;
+      let part = new Uint8Array(0);
+      const partBuffer = (length: number): Uint8Array => {
+        if (part.length < length) part = new Uint8Array(length + this.layout.tileBytes);
+        return part.subarray(0, length);
+      };
+      let assignment: Assignment | undefined;
+      try {
+        while (failures.length === 0) {
+          this.#signal?.throwIfAborted();
+          assignment = await supply(seat, partBuffer);
+          if (!assignment) break;
+          this.#settle(assignment.batch, await this.#run(assignment.batch, assignment.output, machine, usable));
+          await assignment.done();
+        }
+      } catch (error) {
+        failures.push(error);
+        assignment?.fail(error);
+      }
+      drain();
+    };
+    await Promise.all(this.#lanes.map((lane, index) => runLane(lane, machines[index])));
+    for (const machine of new Set(machines)) {
+      try {
+        machine.close();
+      } catch (error) {
+        failures.push(error);
+      }
+    }
+    if (failures.length > 0) throw failures[0];
+  }
+
+  async #run(batch: Batch, output: Address, machine: Machine, thread: Thread | undefined): Promise<Outcome> {
+    const local = !thread || batch.pinned || isPrivate(output);
+    // Let signals, timers and the workers' replies in.
+    if (local) await setImmediate();
+    if (batch.awaits) return machine.runAwaiting(batch, output, this.#bufferBytes);
+    const endpoints = [output, ...batch.sources.map(({ address }) => address as Address)];
+    const program = { code: new Float64Array(batch.code), endpoints };
+    return local ? machine.run(program) : thread.run(program, this.layout);
+  }
+}

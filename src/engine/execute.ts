@@ -1,0 +1,203 @@
+import { RestitchError } from "../errors.ts";
+import type { ByteSink } from "../storage/storage.ts";
+import { rootOf, type StoredSource } from "../tensor/source.ts";
+import type { Tensor } from "../tensor/tensor.ts";
+import { type Resources, threadCount } from "./budget.ts";
+import { type Check, chooseChecks, type Tally } from "./checksums.ts";
+import { compileChecks, compileFile } from "./compile.ts";
+import { Crew, type Supply } from "./crew.ts";
+import { FileWriter } from "./file-writer.ts";
+import { type Plan, type PlannedFile, planBytes, type Slot } from "./plan.ts";
+import { Thread } from "./threads.ts";
+import { assertUndamaged, openContainers, unpacked } from "./unpack.ts";
+
+/** How far a job has come. */
+export interface Progress {
+  /** Bytes written so far. */
+  readonly bytesDone: number;
+  /** Bytes to write in all. */
+  readonly bytesTotal: number;
+}
+
+export interface ExecuteOptions extends Resources {
+  signal?: AbortSignal;
+  onProgress?: (progress: Progress) => void;
+  /**
+   * Check the stored CRC of each range of which the job takes at least this share, reading the rest for the purpose.
+   * The default, 1, checks only what is read whole anyway; `Infinity` checks nothing.
+   */
+  checkShare?: number;
+  /** Tensors that go nowhere, and whose stored CRCs are checked all the same. */
+  alsoCheck?: readonly Slot[];
+  /** Takes each failed check, which otherwise ends the job. */
+  onDamage?: (error: RestitchError, source: StoredSource) => void;
+  /** Called once a file is complete. Its sources may still have checks to pass. */
+  onFileDone?: (file: PlannedFile) => void | Promise<void>;
+  /** Leave the calling thread free: copy on workers, as far as the memory involved is shared. */
+  background?: boolean;
+  /** The most unwanted bytes to read through, rather than make another call. */
+  maxGap?: number;
+}
+
+/** One system call costs about as much as copying this much. */
+const DEFAULT_MAX_GAP = 8192;
+/** Files that may be waiting for their sync, each with a descriptor. */
+const MAX_FINISHING = 16;
+
+/**
+ * Runs a plan: the one place where tensor bytes move. It returns the CRC-32 of each slot that asked for one. When it
+ * throws, no thread is still writing.
+ */
+export async function execute(
+  plan: Plan,
+  createSink: (file: PlannedFile) => Promise<ByteSink>,
+  options: ExecuteOptions = {},
+): Promise<Map<Slot, number>> {
+  options.signal?.throwIfAborted();
+  const slots = new Map(plan.flatMap((file) => [...file.covers]));
+  for (const slot of options.alsoCheck ?? []) slots.set(slot, slot.tensor);
+  const jobBytes = [...slots.values()].reduce((sum, tensor) => sum + tensor.byteLength, 0);
+  // Workers start first, since they can do that while the containers are opened.
+  const wanted = threadCount(options, jobBytes) - (options.background ? 0 : 1);
+  const threads = Array.from({ length: wanted }, Thread.borrow).filter((thread) => thread !== undefined);
+  const job = new Job(plan, createSink, options);
+  try {
+    const checksums = await job.run(await storedTensors(slots), threads);
+    await Promise.all(threads.splice(0).map((thread) => thread.giveBack()));
+    return checksums;
+  } catch (error) {
+    await Promise.allSettled(threads.map((thread) => thread.giveBack()));
+    await job.abort();
+    throw error;
+  }
+}
+
+async function storedTensors(slots: Map<Slot, Tensor>): Promise<Map<Slot, Tensor>> {
+  await openContainers(slots.values());
+  for (const [slot, tensor] of slots) {
+    const stored = unpacked(tensor);
+    assertUndamaged(stored, slot.name);
+    slots.set(slot, stored);
+  }
+  return slots;
+}
+
+class Job {
+  readonly #plan: Plan;
+  readonly #createSink: (file: PlannedFile) => Promise<ByteSink>;
+  readonly #options: ExecuteOptions;
+  readonly #tallies = new Map<Slot, Tally>();
+  readonly #sinks = new Set<{ abort(): Promise<void> }>();
+  readonly #finishing = new Set<Promise<void>>();
+
+  constructor(plan: Plan, createSink: (file: PlannedFile) => Promise<ByteSink>, options: ExecuteOptions) {
+    this.#plan = plan;
+    this.#createSink = createSink;
+    this.#options = options;
+  }
+
+  async run(tensors: Map<Slot, Tensor>, threads: Thread[]): Promise<Map<Slot, number>> {
+    const { checkShare = 1, maxGap = DEFAULT_MAX_GAP, onProgress, onDamage } = this.#options;
+    const named = Array.from(tensors, ([slot, tensor]) => [slot.name, tensor] as const);
+    const checks = checkShare > 1 ? new Map<StoredSource, Check>() : chooseChecks(named, checkShare);
+    // The first sink shows what kind they are, which decides how the memory is shared out.
+    const firstSink = this.#plan.length > 0 ? await this.#createSink(this.#plan[0]) : undefined;
+    if (firstSink) this.#sinks.add(firstSink);
+
+    const bytesTotal = planBytes(this.#plan);
+    let bytesDone = 0;
+    const crew = new Crew(
+      threads,
+      this.#options,
+      { ...sourceTraits(tensors.values()), sink: firstSink },
+      (batch, outcome) => {
+        batch.settle(outcome, (error, check) => {
+          if (!onDamage) throw error;
+          onDamage(error, check.source);
+        });
+        bytesDone += batch.length;
+        if (batch.length > 0) onProgress?.({ bytesDone, bytesTotal });
+      },
+    );
+    const context = { layout: crew.layout, checks, maxGap, tensors, tallies: this.#tallies };
+    const start = async (file: PlannedFile): Promise<FileWriter> => {
+      const sink = firstSink && file === this.#plan[0] ? firstSink : await this.#createSink(file);
+      this.#sinks.add(sink);
+      const writer = new FileWriter(sink, compileFile(file, context, crew.batchSize(sink)), (slot) =>
+        this.#crcOf(slot),
+      );
+      this.#sinks.delete(sink);
+      this.#sinks.add(writer);
+      return writer;
+    };
+    await crew.work(this.#fileSupply(start, crew.filesAtOnce));
+    const remaining = compileChecks(context, crew.batchSize().usual);
+    await crew.work(async () => {
+      const { value: batch } = remaining.next();
+      return batch && { batch, output: { path: "" }, done: async () => {}, fail: () => {} };
+    });
+    await Promise.all(this.#finishing);
+    return new Map(Array.from(this.#tallies.keys(), (slot) => [slot, this.#crcOf(slot)]));
+  }
+
+  async abort(): Promise<void> {
+    await Promise.allSettled(this.#finishing);
+    await Promise.allSettled(Array.from(this.#sinks, (sink) => sink.abort()));
+  }
+
+  /** Gives each seat a file of its own while there are any, because threads that write one file take turns. */
+  #fileSupply(start: (file: PlannedFile) => Promise<FileWriter>, filesAtOnce: number): Supply {
+    const seats: ({ file: PlannedFile; writer: Promise<FileWriter> } | undefined)[] = [];
+    let next = 0;
+    return async (lane, partBuffer) => {
+      for (;;) {
+        while (this.#finishing.size >= MAX_FINISHING) await Promise.race(this.#finishing);
+        const own = lane % filesAtOnce;
+        if (!seats[own] && next < this.#plan.length) {
+          const file = this.#plan[next++];
+          seats[own] = { file, writer: start(file) };
+        }
+        const index = seats[own] ? own : seats.findIndex(Boolean);
+        const seat = seats[index];
+        if (!seat) return undefined;
+        const writer = await seat.writer;
+        if (writer.exhausted) continue;
+        const assignment = writer.take(partBuffer);
+        if (writer.exhausted) {
+          seats[index] = undefined;
+          this.#finish(writer, seat.file);
+        }
+        return assignment;
+      }
+    };
+  }
+
+  #finish(writer: FileWriter, file: PlannedFile): void {
+    const finishing = writer.finish().then(async () => {
+      await this.#options.onFileDone?.(file);
+      this.#sinks.delete(writer);
+      this.#finishing.delete(finishing);
+    });
+    // One that fails stays in the set, and is thrown from there.
+    finishing.catch(() => {});
+    this.#finishing.add(finishing);
+  }
+
+  #crcOf(slot: Slot): number {
+    const tally = this.#tallies.get(slot);
+    if (!tally?.complete) throw new RestitchError("invalid", "its checksum is not known yet", { tensor: slot.name });
+    return tally.crc;
+  }
+}
+
+function sourceTraits(tensors: Iterable<Tensor>): { remote: boolean; serial: boolean } {
+  const traits = { remote: false, serial: false };
+  for (const { pieces } of tensors) {
+    for (const piece of pieces) {
+      const { bytes } = rootOf(piece.source) as StoredSource;
+      if (bytes.serial) traits.serial = true;
+      else if (!bytes.address) traits.remote = true;
+    }
+  }
+  return traits;
+}

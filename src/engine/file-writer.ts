@@ -1,0 +1,128 @@
+import { type Address, Descriptors } from "../storage/descriptors.ts";
+import type { ByteSink, PartSink } from "../storage/storage.ts";
+import type { Batch } from "./batch.ts";
+import type { Slot } from "./plan.ts";
+
+/** A batch, and the place its output goes. */
+export interface Assignment {
+  readonly batch: Batch;
+  readonly output: Address;
+  /** Reports that the batch ran. It resolves when the lane may reuse its part buffer. */
+  done(): Promise<void>;
+  /** Reports that it did not. */
+  fail(error: unknown): void;
+}
+
+/**
+ * Hands out one file's batches, and takes them back in order: that is when the checksums before a point are known,
+ * and when a sink without seek can have its next part.
+ */
+export class FileWriter {
+  readonly #sink: ByteSink;
+  readonly #batches: Iterator<Batch>;
+  readonly #crcOf: (slot: Slot) => number;
+  #upcoming: IteratorResult<Batch>;
+  #issued = 0;
+  #retired: Promise<unknown> = Promise.resolve();
+  readonly #uploads = new Set<Promise<void>>();
+  /** Work that needs the checksums of the whole file. */
+  readonly #atEnd: (() => void | Promise<void>)[] = [];
+  #ended = false;
+
+  constructor(sink: ByteSink, batches: Iterator<Batch>, crcOf: (slot: Slot) => number) {
+    this.#sink = sink;
+    this.#batches = batches;
+    this.#crcOf = crcOf;
+    this.#upcoming = batches.next();
+  }
+
+  get exhausted(): boolean {
+    return this.#upcoming.done === true;
+  }
+
+  /** The next batch. `partBuffer` lends memory, if the sink takes parts. */
+  take(partBuffer: (length: number) => Uint8Array): Assignment {
+    const batch = this.#upcoming.value as Batch;
+    this.#upcoming = this.#batches.next();
+    const index = this.#issued++;
+    const sink = this.#sink;
+    let [ran, fail]: [() => void, (error: unknown) => void] = [() => {}, () => {}];
+    const running = new Promise<void>((...settle) => {
+      [ran, fail] = settle;
+    });
+    const turn = Promise.all([this.#retired, running]);
+
+    if ("address" in sink) {
+      // Only the late bytes are kept, so that a slow batch does not hold on to every one after it.
+      const { late } = batch;
+      this.#follow(turn.then(() => this.#retireInPlace(late, sink.address)));
+      return { batch, output: sink.address, done: async () => ran(), fail };
+    }
+    const part = partBuffer(batch.length);
+    const retired = turn.then(() => ({ upload: this.#retirePart(batch, sink, index, part) }));
+    this.#follow(retired);
+    const done = async (): Promise<void> => {
+      ran();
+      await (await retired).upload;
+    };
+    return { batch, output: { buffer: part.buffer, byteOffset: part.byteOffset - batch.start }, done, fail };
+  }
+
+  /** Waits for every batch, and completes the file. */
+  async finish(): Promise<void> {
+    await this.#retired;
+    await Promise.all(this.#uploads);
+    for (const work of this.#atEnd) await work();
+    this.#ended = true;
+    await this.#sink.finish();
+  }
+
+  async abort(): Promise<void> {
+    if (!this.#ended) await this.#sink.abort();
+  }
+
+  #follow(retired: Promise<unknown>): void {
+    this.#retired = retired;
+    // Its failure is reported by the lane that met it, or by `finish`.
+    retired.catch(() => {});
+  }
+
+  #retireInPlace(late: Batch["late"], address: Address): void {
+    const [now, later] = [late.filter((it) => !needsAll(it)), late.filter(needsAll)];
+    this.#patch(now, address);
+    if (later.length > 0) this.#atEnd.push(() => this.#patch(later, address));
+  }
+
+  #retirePart({ late, start }: Batch, sink: PartSink, index: number, part: Uint8Array): Promise<void> | undefined {
+    const send = (bytes: Uint8Array): Promise<void> => {
+      this.#patch(late, { buffer: bytes.buffer, byteOffset: bytes.byteOffset - start });
+      return sink.write(index, bytes);
+    };
+    if (late.some(needsAll)) {
+      const held = new Uint8Array(part);
+      this.#atEnd.push(() => send(held));
+      return undefined;
+    }
+    const upload = send(part).then(() => void this.#uploads.delete(upload));
+    this.#uploads.add(upload);
+    return upload;
+  }
+
+  #patch(late: Batch["late"], address: Address): void {
+    const files = new Descriptors(1);
+    try {
+      for (const { segment, position } of late) {
+        const bytes = segment.render(this.#crcOf);
+        if (bytes.length !== segment.length)
+          throw new Error(`${segment.length} bytes were promised, not ${bytes.length}`);
+        files.write(address, bytes, 0, bytes.length, position);
+      }
+    } finally {
+      files.close();
+    }
+  }
+}
+
+function needsAll({ segment }: Batch["late"][number]): boolean {
+  return segment.needs === "all";
+}

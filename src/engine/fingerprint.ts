@@ -1,0 +1,47 @@
+import { createHash } from "node:crypto";
+import type { ByteSource, Source } from "../tensor/source.ts";
+import type { Tensor } from "../tensor/tensor.ts";
+import { isSlot, type Plan } from "./plan.ts";
+
+/** A hash that two runs share only if they would write the same files from the same, unchanged sources. */
+export function fingerprint(plan: Plan): string {
+  const hash = createHash("sha256");
+  const numbers: number[] = [];
+  const words = new Map<string | ByteSource, number>();
+  const addWord = (word: string | ByteSource): void => {
+    if (!words.has(word)) {
+      words.set(word, words.size);
+      hash.update(JSON.stringify(typeof word === "string" ? word : [word.name, word.size, word.version]));
+      if (typeof word !== "string") word.inputs?.forEach(addTensor);
+    }
+    numbers.push(words.get(word) as number);
+  };
+  const addSource = (source: Source): void => {
+    addWord(source.dtype);
+    if (source.kind === "converted") {
+      addWord(source.conversion);
+      addSource(source.from);
+    } else if ("bytes" in source) {
+      addWord(source.bytes);
+      numbers.push(source.position);
+    }
+  };
+  const addTensor = ({ shape, pieces }: Tensor): void => {
+    numbers.push(shape.length, ...shape, pieces.length);
+    for (const { offset, size, source, start, strides } of pieces) {
+      for (let axis = 0; axis < shape.length; axis++) numbers.push(offset[axis], size[axis], strides[axis]);
+      numbers.push(start);
+      addSource(source);
+    }
+    hash.update(new Float64Array(numbers.splice(0)));
+  };
+  for (const { name, size, segments } of plan) {
+    hash.update(JSON.stringify([name, size]));
+    for (const segment of segments) {
+      if (segment instanceof Uint8Array) hash.update(segment);
+      else if (isSlot(segment)) addTensor(segment.tensor);
+      else hash.update(segment.render(() => 0));
+    }
+  }
+  return hash.digest("hex").slice(0, 16);
+}

@@ -1,0 +1,87 @@
+import { exactCover } from "../tensor/cover.ts";
+import { type ByteSource, rootOf } from "../tensor/source.ts";
+import { Tensor, tensorOver } from "../tensor/tensor.ts";
+
+/** Room in a file for a tensor's row-major bytes. */
+export interface Slot {
+  /** What errors call the tensor. */
+  readonly name: string;
+  readonly tensor: Tensor;
+  /** Whether to compute the CRC-32 of the bytes as they pass. */
+  readonly checksum?: boolean;
+}
+
+/** Bytes of a known length that hold checksums, and so are made once slots are written. */
+export interface LateBytes {
+  readonly length: number;
+  /** Whether it needs only the slots before it in the file, or all of them. */
+  readonly needs: "earlier" | "all";
+  render(crcOf: (slot: Slot) => number): Uint8Array;
+}
+
+export type Segment = Uint8Array | Slot | LateBytes;
+
+/** A file as a format declares it: its segments, end to end. */
+export interface OutputFile {
+  /** Its path inside the output. */
+  readonly name: string;
+  readonly segments: readonly Segment[];
+}
+
+export interface PlannedFile extends OutputFile {
+  readonly size: number;
+  /** For each slot, its tensor with exactly one piece for every element. */
+  readonly covers: ReadonlyMap<Slot, Tensor>;
+}
+
+/**
+ * A job whose every output element is proved to have exactly one source. It is deterministic, its size depends on
+ * pieces and not on bytes, and any subset of its files is a plan too.
+ */
+export type Plan = readonly PlannedFile[];
+
+export function isSlot(segment: Segment): segment is Slot {
+  return "tensor" in segment;
+}
+
+export function segmentLength(segment: Segment): number {
+  return isSlot(segment) ? segment.tensor.byteLength : segment.length;
+}
+
+export function totalLength(segments: readonly Segment[]): number {
+  return segments.reduce((sum, segment) => sum + segmentLength(segment), 0);
+}
+
+export function planBytes(plan: Plan): number {
+  return plan.reduce((sum, file) => sum + file.size, 0);
+}
+
+/** Reads nothing. `origin` is the checkpoint that errors should name. */
+export function planFiles(files: readonly OutputFile[], origin?: string): Plan {
+  return files.map(({ name, segments }) => {
+    const covers = new Map(segments.filter(isSlot).map((slot) => [slot, proveWhole(slot.tensor, slot.name, origin)]));
+    return { name, segments, size: totalLength(segments), covers };
+  });
+}
+
+function proveWhole(tensor: Tensor, name: string, origin: string | undefined): Tensor {
+  const pieces = exactCover(tensor, name, origin);
+  for (const piece of pieces) {
+    const root = rootOf(piece.source);
+    if (root.kind === "stored") for (const input of root.bytes.inputs ?? []) proveWhole(input, name, origin);
+  }
+  return pieces.length === tensor.pieces.length ? tensor : new Tensor(tensor.dtype, tensor.shape, pieces);
+}
+
+/** Any bytes as a tensor, so that they travel the way tensors do. */
+export function bytesAsTensor(bytes: ByteSource): Tensor {
+  return tensorOver({ kind: "stored", dtype: "uint8", bytes, position: 0, length: bytes.size }, [bytes.size]);
+}
+
+export function copiedFile(name: string, bytes: ByteSource): OutputFile {
+  return { name, segments: [{ name, tensor: bytesAsTensor(bytes) }] };
+}
+
+export function textFile(name: string, text: string): OutputFile {
+  return { name, segments: [Buffer.from(text)] };
+}

@@ -1,0 +1,73 @@
+// The engine's instruction set. The planning thread compiles a job into programs, and any thread can run one.
+import { type ErrorRecord, toErrorRecord } from "../errors.ts";
+import type { Address, Descriptors } from "../storage/descriptors.ts";
+import { type Conversion, DTYPES } from "../tensor/dtype.ts";
+import type { Kernels } from "./kernels/interface.ts";
+
+/** endpoint, position, length, arena address */
+export const READ = 0;
+/** endpoint, position, length, arena address */
+export const WRITE = 1;
+/** arena address, length; appends to the results */
+export const CRC = 2;
+/** the arguments of `Kernels.copyGrid` */
+export const COPY = 3;
+/** the arguments of `Kernels.convert`, with names as their indexes */
+export const CONVERT = 4;
+
+/** The length of each instruction, its opcode included. */
+export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7];
+export const CONVERSIONS: readonly Conversion[] = ["cast", "swap-bytes", "negate", "conjugate"];
+
+export interface Program {
+  readonly code: Float64Array;
+  readonly endpoints: readonly Address[];
+}
+
+export interface Outcome {
+  readonly crcs: number[];
+  /** What stopped the program, and at which instruction. */
+  readonly failure?: { readonly error: ErrorRecord; readonly at: number };
+}
+
+export function runProgram({ code, endpoints }: Program, kernels: Kernels, files: Descriptors): Outcome {
+  const { arena } = kernels;
+  const crcs: number[] = [];
+  let at = 0;
+  try {
+    for (; at < code.length; at += WIDTHS[code[at]]) {
+      const a = code[at + 1];
+      const b = code[at + 2];
+      switch (code[at]) {
+        case READ:
+          files.read(endpoints[a], arena, code[at + 4], code[at + 3], b);
+          break;
+        case WRITE:
+          files.write(endpoints[a], arena, code[at + 4], code[at + 3], b);
+          break;
+        case CRC:
+          crcs.push(kernels.crc32(a, b));
+          break;
+        case COPY:
+          kernels.copyGrid(
+            a,
+            b,
+            code[at + 3],
+            code[at + 4],
+            code[at + 5],
+            code[at + 6],
+            code[at + 7],
+            code[at + 8],
+            code[at + 9],
+          );
+          break;
+        case CONVERT:
+          kernels.convert(CONVERSIONS[a], DTYPES[b], DTYPES[code[at + 3]], code[at + 4], code[at + 5], code[at + 6]);
+          break;
+      }
+    }
+    return { crcs };
+  } catch (error) {
+    return { crcs, failure: { error: toErrorRecord(error), at } };
+  }
+}

@@ -1,0 +1,71 @@
+import { Worker } from "node:worker_threads";
+import { fromErrorRecord, RestitchError } from "../errors.ts";
+import type { ArenaLayout } from "./budget.ts";
+import type { Outcome, Program } from "./program.ts";
+import type { Request } from "./worker.ts";
+
+/** Named through dist/, so that it is found when this module runs from source too. */
+const WORKER_FILE = new URL("../../dist/engine/worker.js", import.meta.url);
+
+/** Threads between jobs. They do not keep the process alive. */
+const idle: Thread[] = [];
+
+/** A worker thread, lent to one job at a time. */
+export class Thread {
+  /** Settles once the thread can take work, to false if it never will. */
+  readonly ready: Promise<boolean>;
+  readonly #worker: Worker;
+  readonly #waiting: { resolve(outcome: Outcome): void; reject(error: unknown): void }[] = [];
+  #failure: RestitchError | undefined;
+  #used: ArenaLayout | undefined;
+
+  /** Gives `undefined` where the system allows no more threads; a job can do without. */
+  static borrow(): Thread | undefined {
+    try {
+      const thread = idle.pop() ?? new Thread();
+      thread.#worker.ref();
+      return thread;
+    } catch {
+      return undefined;
+    }
+  }
+
+  private constructor() {
+    this.#worker = new Worker(WORKER_FILE, { execArgv: [], resourceLimits: { maxYoungGenerationSizeMb: 4 } });
+    this.ready = new Promise((resolve) => {
+      const fail = (cause: unknown): void => {
+        this.#failure ??= new RestitchError("io", `a worker thread stopped (${cause})`, { cause });
+        for (const { reject } of this.#waiting.splice(0)) reject(this.#failure);
+        resolve(false);
+      };
+      this.#worker.on("error", fail).on("exit", fail);
+      this.#worker.on("message", (reply: Outcome | "ready") => {
+        if (reply === "ready") resolve(true);
+        else this.#waiting.shift()?.resolve(reply);
+      });
+    });
+  }
+
+  run(program: Program, layout: ArenaLayout): Promise<Outcome> {
+    this.#used = layout;
+    return this.#ask({ layout, program });
+  }
+
+  /** Closes the job's files, and makes the thread available again. */
+  async giveBack(): Promise<void> {
+    const layout = this.#used;
+    this.#used = undefined;
+    const outcome = layout && (await this.#ask({ layout }));
+    this.#worker.unref();
+    if (!this.#failure) idle.push(this);
+    if (outcome?.failure) throw fromErrorRecord(outcome.failure.error);
+  }
+
+  #ask(request: Request): Promise<Outcome> {
+    return new Promise((resolve, reject) => {
+      if (this.#failure) throw this.#failure;
+      this.#worker.postMessage(request, request.program ? [request.program.code.buffer as ArrayBuffer] : []);
+      this.#waiting.push({ resolve, reject });
+    });
+  }
+}

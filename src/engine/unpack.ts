@@ -1,0 +1,38 @@
+import { withDetails } from "../errors.ts";
+import { type PackedSource, rootOf, type Unpacker, type View } from "../tensor/source.ts";
+import { type Piece, Tensor } from "../tensor/tensor.ts";
+import { substitute } from "../tensor/trace.ts";
+
+/** Opens the containers that these tensors lie in, all at once, so that neighbours share reads. */
+export async function openContainers(tensors: Iterable<Tensor>): Promise<void> {
+  const waiting = new Map<Unpacker, Set<PackedSource>>();
+  for (const { pieces } of tensors) {
+    for (const piece of pieces) {
+      const root = rootOf(piece.source);
+      if (root.kind !== "packed" || root.content) continue;
+      const sources = waiting.get(root.unpacker);
+      if (sources) sources.add(root);
+      else waiting.set(root.unpacker, new Set([root]));
+    }
+  }
+  for (const [unpacker, sources] of waiting) await unpacker.unpack([...sources]);
+}
+
+/** `tensor` in terms of stored and damaged sources alone. Its containers must be open. */
+export function unpacked(tensor: Tensor): Tensor {
+  const pieces: Piece[] = [];
+  for (const piece of tensor.pieces) {
+    const root = rootOf(piece.source);
+    if (root.kind !== "packed") pieces.push(piece);
+    else for (const part of substitute(piece, root.shape, root.content as View)) pieces.push(part);
+  }
+  return new Tensor(tensor.dtype, tensor.shape, pieces);
+}
+
+/** Throws the first damage that `unpacked` brought to light. */
+export function assertUndamaged(tensor: Tensor, name: string): void {
+  for (const piece of tensor.pieces) {
+    const root = rootOf(piece.source);
+    if (root.kind === "damaged") throw withDetails(root.error, { tensor: name });
+  }
+}

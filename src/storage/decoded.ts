@@ -1,0 +1,102 @@
+// Random access to compressed ranges, in fixed memory.
+import { RestitchError } from "../errors.ts";
+import type { ByteRange, ByteSource } from "../tensor/source.ts";
+import { readRange, withHeldRanges } from "./bytes.ts";
+
+export type Codec = "zstd" | "deflate";
+
+const INPUT_BYTES = 2 ** 16;
+/** Each decoder holds a window of a few megabytes. One that is put away starts again from the beginning. */
+const MAX_LIVE_DECODERS = 16;
+
+async function* chunksOf({ bytes, position, length }: ByteRange): AsyncGenerator<Buffer> {
+  for (let done = 0; done < length; done += INPUT_BYTES) {
+    yield await readRange(bytes, position + done, Math.min(INPUT_BYTES, length - done));
+  }
+}
+
+async function* decodeWithFzstd(range: ByteRange): AsyncGenerator<Uint8Array> {
+  const { Decompress } = await import("fzstd");
+  const ready: Uint8Array[] = [];
+  const decoder = new Decompress((chunk) => ready.push(chunk.slice()));
+  for await (const chunk of chunksOf(range)) {
+    // Small pushes bound what one of them can expand to.
+    for (let at = 0; at < chunk.length; at += 1024) {
+      decoder.push(new Uint8Array(chunk.subarray(at, at + 1024)));
+      yield* ready.splice(0);
+    }
+  }
+  decoder.push(new Uint8Array(0), true);
+  yield* ready.splice(0);
+}
+
+async function* decode(range: ByteRange, codec: Codec): AsyncGenerator<Uint8Array> {
+  const [zlib, { pipeline }] = await Promise.all([import("node:zlib"), import("node:stream")]);
+  const { createZstdDecompress } = zlib as { createZstdDecompress?: typeof zlib.createInflateRaw };
+  const create = codec === "deflate" ? zlib.createInflateRaw : createZstdDecompress;
+  try {
+    yield* create ? pipeline(chunksOf(range), create({ chunkSize: INPUT_BYTES }), () => {}) : decodeWithFzstd(range);
+  } catch (cause) {
+    if (cause instanceof RestitchError) throw cause;
+    const reason = `the ${codec} data at byte ${range.position} cannot be decoded (${(cause as Error).message})`;
+    throw new RestitchError("damaged", reason, { file: range.bytes.name, cause });
+  }
+}
+
+interface Cursor {
+  readonly chunks: AsyncGenerator<Uint8Array>;
+  chunk: Uint8Array;
+  /** The decoded position of `chunk`. */
+  start: number;
+}
+
+const cursors = new Map<ByteSource, Cursor>();
+
+/** The `size` bytes that `range` decodes to. Reading forwards is cheap; going back decodes from the start. */
+export function decodedBytes(range: ByteRange, codec: Codec, size: number): ByteSource {
+  const source: ByteSource = {
+    name: range.bytes.name,
+    size,
+    version: `${range.bytes.version}@${range.position}`,
+    serial: true,
+    async read(into, position) {
+      // Taking the cursor out keeps overlapping reads from sharing it.
+      let cursor = cursors.get(source);
+      cursors.delete(source);
+      if (!cursor || cursor.start > position)
+        cursor = { chunks: decode(range, codec), chunk: new Uint8Array(0), start: 0 };
+      for (let done = 0; done < into.length; ) {
+        const skip = position + done - cursor.start;
+        const part = cursor.chunk.subarray(skip, skip + into.length - done);
+        into.set(part, done);
+        done += part.length;
+        if (done === into.length) break;
+        const next = await cursor.chunks.next();
+        if (next.done) throw new RestitchError("damaged", `the ${codec} data ends early`, { file: source.name });
+        cursor.start += cursor.chunk.length;
+        cursor.chunk = next.value;
+      }
+      if (position + into.length < size) cursors.set(source, cursor);
+      if (cursors.size > MAX_LIVE_DECODERS) cursors.delete(cursors.keys().next().value as ByteSource);
+    },
+  };
+  return source;
+}
+
+/**
+ * Decodes a range of unknown size once, to measure it. `ends` is the same content with its first and last bytes held
+ * in memory, for parsing a container.
+ */
+export async function measureDecoded(range: ByteRange, codec: Codec): Promise<{ bytes: ByteSource; ends: ByteSource }> {
+  const held: [number, Uint8Array][] = [];
+  let size = 0;
+  for await (const chunk of decode(range, codec)) {
+    if (chunk.length === 0) continue;
+    if (held.push([size, chunk]) > 3) held.splice(1, 1);
+    size += chunk.length;
+  }
+  const last = held.slice(-2);
+  const tail = Buffer.concat(last.map(([, chunk]) => chunk));
+  const bytes = decodedBytes(range, codec, size);
+  return { bytes, ends: withHeldRanges(bytes, [...held.slice(0, 1), [size - tail.length, tail]]) };
+}

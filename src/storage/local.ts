@@ -1,0 +1,107 @@
+import fs from "node:fs";
+import nodePath from "node:path";
+import { withDetails } from "../errors.ts";
+import { readAt } from "./descriptors.ts";
+import type { DirectSink, FileInfo, Storage } from "./storage.ts";
+
+/** Flushing while the engine still writes overlaps the disk's work with ours. */
+const BACKGROUND_FLUSH_MS = 100;
+
+async function naming<T>(file: string, action: () => T | Promise<T>): Promise<T> {
+  try {
+    return await action();
+  } catch (error) {
+    throw withDetails(error, { file });
+  }
+}
+
+function describe(path: string): FileInfo | undefined {
+  try {
+    const stats = fs.statSync(path, { throwIfNoEntry: false });
+    if (stats?.isDirectory()) return { kind: "folder", size: 0 };
+    return stats && { kind: "file", size: stats.size, version: String(stats.mtimeMs) };
+  } catch (error) {
+    if ((error as NodeJS.ErrnoException).code === "ENOTDIR") return undefined;
+    throw error;
+  }
+}
+
+function canonical(path: string): string {
+  const absolute = nodePath.resolve(path);
+  if (fs.existsSync(absolute)) return fs.realpathSync(absolute);
+  return nodePath.join(canonical(nodePath.dirname(absolute)), nodePath.basename(absolute));
+}
+
+/** Holds one descriptor from the start, since only one that was open during a failed writeback is told of it. */
+async function syncingSink(path: string): Promise<DirectSink> {
+  const handle = await fs.promises.open(path, "r+");
+  let flushing: Promise<void> | undefined;
+  let failure: unknown;
+  const timer = setInterval(() => {
+    flushing ??= handle.datasync().then(
+      () => {
+        flushing = undefined;
+      },
+      (error) => {
+        failure = error;
+      },
+    );
+  }, BACKGROUND_FLUSH_MS).unref();
+  const end = async (last: () => Promise<void>): Promise<void> => {
+    clearInterval(timer);
+    await flushing;
+    await naming(path, () => last().finally(() => handle.close()));
+  };
+  return {
+    address: { path },
+    finish: () => end(() => (failure ? Promise.reject(failure) : handle.sync())),
+    abort: () => end(async () => {}),
+  };
+}
+
+/** The file system. */
+export const localStorage: Storage = {
+  stat: (path) => naming(path, () => describe(path)),
+
+  list: (path) =>
+    naming(path, () => {
+      const found = new Map<string, FileInfo>();
+      for (const name of fs.readdirSync(path)) {
+        const info = describe(`${path}/${name}`);
+        if (info) found.set(name, info);
+      }
+      return found;
+    }),
+
+  open(path, { size, version }) {
+    const address = { path, modified: version === undefined ? undefined : Number(version) };
+    return { name: path, size, version, address, read: async (into, position) => readAt(address, into, position) };
+  },
+
+  create: (path, _size, { sync }) =>
+    naming(path, () => {
+      fs.mkdirSync(nodePath.dirname(path), { recursive: true });
+      fs.closeSync(fs.openSync(path, "w"));
+      return sync ? syncingSink(path) : { address: { path }, finish: async () => {}, abort: async () => {} };
+    }),
+
+  rename: (from, to) => naming(to, () => fs.renameSync(from, to)),
+
+  remove: (path) => naming(path, () => fs.rmSync(path, { recursive: true, force: true })),
+
+  syncFolder: (path) =>
+    naming(path, async () => {
+      if (process.platform === "win32") return;
+      const handle = await fs.promises.open(path, "r");
+      try {
+        await handle.sync();
+      } catch (error) {
+        // Some network and FUSE file systems cannot sync a folder, and need not.
+        if (!["EINVAL", "ENOTSUP"].includes((error as NodeJS.ErrnoException).code ?? "")) throw error;
+      } finally {
+        await handle.close();
+      }
+    }),
+
+  canonical: (path) => naming(path, () => canonical(path)),
+};

@@ -1,0 +1,23 @@
+import { fileURLToPath } from "node:url";
+import { RestitchError } from "../errors.ts";
+import { localStorage } from "./local.ts";
+import { Place } from "./place.ts";
+import type { Storage } from "./storage.ts";
+
+/** How each URL scheme is reached. Back ends load on first use. */
+const SCHEMES: Record<string, (url: string) => Promise<Place>> = {
+  file: async (url) => new Place(localStorage, fileURLToPath(url)),
+};
+
+/** The place that a path or a URL names; inside `storage`, if one is given. */
+export async function locate(path: string, storage?: Storage): Promise<Place> {
+  if (path === "") throw new RestitchError("invalid", "the path is empty");
+  const scheme = /^([a-z][a-z0-9+.-]+):\/\//i.exec(path)?.[1].toLowerCase();
+  if (storage || !scheme) return new Place(storage ?? localStorage, path);
+  if (Object.hasOwn(SCHEMES, scheme)) return SCHEMES[scheme](path);
+  const known = Object.keys(SCHEMES).map((name) => `${name}://`);
+  throw new RestitchError("unsupported", `${scheme}:// is not a known kind of storage`, {
+    file: path,
+    hint: `Use a path, or one of ${known.join(", ")}`,
+  });
+}

@@ -1,0 +1,86 @@
+import { posix } from "node:path";
+import { RestitchError } from "../errors.ts";
+import type { ByteSource } from "../tensor/source.ts";
+import { readAll } from "./bytes.ts";
+import { writeAt } from "./descriptors.ts";
+import type { FileInfo, Storage } from "./storage.ts";
+
+/** Side files are read whole, so one that is absurdly large is refused. */
+const MAX_TEXT_BYTES = 2 ** 28;
+
+/** A path in a storage. */
+export class Place {
+  readonly storage: Storage;
+  readonly path: string;
+
+  constructor(storage: Storage, path: string) {
+    this.storage = storage;
+    this.path = path.replace(/(?<=[^/:])\/+$/, "");
+  }
+
+  get name(): string {
+    return posix.basename(this.path);
+  }
+
+  get parent(): Place {
+    return new Place(this.storage, posix.dirname(this.path));
+  }
+
+  /** A path inside this folder. `name` may come from an index, so one that leads outside is refused. */
+  child(name: string): Place {
+    if (/^([/\\]|[a-z]:[/\\])|\0|(^|[/\\])\.\.([/\\]|$)/i.test(name) || name === "") {
+      const reason = `the file name ${JSON.stringify(name)} points outside the checkpoint`;
+      throw new RestitchError("damaged", reason, { file: this.path });
+    }
+    return new Place(this.storage, this.path.endsWith("/") ? this.path + name : `${this.path}/${name}`);
+  }
+
+  stat(): Promise<FileInfo | undefined> {
+    return this.storage.stat(this.path);
+  }
+
+  /** The folder's content, in a fixed order. */
+  async list(): Promise<Map<string, FileInfo>> {
+    return new Map([...(await this.storage.list(this.path))].sort(([a], [b]) => (a < b ? -1 : 1)));
+  }
+
+  /** Pass `known` to save a lookup. */
+  async open(known?: FileInfo): Promise<ByteSource> {
+    const info = known ?? (await this.stat());
+    if (info?.kind !== "file") {
+      throw new RestitchError("not-found", info ? "it is a folder, not a file" : "no such file", { file: this.path });
+    }
+    return this.storage.open(this.path, info);
+  }
+
+  async readText(): Promise<string> {
+    return readText(await this.open());
+  }
+
+  /** Writes a small file whole. */
+  async write(content: string | Uint8Array, options: { sync: boolean }): Promise<void> {
+    const bytes = typeof content === "string" ? Buffer.from(content) : content;
+    const sink = await this.storage.create(this.path, bytes.length, options);
+    try {
+      if ("address" in sink) writeAt(sink.address, bytes, 0);
+      else await sink.write(0, bytes);
+    } catch (error) {
+      await sink.abort();
+      throw error;
+    }
+    await sink.finish();
+  }
+
+  remove(): Promise<void> {
+    return this.storage.remove(this.path);
+  }
+}
+
+/** UTF-8, or UTF-16 where a byte order mark says so, as Windows editors write it. */
+export async function readText(source: ByteSource): Promise<string> {
+  if (source.size > MAX_TEXT_BYTES) {
+    throw new RestitchError("unsupported", `${source.size} bytes is too large for a text file`, { file: source.name });
+  }
+  const bytes = await readAll(source);
+  return new TextDecoder(bytes[0] === 0xff && bytes[1] === 0xfe ? "utf-16le" : "utf-8").decode(bytes);
+}

@@ -1,0 +1,56 @@
+import type { ByteSource, FileAddress, MemoryAddress } from "../tensor/source.ts";
+
+/** A file or a folder, as a storage describes it. */
+export interface FileInfo {
+  readonly kind: "file" | "folder";
+  /** Its length in bytes; 0 for a folder. */
+  readonly size: number;
+  /** Changes when the content does: a modification time or an ETag. */
+  readonly version?: string;
+}
+
+/** A new file that any thread can write, at any position. */
+export interface DirectSink {
+  readonly address: FileAddress | MemoryAddress;
+  /** Called once every byte is written. */
+  finish(): Promise<void>;
+  /** Called instead of `finish` when the job fails. */
+  abort(): Promise<void>;
+}
+
+/** A new file that is written in numbered parts, with no seek. */
+export interface PartSink {
+  /** Every part but the last has at least this many bytes. */
+  readonly partSize: number;
+  /**
+   * Takes part `index`, counting from 0. Calls may overlap. They come in order, except that a part holding a
+   * checksum of later ones comes last. `bytes` is reused once the promise settles.
+   */
+  write(index: number, bytes: Uint8Array): Promise<void>;
+  /** Called once every part is written. */
+  finish(): Promise<void>;
+  /** Called instead of `finish` when the job fails. */
+  abort(): Promise<void>;
+}
+
+export type ByteSink = DirectSink | PartSink;
+
+/** Somewhere that files are kept. Paths are joined with `/`. */
+export interface Storage {
+  /** Describes a path, or gives `undefined` if nothing is there. */
+  stat(path: string): Promise<FileInfo | undefined>;
+  /** What a folder directly holds, by name. */
+  list(path: string): Promise<Map<string, FileInfo>>;
+  /** A reader for a file that `stat` or `list` described. It holds nothing open. */
+  open(path: string, info: FileInfo): ByteSource;
+  /** Starts a file of `size` bytes, and the folders above it. With `sync`, `finish` makes its content durable. */
+  create(path: string, size: number, options: { sync: boolean }): Promise<ByteSink>;
+  /** Moves a file over any that is at `to`, or a folder to a free name, in one step. */
+  rename(from: string, to: string): Promise<void>;
+  /** Removes a file, or a folder and all in it. A path that does not exist is no error. */
+  remove(path: string): Promise<void>;
+  /** Makes the names in a folder durable. */
+  syncFolder(path: string): Promise<void>;
+  /** The absolute path with links resolved, for telling whether two paths are the same place. */
+  canonical(path: string): Promise<string>;
+}
