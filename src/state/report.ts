@@ -1,0 +1,36 @@
+import { type Entry, isTensorEntry } from "./entry.ts";
+
+/** Something of the source that the output does not hold. */
+export interface Omission {
+  /** Its name in the source, or its path there if it is a file. */
+  readonly name: string;
+  readonly kind: "tensor" | "object" | "file";
+  readonly reason: string;
+}
+
+/** What a job tells its user, besides its result. */
+export class Report {
+  readonly omitted: Omission[] = [];
+  readonly warnings: string[] = [];
+
+  omit(entry: Entry, reason: string): void {
+    this.omitted.push({ name: entry.name, kind: isTensorEntry(entry) ? "tensor" : "object", reason });
+  }
+
+  omitFile(name: string, reason: string): void {
+    this.omitted.push({ name, kind: "file", reason });
+  }
+
+  /** The entries for which `reasonToOmit` gives no reason. */
+  keep<T extends Entry>(entries: readonly T[], reasonToOmit: (entry: T) => string | undefined | false): T[] {
+    return entries.filter((entry) => {
+      const reason = reasonToOmit(entry);
+      if (reason) this.omit(entry, reason);
+      return !reason;
+    });
+  }
+
+  warn(message: string): void {
+    if (!this.warnings.includes(message)) this.warnings.push(message);
+  }
+}

@@ -1,0 +1,122 @@
+// Between nested state and its flat list of entries.
+import { entriesOf, type PyDict, PyObject, PyTuple, type PyValue } from "../encodings/pickle/values.ts";
+import { RestitchError } from "../errors.ts";
+import { Tensor } from "../tensor/tensor.ts";
+import { type Entry, entryAt, type Path, type PathStep } from "./entry.ts";
+
+const MAX_DEPTH = 200;
+/** A small pickle whose containers are shared can stand for a vast tree. */
+const MAX_VISITS = 20_000_000;
+
+function sequenceOf(value: PyValue | undefined): PyValue[] | undefined {
+  return Array.isArray(value) ? value : value instanceof PyTuple ? value.items : undefined;
+}
+
+/** Enters every dict that has entries, and every list or tuple with a tensor or a dict somewhere inside. */
+export function flatten(root: PyValue, prefix: Path = []): Entry[] {
+  const entries: Entry[] = [];
+  const ancestors = new Set<PyValue>();
+  const structured = new Map<PyValue, boolean>();
+  let visits = 0;
+  const isStructured = (value: PyValue, depth: number): boolean => {
+    if (depth > MAX_DEPTH) throw new RestitchError("unsupported", `the state is nested over ${MAX_DEPTH} deep`);
+    const items = sequenceOf(value);
+    if (!items) return value instanceof Tensor || entriesOf(value) !== undefined;
+    if (!structured.has(value)) {
+      structured.set(value, false);
+      structured.set(
+        value,
+        items.some((item) => isStructured(item, depth + 1)),
+      );
+    }
+    return structured.get(value) as boolean;
+  };
+  const visit = (value: PyValue, path: Path): void => {
+    if (++visits > MAX_VISITS) throw new RestitchError("unsupported", `the state has over ${MAX_VISITS} entries`);
+    const children = isStructured(value, path.length) ? (entriesOf(value) ?? sequenceOf(value)) : undefined;
+    if (!children || (children instanceof Map && children.size === 0) || ancestors.has(value)) {
+      entries.push(entryAt(path, value));
+      return;
+    }
+    ancestors.add(value);
+    for (const [key, child] of children.entries()) {
+      const step = Array.isArray(children) || typeof key === "string" ? (key as string | number) : { key };
+      visit(child, [...path, step]);
+    }
+    ancestors.delete(value);
+  };
+  visit(root, prefix);
+  return entries;
+}
+
+/** A container under construction. */
+interface Node {
+  readonly value: PyValue;
+  readonly children: PyDict | PyValue[];
+  /** What stood at its path in the template. */
+  readonly original: PyValue | undefined;
+}
+
+function keyOf(step: PathStep): PyValue {
+  return typeof step === "object" ? step.key : step;
+}
+
+function childOf(children: PyDict | PyValue[] | undefined, step: PathStep): PyValue | undefined {
+  return Array.isArray(children) ? (typeof step === "number" ? children[step] : undefined) : children?.get(keyOf(step));
+}
+
+/** An empty container that `step` can index, of the same type as `original` if that is one. */
+function emptyNode(step: PathStep, original: PyValue | undefined): Node {
+  if (typeof step === "number") {
+    const items: PyValue[] = [];
+    return { value: original instanceof PyTuple ? new PyTuple(items) : items, children: items, original };
+  }
+  const children: PyDict = new Map();
+  if (!(original instanceof PyObject) || !entriesOf(original)) return { value: children, children, original };
+  const inArguments = original.entries === undefined && original.type === "collections.Counter";
+  const value = new PyObject(original.how, original.callable, inArguments ? [children] : original.args, original.state);
+  if (!inArguments) value.entries = children;
+  return { value, children, original };
+}
+
+/** Builds the nested state again. Containers take their types from `template`; missing list items become `None`. */
+export function nest(entries: readonly Entry[], template?: PyValue): PyValue {
+  if (entries.length === 1 && entries[0].path.length === 0) return entries[0].value;
+  const root = emptyNode(entries[0]?.path[0] ?? "", template);
+  const nodes = new Map<PyValue | undefined, Node>([[root.value, root]]);
+  for (const { name, path, value } of entries) {
+    const clash = (): RestitchError =>
+      new RestitchError("invalid", "another entry takes its place in the nested state", { tensor: name });
+    if (path.length === 0) throw clash();
+    const trail = [root];
+    for (const [depth, step] of path.entries()) {
+      const { children, original } = trail[depth];
+      const existing = childOf(children, step);
+      const isLast = depth === path.length - 1;
+      if (Array.isArray(children) !== (typeof step === "number")) throw clash();
+      if (existing !== undefined) {
+        const node = nodes.get(existing);
+        if (isLast || !node) throw clash();
+        trail.push(node);
+      } else if (isLast) {
+        // A value that is one of its own ancestors closes a cycle, which must lead to the new container.
+        setChild(children, step, trail.find((node) => node.original === value)?.value ?? value);
+      } else {
+        const node = emptyNode(path[depth + 1], childOf(entriesOf(original) ?? sequenceOf(original), step));
+        nodes.set(node.value, node);
+        setChild(children, step, node.value);
+        trail.push(node);
+      }
+    }
+  }
+  for (const { children } of nodes.values()) {
+    if (Array.isArray(children)) for (let index = 0; index < children.length; index++) children[index] ??= null;
+  }
+  return root.value;
+}
+
+function setChild(children: PyDict | PyValue[], step: PathStep, value: PyValue): void {
+  if (!Array.isArray(children)) children.set(keyOf(step), value);
+  else if ((step as number) < MAX_VISITS) children[step as number] = value;
+  else throw new RestitchError("damaged", `${step} is too large for a list index`);
+}
