@@ -1,0 +1,207 @@
+import { mapConcurrently } from "../../concurrency.ts";
+import type { PyDict } from "../../encodings/pickle/values.ts";
+import { RestitchError, withDetails } from "../../errors.ts";
+import type { Entry } from "../../state/entry.ts";
+import { cutShort, readAll } from "../../storage/bytes.ts";
+import type { Place } from "../../storage/place.ts";
+import type { FileInfo } from "../../storage/storage.ts";
+import { fitsIn, formatBox, formatShape, rowMajorStrides, sameShape, volume } from "../../tensor/box.ts";
+import type { ByteSource, Source } from "../../tensor/source.ts";
+import { type Piece, Tensor } from "../../tensor/tensor.ts";
+import { INDEX_FILE, type Index, type IndexEntry, type ItemPlace, parseIndex } from "./index-file.ts";
+import { ItemReader } from "./items.ts";
+
+/** A million chunks take about 230 MiB. */
+const MAX_INDEX_BYTES = 2 ** 31 - 1;
+const RANK_INDEX_FILE = /^__(\d+)\.metadata$/;
+const DATA_FILE = /^__(\d+)_\d+\.distcp$/;
+
+export interface DcpFolder {
+  readonly entries: Entry[];
+  readonly ranks: number | undefined;
+  /** Fields that a framework added to the index. */
+  readonly extras: PyDict;
+}
+
+export function isDcpIndexFile(name: string): boolean {
+  return name === INDEX_FILE || RANK_INDEX_FILE.test(name);
+}
+
+export function isDcpDataFile(name: string): boolean {
+  return name.endsWith(".distcp");
+}
+
+export async function readDcpIndex(bytes: ByteSource): Promise<Index> {
+  try {
+    if (bytes.size > MAX_INDEX_BYTES)
+      throw new RestitchError("unsupported", `the index is over ${MAX_INDEX_BYTES} bytes`);
+    return parseIndex(await readAll(bytes));
+  } catch (error) {
+    throw withDetails(error, { file: bytes.name });
+  }
+}
+
+/** Reads the index and the objects. Tensor items are not touched until a job needs them. */
+export async function readDcp(
+  folder: Place,
+  listing: ReadonlyMap<string, FileInfo>,
+  { check = true } = {},
+): Promise<DcpFolder> {
+  const names = listing.has(INDEX_FILE) ? [INDEX_FILE] : rankIndexFiles(folder, listing);
+  const indexes = await mapConcurrently(names, async (name) =>
+    readDcpIndex(await folder.child(name).open(listing.get(name))),
+  );
+  const described = indexes.length === 1 ? indexes[0].entries : unite(indexes, folder);
+
+  const fileNames = new Set<string>();
+  for (const entry of described) {
+    for (const { place } of entry.kind === "tensor" ? entry.chunks : [entry]) if (place) fileNames.add(place.file);
+  }
+  const files = new Map<string, ByteSource | undefined>();
+  await mapConcurrently([...fileNames], async (name) => {
+    const file = folder.child(name);
+    const info = listing.get(name) ?? (await file.stat());
+    files.set(name, info && (await file.open(info)));
+  });
+
+  const items = new Items(folder, files, check);
+  const entries = await mapConcurrently(described, async (entry): Promise<Entry> => {
+    const { name, path = [name] } = entry;
+    return {
+      name,
+      path,
+      ...(entry.kind === "tensor" ? { value: items.tensor(entry) } : await items.object(name, entry.place)),
+    };
+  });
+  const lastRank = [...listing.keys()].reduce(
+    (last, name) => Math.max(last, Number(DATA_FILE.exec(name)?.[1] ?? -1)),
+    -1,
+  );
+  return { entries, ranks: lastRank < 0 ? undefined : lastRank + 1, extras: indexes[0].extras };
+}
+
+/** A save without collectives leaves an index for each rank. */
+function rankIndexFiles(folder: Place, listing: ReadonlyMap<string, FileInfo>): string[] {
+  const ranks = [...listing.keys()]
+    .flatMap((name) => (RANK_INDEX_FILE.exec(name) ?? DATA_FILE.exec(name))?.[1] ?? [])
+    .map(Number);
+  const names = [...new Set([0, ...ranks])].sort((a, b) => a - b).map((rank) => `__${rank}.metadata`);
+  const missing = names.filter((name) => !listing.has(name));
+  if (missing.length === 0) return names;
+  throw new RestitchError(
+    "damaged",
+    `${missing.length === names.length ? INDEX_FILE : missing.join(", ")} is missing`,
+    {
+      file: folder.path,
+      hint: "The index is written last, so the save did not finish, or a copy left out hidden files",
+    },
+  );
+}
+
+function unite(indexes: readonly Index[], folder: Place): IndexEntry[] {
+  const byName = new Map<string, IndexEntry[]>();
+  for (const entry of indexes.flatMap(({ entries }) => entries)) {
+    const others = byName.get(entry.name);
+    if (others) others.push(entry);
+    else byName.set(entry.name, [entry]);
+  }
+  return Array.from(byName.values(), (all) => {
+    const [first] = all;
+    const chunks = all.flatMap((entry) => {
+      if (entry.kind === "object" && first.kind === "object") return [];
+      if (
+        entry.kind === "tensor" &&
+        first.kind === "tensor" &&
+        entry.dtype === first.dtype &&
+        sameShape(entry.shape, first.shape)
+      ) {
+        return entry.chunks;
+      }
+      throw new RestitchError("damaged", "the ranks' indexes disagree on what it is", {
+        file: folder.path,
+        tensor: first.name,
+      });
+    });
+    return first.kind === "tensor" ? { ...first, chunks } : first;
+  });
+}
+
+/** Turns the index's entries into values. A missing or short file damages only what lies in it. */
+class Items {
+  readonly #folder: Place;
+  readonly #files: ReadonlyMap<string, ByteSource | undefined>;
+  readonly #plain: ItemReader;
+  readonly #compressed: ItemReader;
+
+  constructor(folder: Place, files: ReadonlyMap<string, ByteSource | undefined>, check: boolean) {
+    this.#folder = folder;
+    this.#files = files;
+    this.#plain = new ItemReader({ check, compressed: false });
+    this.#compressed = new ItemReader({ check, compressed: true });
+  }
+
+  tensor({ name, dtype, shape, chunks }: IndexEntry & { kind: "tensor" }): Tensor {
+    const pieces: Piece[] = [];
+    for (const chunk of chunks) {
+      const { offset, size, place } = chunk;
+      if (volume(size) === 0) continue;
+      if (!fitsIn(chunk, shape)) {
+        const reason = `chunk ${formatBox(chunk)} lies outside its shape ${formatShape(shape)}`;
+        throw new RestitchError("damaged", reason, { file: this.#folder.path, tensor: name });
+      }
+      const bytes = this.#bytesAt(place, name);
+      const source: Source =
+        bytes instanceof RestitchError || !place
+          ? { kind: "damaged", dtype, error: bytes as RestitchError }
+          : {
+              kind: "packed",
+              dtype,
+              shape: size,
+              name,
+              bytes,
+              position: place.position,
+              length: place.length,
+              unpacker: this.#readerFor(place, name),
+              content: undefined,
+            };
+      const previous = pieces.at(-1);
+      const strides = previous && sameShape(previous.size, size) ? previous.strides : rowMajorStrides(size);
+      pieces.push({ offset, size, source, start: 0, strides });
+    }
+    return new Tensor(dtype, shape, pieces);
+  }
+
+  async object(name: string, place: ItemPlace | undefined): Promise<Pick<Entry, "value" | "damage">> {
+    const bytes = this.#bytesAt(place, name);
+    if (bytes instanceof RestitchError || !place) return { value: null, damage: bytes as RestitchError };
+    try {
+      return {
+        value: await this.#readerFor(place, name).readValue({ bytes, position: place.position, length: place.length }),
+      };
+    } catch (cause) {
+      const damage = withDetails(cause, { file: bytes.name, tensor: name });
+      if (!(damage instanceof RestitchError) || damage.code === "io") throw damage;
+      return { value: null, damage };
+    }
+  }
+
+  #bytesAt(place: ItemPlace | undefined, tensor: string): ByteSource | RestitchError {
+    if (!place)
+      return new RestitchError("damaged", "the index does not say where its data is", {
+        file: this.#folder.path,
+        tensor,
+      });
+    const bytes = this.#files.get(place.file);
+    if (!bytes)
+      return new RestitchError("damaged", "the file is missing", { file: this.#folder.child(place.file).path, tensor });
+    const end = place.position + place.length;
+    return end > bytes.size ? cutShort(bytes.name, end, bytes.size, tensor) : bytes;
+  }
+
+  #readerFor({ transforms = [] }: ItemPlace, tensor: string): ItemReader {
+    if (transforms.length === 0) return this.#plain;
+    if (transforms.length === 1 && transforms[0] === "stream.zstd/1") return this.#compressed;
+    const reason = `it is stored through ${transforms.join(" and ")}, and only zstd is known`;
+    throw new RestitchError("unsupported", reason, { file: this.#folder.path, tensor });
+  }
+}

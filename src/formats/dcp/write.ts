@@ -1,0 +1,59 @@
+import type { PyValue } from "../../encodings/pickle/values.ts";
+import { type OutputFile, type Segment, totalLength } from "../../engine/plan.ts";
+import { type Path, stepName } from "../../state/entry.ts";
+import type { Shape } from "../../tensor/box.ts";
+import { Tensor } from "../../tensor/tensor.ts";
+import { torchArchive } from "../torch/write.ts";
+import { type Chunk, INDEX_FILE, type IndexEntry, pickleIndex } from "./index-file.ts";
+
+/** An object, or one chunk of a tensor. */
+export type Item = { readonly name: string; readonly path: Path } & (
+  | { readonly kind: "object"; readonly value: PyValue }
+  | { readonly kind: "chunk"; readonly value: Tensor; readonly offset: Shape; readonly wholeShape: Shape }
+);
+
+export interface DataFile {
+  readonly file: OutputFile;
+  /** Its share of the index: plain data, an entry for each item. */
+  readonly index: IndexEntry[];
+}
+
+export function dataFileName(rank: number, part = 0): string {
+  return `__${rank}_${part}.distcp`;
+}
+
+export function dcpDataFile(file: string, items: readonly Item[]): DataFile {
+  const segments: Segment[] = [];
+  let position = 0;
+  const index = items.map((item): IndexEntry => {
+    // A chunk is a plain tensor, even if it was read as a Parameter.
+    const value =
+      item.kind === "chunk" ? new Tensor(item.value.dtype, item.value.shape, item.value.pieces) : item.value;
+    const archive = torchArchive(value, () => item.name);
+    const place = { file, position, length: totalLength(archive) };
+    position += place.length;
+    for (const segment of archive) segments.push(segment);
+    // torch keeps list indexes as integers, and makes every dict key a string.
+    const named = {
+      name: item.name,
+      path: item.path.map((step) => (typeof step === "number" ? step : stepName(step))),
+    };
+    if (item.kind === "object") return { kind: "object", ...named, place };
+    const { dtype, shape: size } = item.value;
+    return { kind: "tensor", ...named, dtype, shape: item.wholeShape, chunks: [{ offset: item.offset, size, place }] };
+  });
+  return { file: { name: file, segments }, index };
+}
+
+/** The index over the data files' shares. `order` lists the names as they should be listed. */
+export function dcpIndexFile(shares: Iterable<readonly IndexEntry[]>, order: Iterable<string> = []): OutputFile {
+  const entries = new Map<string, IndexEntry | undefined>(Array.from(order, (name) => [name, undefined]));
+  for (const share of shares) {
+    for (const entry of share) {
+      const known = entries.get(entry.name);
+      if (known?.kind === "tensor" && entry.kind === "tensor") (known.chunks as Chunk[]).push(...entry.chunks);
+      else entries.set(entry.name, entry.kind === "tensor" ? { ...entry, chunks: [...entry.chunks] } : entry);
+    }
+  }
+  return { name: INDEX_FILE, segments: [pickleIndex([...entries.values()].filter((entry) => entry !== undefined))] };
+}

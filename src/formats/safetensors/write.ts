@@ -1,0 +1,42 @@
+import type { Segment, Slot } from "../../engine/plan.ts";
+import { RestitchError } from "../../errors.ts";
+import { itemSize } from "../../tensor/dtype.ts";
+import { CODES, MAX_HEADER_BYTES, METADATA_KEY, PAIRED } from "./dtypes.ts";
+
+/** The segments of a safetensors file. Names must be distinct. */
+export function safetensorsFile(
+  slots: readonly Slot[],
+  metadata: Record<string, string> = { format: "pt" },
+): Segment[] {
+  // Wider dtypes come first, which keeps every tensor aligned with no padding.
+  const ordered = slots.toSorted((a, b) => itemSize(b.tensor.dtype) - itemSize(a.tensor.dtype));
+  const fields = [`"${METADATA_KEY}":${JSON.stringify(metadata)}`];
+  let end = 0;
+  for (const { name, tensor } of ordered) {
+    const { dtype, shape, byteLength } = tensor;
+    const code = CODES.get(dtype);
+    if (!code || name === METADATA_KEY || (dtype === PAIRED && shape.length === 0)) {
+      throw new RestitchError(
+        "unsupported",
+        `safetensors cannot store ${name === METADATA_KEY ? "this name" : dtype}`,
+        {
+          tensor: name,
+          hint: "Leave it out with --exclude, or convert to torch or dcp",
+        },
+      );
+    }
+    const stored = dtype === PAIRED ? shape.with(-1, 2 * shape[shape.length - 1]) : shape;
+    fields.push(
+      `${JSON.stringify(name)}:${JSON.stringify({ dtype: code, shape: stored, data_offsets: [end, end + byteLength] })}`,
+    );
+    end += byteLength;
+  }
+  const json = Buffer.from(`{${fields.join(",")}}`);
+  if (json.length > MAX_HEADER_BYTES) {
+    throw new RestitchError("unsupported", `${slots.length} tensors need a header larger than safetensors allows`);
+  }
+  const header = Buffer.alloc(8 + Math.ceil(json.length / 8) * 8, " ");
+  header.writeBigUInt64LE(BigInt(header.length - 8));
+  json.copy(header, 8);
+  return [header, ...ordered];
+}

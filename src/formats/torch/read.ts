@@ -1,0 +1,92 @@
+// torch.save's zip form. A DCP item is one of these too.
+import { crc32 } from "node:zlib";
+import { mapConcurrently } from "../../concurrency.ts";
+import { unpickle } from "../../encodings/pickle/read.ts";
+import type { PyValue } from "../../encodings/pickle/values.ts";
+import { locateEntry, readDirectory, type ZipEntry } from "../../encodings/zip/read.ts";
+import { startsAsZip } from "../../encodings/zip/records.ts";
+import { RestitchError, withDetails } from "../../errors.ts";
+import { readRange, wholeRange } from "../../storage/bytes.ts";
+import type { ByteRange, ByteSource } from "../../tensor/source.ts";
+import { isLegacyTorch, LEGACY_HEAD_BYTES, readLegacy } from "./legacy.ts";
+import { type StorageRange, tensorHooks } from "./tensors.ts";
+
+/** The pickle is read whole. Tensor data is not in it. */
+const MAX_PICKLE_BYTES = 2 ** 30;
+
+export interface TorchArchive {
+  readonly value: PyValue;
+  /** By the names under the archive's top folder. */
+  readonly records: ReadonlyMap<string, ZipEntry>;
+}
+
+export interface TorchReadOptions {
+  /** Whether to check the pickle's own CRC. The default is true. */
+  check?: boolean;
+  /** The same bytes as the archive's, quicker to read for its headers. */
+  headers?: ByteSource;
+}
+
+/** Whether a file that starts with `head` may be from torch.save. */
+export function startsAsTorch(head: Buffer): boolean {
+  return startsAsZip(head) || isLegacyTorch(head);
+}
+
+/** The saved value, with lazy tensors in it. */
+export async function readTorchFile(bytes: ByteSource, options?: TorchReadOptions): Promise<PyValue> {
+  const head = await readRange(bytes, 0, Math.min(bytes.size, LEGACY_HEAD_BYTES));
+  if (!startsAsTorch(head))
+    throw new RestitchError("damaged", "it does not begin as a torch.save file does", { file: bytes.name });
+  try {
+    return startsAsZip(head) ? (await readTorchArchive(wholeRange(bytes), options)).value : await readLegacy(bytes);
+  } catch (error) {
+    throw withDetails(error, { file: bytes.name });
+  }
+}
+
+export async function readTorchArchive(
+  range: ByteRange,
+  { check = true, headers = range.bytes }: TorchReadOptions = {},
+): Promise<TorchArchive> {
+  const archive = { bytes: headers, position: range.position, length: range.length };
+  const records = new Map(
+    (await readDirectory(archive)).map((entry) => [entry.name.slice(entry.name.indexOf("/") + 1), entry]),
+  );
+  const readRecord = async (name: string): Promise<Buffer | undefined> => {
+    const entry = records.get(name);
+    if (!entry) return undefined;
+    if (entry.size > MAX_PICKLE_BYTES)
+      throw new RestitchError("unsupported", `${name} is over ${MAX_PICKLE_BYTES} bytes`);
+    const { bytes, position, length } = await locateEntry(archive, entry);
+    const content = await readRange(bytes, position, length);
+    if (check && entry.crc !== 0 && crc32(content) !== entry.crc)
+      throw new RestitchError("damaged", `${name} fails its checksum`);
+    return content;
+  };
+  const pickled = await readRecord("data.pkl");
+  if (!pickled) throw new RestitchError("unsupported", "it is a zip archive with no data.pkl, so not from torch.save");
+  if (records.has("constants.pkl"))
+    throw new RestitchError("unsupported", "it is a TorchScript program, not a checkpoint");
+
+  const storages = new Map<string, StorageRange>();
+  const stored = [...records].filter(([name]) => name.startsWith("data/"));
+  await mapConcurrently(stored, async ([name, entry]) => {
+    const { bytes, position, length } = await locateEntry(archive, entry);
+    // torch writes 0 when it was told not to compute checksums.
+    storages.set(name, {
+      bytes: bytes === headers ? range.bytes : bytes,
+      position,
+      length,
+      crc: entry.crc || undefined,
+    });
+  });
+  const hooks = tensorHooks(
+    ({ key }) => {
+      const storage = storages.get(`data/${key}`);
+      if (!storage) throw new RestitchError("damaged", `storage ${key} is missing from the archive`);
+      return storage;
+    },
+    (await readRecord("byteorder"))?.toString() === "big",
+  );
+  return { value: unpickle(pickled, hooks), records };
+}

@@ -1,0 +1,89 @@
+// Weights that the model holds under several names. A Hugging Face folder stores one name, and a trainer wants them all.
+import { firstDifference } from "../../engine/compare.ts";
+import type { ReadOptions } from "../../engine/read.ts";
+import { RestitchError } from "../../errors.ts";
+import type { TensorEntry } from "../../state/entry.ts";
+import type { Report } from "../../state/report.ts";
+import { isJsonObject, type JsonObject } from "../../storage/json.ts";
+import type { Weights } from "./weights.ts";
+
+const EMBEDDING = /(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings)\.weight$/;
+const HEADS = ["lm_head.weight", "embed_out.weight"];
+const SHARED = /^(model\.)?shared\.weight$/;
+/** These tie unless their config says otherwise. For other types silence is not enough to drop or invent a weight. */
+const TIED_BY_DEFAULT = /^(gpt2|gpt_neo|gpt_bigcode|gemma\w*|t5|bart|bloom|opt|cohere2?|falcon|mpt|starcoder2)$/;
+const HAS_HEAD = /ForCausalLM|LMHead|ForConditionalGeneration/;
+
+interface Tie {
+  readonly owner: TensorEntry;
+  /** Other names of the owner, the head among them if the model has one. */
+  readonly aliases: string[];
+}
+
+function findTie(weights: Weights, config: JsonObject | undefined): Tie | undefined {
+  if (!config) return undefined;
+  const text = isJsonObject(config.text_config) ? config.text_config : {};
+  if (!(config.tie_word_embeddings ?? text.tie_word_embeddings ?? TIED_BY_DEFAULT.test(String(config.model_type))))
+    return undefined;
+  const names = [...weights.keys()];
+  const shared = names.find((name) => SHARED.test(name));
+  const owners = shared ? [shared] : names.filter((name) => EMBEDDING.test(name));
+  if (owners.length !== 1) return undefined;
+  const head = HEADS.find((name) => weights.has(name)) ?? HEADS[owners[0].includes("embed_in") ? 1 : 0];
+  const hasHead = weights.has(head) || HAS_HEAD.test(String(config.architectures ?? "ForCausalLM"));
+  const stacks = shared ? ["encoder", "decoder"].map((stack) => shared.replace("shared", `${stack}.embed_tokens`)) : [];
+  return { owner: weights.get(owners[0]) as TensorEntry, aliases: [...stacks, ...(hasHead ? [head] : [])] };
+}
+
+/** Drops the aliases of weights that the config ties, having checked that they are equal. */
+export async function dropTies(
+  weights: Weights,
+  config: JsonObject | undefined,
+  report: Report,
+  reading: ReadOptions,
+): Promise<Weights> {
+  const tie = findTie(weights, config);
+  const kept = new Map(weights);
+  if (!tie) {
+    const lacksHead =
+      HAS_HEAD.test(String(config?.architectures)) &&
+      ![...weights.keys()].some((name) => /head|output|embed_out/.test(name));
+    if (lacksHead && config?.tie_word_embeddings === false) {
+      report.warn(
+        "there is no lm_head.weight and the config does not tie it, so transformers will make up a random one",
+      );
+    }
+    return kept;
+  }
+  for (const name of tie.aliases) {
+    const alias = weights.get(name);
+    if (!alias) continue;
+    const slots = [tie.owner, alias].map((entry) => ({ name: entry.name, tensor: entry.value }));
+    const difference = await firstDifference(slots[0], slots[1], reading);
+    if (difference) {
+      throw new RestitchError(
+        "invalid",
+        `the config ties it to ${JSON.stringify(tie.owner.name)}, but they differ ${difference}`,
+        {
+          file: reading.origin,
+          tensor: alias.name,
+          hint: 'If they were trained apart, set "tie_word_embeddings": false in the config',
+        },
+      );
+    }
+    report.omit(alias, `tied to ${tie.owner.name}, which is stored once`);
+    kept.delete(name);
+  }
+  return kept;
+}
+
+/** Adds the aliases that the config ties and the source does not store. */
+export function restoreTies(weights: Weights, config: JsonObject | undefined, report: Report): Weights {
+  const tie = findTie(weights, config);
+  const restored = new Map(weights);
+  if (tie) for (const name of tie.aliases) if (!weights.has(name)) restored.set(name, tie.owner);
+  if (!config && !HEADS.some((name) => weights.has(name)) && [...weights.keys()].some((name) => EMBEDDING.test(name))) {
+    report.warn("there is no lm_head.weight, and no config to say whether it is tied: pass --config to restore it");
+  }
+  return restored;
+}

@@ -1,0 +1,63 @@
+import { RestitchError } from "../../errors.ts";
+import { isTensorEntry, type TensorEntry } from "../../state/entry.ts";
+import type { Report } from "../../state/report.ts";
+import { isWeight, parameterOf, reasonNotWeight } from "../../state/roles.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { assertNotForeign } from "../pytorch/tensors-only.ts";
+
+/** What DDP, torch.compile, FSDP and activation checkpointing put into names. */
+const WRAPPERS = /(?<=^|\.)(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\./g;
+
+/** Entries by their names in the model. Each keeps its name in the source, for messages. */
+export type Weights = Map<string, TensorEntry>;
+
+export function withoutWrappers(name: string): string {
+  return name.replace(WRAPPERS, "");
+}
+
+/** The model's weights, under the names that the model itself gives them. All else is reported as left out. */
+export function modelWeights({ entries, origin, format }: Snapshot, report: Report): Weights {
+  for (const entry of entries) if (entry.role?.kind !== "optimizer") assertNotForeign(entry, origin);
+  const found = report.keep(entries, (entry) => !isWeight(entry) && reasonNotWeight(entry)).filter(isTensorEntry);
+  if (found.length === 0) throw new RestitchError("invalid", "it holds no model weights", { file: origin });
+  const containers = [...new Set(found.map((entry) => entry.name.slice(0, -parameterOf(entry).length || undefined)))];
+  if (containers.length > 1) {
+    throw new RestitchError(
+      "invalid",
+      `it holds several sets of weights: ${containers
+        .slice(0, 8)
+        .map((it) => `${it}*`)
+        .join(", ")}`,
+      {
+        file: origin,
+        hint: `Choose one, as in --include '${containers.find(Boolean)}*'`,
+      },
+    );
+  }
+
+  // A flat file has no nesting to show its container, but a model's own names never begin `model.model.`.
+  const names = found.map((entry) => withoutWrappers(parameterOf(entry)));
+  const isDoubled =
+    format !== "hf" &&
+    names.every((name) => name.startsWith("model.")) &&
+    names.some((name) => /^model\.(model|transformer|lm_head)\./.test(name));
+  const weights: Weights = new Map();
+  for (const [index, entry] of found.entries()) {
+    const name = isDoubled ? names[index].slice("model.".length) : names[index];
+    const other = weights.get(name);
+    if (other) {
+      throw new RestitchError(
+        "invalid",
+        `it and ${JSON.stringify(other.name)} are both ${name} once wrappers are removed`,
+        {
+          file: origin,
+          tensor: entry.name,
+          hint: "Leave one out with --exclude",
+        },
+      );
+    }
+    weights.set(name, entry);
+  }
+  if (isDoubled) report.warn('every name began with a second container, "model.", which was removed');
+  return weights;
+}

@@ -1,0 +1,30 @@
+import { reachableFrom } from "../../encodings/pickle/values.ts";
+import { RestitchError } from "../../errors.ts";
+import { isForeignTensor } from "../../formats/torch/tensors.ts";
+import { type Entry, isTensorEntry, type TensorEntry } from "../../state/entry.ts";
+import type { Report } from "../../state/report.ts";
+import { repr } from "../../state/repr.ts";
+import { Tensor } from "../../tensor/tensor.ts";
+
+/** For formats that hold no objects. An object that is really a tensor is refused, since leaving it out is no small loss. */
+export function tensorsOnly(entries: readonly Entry[], report: Report, origin: string): TensorEntry[] {
+  return report.keep(entries, (entry) => {
+    if (isTensorEntry(entry)) return undefined;
+    assertNotForeign(entry, origin);
+    const holdsTensors = [...reachableFrom(entry.value)].some((value) => value instanceof Tensor);
+    return holdsTensors ? "an object with tensors inside, which only torch and dcp can hold" : "not a tensor";
+  }) as TensorEntry[];
+}
+
+export function assertNotForeign({ name, value }: Entry, origin: string): void {
+  if (!isForeignTensor(value)) return;
+  throw new RestitchError(
+    "unsupported",
+    `it is sparse, quantized or one rank's shard, not a dense tensor: ${repr(value, 2)}`,
+    {
+      file: origin,
+      tensor: name,
+      hint: "Leave it out with --exclude",
+    },
+  );
+}

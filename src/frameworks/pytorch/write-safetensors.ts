@@ -1,0 +1,13 @@
+import { RestitchError } from "../../errors.ts";
+import { safetensorsFile } from "../../formats/safetensors/write.ts";
+import { assertDistinctNames } from "../../state/entry.ts";
+import type { Writer } from "../writer.ts";
+import { tensorsOnly } from "./tensors-only.ts";
+
+export const writeSafetensors: Writer = async ({ entries, sideFiles, origin }, { report }) => {
+  const tensors = tensorsOnly(entries, report, origin);
+  if (tensors.length === 0) throw new RestitchError("invalid", "there are no tensors to write", { file: origin });
+  assertDistinctNames(tensors, origin);
+  for (const name of sideFiles.keys()) report.omitFile(name, "the output is a single file");
+  return { kind: "file", segments: safetensorsFile(tensors.map(({ name, value }) => ({ name, tensor: value }))) };
+};

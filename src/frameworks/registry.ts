@@ -1,0 +1,50 @@
+// Every format that is read or written. A new one is a folder of its own and a line here.
+import { huggingFaceReader } from "./huggingface/reader.ts";
+import { dcpReader, safetensorsReader, shardedSafetensorsReader, torchReader } from "./pytorch/readers.ts";
+import type { FileReader, FolderReader } from "./reader.ts";
+import type { FormatOptions, Writer } from "./writer.ts";
+
+/** The first that recognizes a folder reads it, so the more specific come first. */
+export const FOLDER_READERS: readonly FolderReader[] = [dcpReader, huggingFaceReader, shardedSafetensorsReader];
+
+export const FILE_READERS: readonly FileReader[] = [safetensorsReader, torchReader];
+
+/** A format that `convert` writes. */
+export type OutputFormat = "safetensors" | "torch" | "hf" | "dcp";
+
+export interface Target {
+  /** Endings of a destination's name that imply this format. */
+  readonly extensions?: readonly string[];
+  /** The options that mean something for it. Any other is refused. */
+  readonly options?: readonly (keyof FormatOptions)[];
+  /** Whether, with these options, it holds nothing but weights. */
+  readonly weightsOnly?: (options: FormatOptions) => boolean;
+  readonly load: () => Promise<Writer>;
+}
+
+export const TARGETS: Record<OutputFormat, Target> = {
+  safetensors: {
+    extensions: [".safetensors"],
+    load: async () => (await import("./pytorch/write-safetensors.ts")).writeSafetensors,
+  },
+  torch: {
+    extensions: [".pt", ".pth", ".bin"],
+    load: async () => (await import("./pytorch/write-torch.ts")).writeTorch,
+  },
+  hf: {
+    options: ["config", "maxShardSize"],
+    weightsOnly: () => true,
+    load: async () => (await import("./huggingface/write.ts")).writeHuggingFace,
+  },
+  dcp: {
+    options: ["ranks", "release", "config"],
+    weightsOnly: ({ release }) => release === true,
+    load: async () => (await import("./pytorch/write-dcp.ts")).writeDcp,
+  },
+};
+
+/** Names that are part of a checkpoint folder in some format. A folder with any other is never replaced. */
+export const CHECKPOINT_FILES: readonly RegExp[] = [
+  /\.(distcp|metadata|safetensors)$|\.index\.json$/,
+  /^(pytorch_model.*\.bin|extra_state)$/,
+];

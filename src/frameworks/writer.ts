@@ -1,0 +1,38 @@
+import type { OutputFile } from "../engine/plan.ts";
+import type { ReadOptions } from "../engine/read.ts";
+import type { Report } from "../state/report.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+
+/** Options that shape one format's output. */
+export interface FormatOptions {
+  /** For `dcp`: cut each tensor as this many FSDP ranks would. By default, as many as wrote the source. */
+  ranks?: number;
+  /** For `dcp`: write a run folder whose `release` step holds the weights alone, nested under `model`. */
+  release?: boolean;
+  /** A Hugging Face `config.json`, or a folder with one, where the source has none. A tokenizer beside it comes too. */
+  config?: string;
+  /** For `hf`: the most bytes in one file, unless a single tensor is larger. The default is 5 GB. */
+  maxShardSize?: number;
+}
+
+export interface WriteContext {
+  readonly options: FormatOptions;
+  /** Takes every entry and side file that the output does not hold. */
+  readonly report: Report;
+  /** For the few checks that need values before anything is written. */
+  readonly reading: ReadOptions;
+}
+
+/** What a writer declares. It moves no tensor data itself. The last file is the one that makes a folder whole. */
+export type Output =
+  | { readonly kind: "file"; readonly segments: OutputFile["segments"] }
+  | { readonly kind: "folder"; readonly files: readonly OutputFile[] }
+  | {
+      readonly kind: "run";
+      /** The folder inside the run that holds the files. */
+      readonly step: string;
+      readonly files: readonly OutputFile[];
+      readonly tracker: { readonly name: string; readonly text: string };
+    };
+
+export type Writer = (snapshot: Snapshot, context: WriteContext) => Promise<Output>;
