@@ -1,0 +1,46 @@
+import { InvalidArgumentError, Option } from "commander";
+import { FLOAT_DTYPES, type FloatDType, isFloat } from "../tensor/dtype.ts";
+
+/** The flags that every command takes. */
+export interface CommonFlags {
+  json?: boolean;
+  verbose?: boolean;
+}
+
+const DTYPE_ALIASES = new Map([
+  ["bf16", "bfloat16"],
+  ["fp16", "float16"],
+  ["half", "float16"],
+  ["fp32", "float32"],
+  ["fp64", "float64"],
+]);
+
+export function collect(value: string, earlier: string[] = []): string[] {
+  return [...earlier, value];
+}
+
+export function parseCount(text: string): number {
+  if (!/^[1-9]\d*$/.test(text)) throw new InvalidArgumentError("Give a whole number from 1.");
+  return Number(text);
+}
+
+/** `5GB` is 5 × 1000³ bytes, as it is for transformers, and `5GiB` is 5 × 1024³. */
+export function parseSize(text: string): number {
+  const [, number, prefix, binary] = /^(\d+(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?$/i.exec(text) ?? [];
+  if (number === undefined) throw new InvalidArgumentError("Give a size such as 8KB, 64MiB or 5GB.");
+  return Math.floor(Number(number) * (binary ? 1024 : 1000) ** (prefix ? "kmgt".indexOf(prefix.toLowerCase()) + 1 : 0));
+}
+
+export function parseDType(text: string): FloatDType {
+  const name = text.replace(/^torch\./, "");
+  const dtype = DTYPE_ALIASES.get(name) ?? name;
+  if (!isFloat(dtype)) throw new InvalidArgumentError(`Choose from ${FLOAT_DTYPES.join(", ")}.`);
+  return dtype;
+}
+
+export function iterationOption(): Option {
+  return new Option("--iteration <n>", "which step of a run folder (default: the tracker's)").argParser((text) => {
+    if (!/^(\d+|release)$/.test(text)) throw new InvalidArgumentError('Give a whole number, or "release".');
+    return text === "release" ? text : Number(text);
+  });
+}

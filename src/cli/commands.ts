@@ -1,0 +1,68 @@
+// The command line. Each command's code loads only when it runs, which keeps start-up short.
+import type { Command } from "commander";
+import { collect, iterationOption, parseCount, parseDType, parseSize } from "./arguments.ts";
+
+function inspect(program: Command): Command {
+  return program
+    .command("inspect")
+    .summary("summarise a checkpoint and list what it holds")
+    .argument("<path>", "a file, a checkpoint folder or a run folder")
+    .argument("[patterns...]", "list only the names that match; * also matches dots")
+    .addOption(iterationOption())
+    .option("--hash", "give the SHA-256 of each tensor")
+    .option("--shards", "show how each tensor is cut over files")
+    .option("--raw", "show keys as they are stored")
+    .option("--no-check", "do not check stored checksums")
+    .action(async (path, patterns, flags) => (await import("./commands/inspect.ts")).run(path, patterns, flags));
+}
+
+function show(program: Command): Command {
+  return program
+    .command("show")
+    .summary("print values")
+    .argument("<path>", "a file, a checkpoint folder or a run folder")
+    .argument("<names...>", "a tensor or an object, or a slice such as 'lm_head.weight[0:4,:8]'")
+    .addOption(iterationOption())
+    .option("--stats", "give the range, mean and spread in place of the values")
+    .option("--raw", "use keys as they are stored")
+    .option("--no-check", "do not check stored checksums")
+    .action(async (path, names, flags) => (await import("./commands/show.ts")).run(path, names, flags));
+}
+
+/** Every flag is the option of `convert()` that has the same name. */
+function withConvertOptions(command: Command): Command {
+  return command
+    .option("--to <format>", "safetensors, torch, hf or dcp; implied by .safetensors, .pt, .pth and .bin")
+    .addOption(iterationOption())
+    .optionsGroup("Choosing and changing:")
+    .option("--include <pattern>", "take only the names that match; may be repeated", collect)
+    .option("--exclude <pattern>", "leave out the names that match; may be repeated", collect)
+    .option("--weights-only", "leave out optimizer and other state")
+    .option("--strip-prefix <prefix>", "remove this from the names that begin with it")
+    .option("--dtype <dtype>", "round floating weights to bfloat16, float16, float32 or float64", parseDType)
+    .optionsGroup("For one format:")
+    .option("--config <path>", "hf, dcp: a config.json, or a folder with it and the tokenizer")
+    .option("--max-shard-size <size>", "hf: the largest file (default: 5GB)", parseSize)
+    .option("--ranks <n>", "dcp: cut tensors as this many FSDP ranks would (default: as the source)", parseCount)
+    .option("--release", "dcp: a run folder with the weights alone, to start training from")
+    .optionsGroup("Running:")
+    .option("--dry-run", "say what would be written, and write nothing")
+    .option("--overwrite", "replace the destination, once the new one is whole")
+    .option("--memory <size>", "the most tensor data to hold at once (default: 64MiB)", parseSize)
+    .option("--threads <n>", "the most threads (default: one for each core, up to 8)", parseCount)
+    .option("--no-sync", "do not wait until the output is on disk")
+    .option("--no-check", "do not check stored checksums");
+}
+
+function convert(program: Command): Command {
+  const command = program
+    .command("convert")
+    .summary("write a checkpoint in another format or layout")
+    .argument("<source>", "a file, a checkpoint folder or a run folder")
+    .argument("<destination>", "the file or folder to write");
+  return withConvertOptions(command).action(async (source, destination, flags) =>
+    (await import("./commands/convert.ts")).run(source, destination, flags),
+  );
+}
+
+export const COMMANDS: readonly ((program: Command) => Command)[] = [inspect, show, convert];

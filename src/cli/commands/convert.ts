@@ -1,0 +1,48 @@
+import { type ConvertOptions, type ConvertResult, convert } from "../../operations/convert.ts";
+import type { Omission } from "../../state/report.ts";
+import type { CommonFlags } from "../arguments.ts";
+import { interruptSignal } from "../exit.ts";
+import { fold } from "../fold.ts";
+import { printJson } from "../json.ts";
+import { formatBytes, formatDuration, plural, print, printable, say, table, warn } from "../output.ts";
+import { withProgress } from "../progress.ts";
+
+const MAX_EXAMPLES = 3;
+
+export async function run(source: string, destination: string, flags: CommonFlags & ConvertOptions): Promise<void> {
+  const signal = interruptSignal();
+  const result = await withProgress((onProgress) => convert(source, destination, { ...flags, signal, onProgress }));
+  sayRemarks(result, flags);
+  if (flags.json) {
+    printJson(result);
+    return;
+  }
+  const output = `${printable(destination)}: ${result.to}, ${plural(result.files.length, "file")}, ${formatBytes(result.bytes)}`;
+  if (!flags.dryRun) print(`Wrote ${output} in ${formatDuration(process.uptime())}`);
+  else
+    print(
+      [
+        `Would write ${output}`,
+        ...table(
+          result.files.map(({ name, bytes }) => [`  ${name}`, formatBytes(bytes)]),
+          [1],
+        ),
+      ].join("\n"),
+    );
+}
+
+/** What was left out, a line for each reason, and the warnings. */
+export function sayRemarks({ omitted, warnings }: ConvertResult, { verbose }: CommonFlags): void {
+  const groups = new Map<string, Omission[]>();
+  for (const omission of omitted) {
+    const key = `${omission.kind} ${omission.reason}`;
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key)?.push(omission);
+  }
+  for (const group of groups.values()) {
+    const names = (verbose ? group : fold(group, () => "")).map(({ name }) => name);
+    const examples = verbose || names.length <= MAX_EXAMPLES ? names : [...names.slice(0, MAX_EXAMPLES), "..."];
+    say(printable(`left out ${plural(group.length, group[0].kind)} (${group[0].reason}): ${examples.join(", ")}`));
+  }
+  warn(warnings);
+}

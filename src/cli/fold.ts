@@ -1,0 +1,41 @@
+/** Items whose names differ only in their numbers. */
+export interface Fold<T> {
+  /** Such as `layers.{0..31}.mlp.weight`. */
+  readonly name: string;
+  readonly items: readonly T[];
+}
+
+const NUMBER = /(?<=^|[._])\d+(?=$|[._/])/g;
+
+/** Folds repeated layers and experts into one line each. Only items of the same `kind` go together. */
+export function fold<T extends { name: string }>(items: readonly T[], kind: (item: T) => string): Fold<T>[] {
+  const groups = new Map<string, T[]>();
+  for (const item of items) {
+    const key = `${item.name.replace(NUMBER, "\0")}\0${kind(item)}`;
+    const group = groups.get(key);
+    if (group) group.push(item);
+    else groups.set(key, [item]);
+  }
+  return Array.from(groups.values(), (group) => {
+    const numbers = group.map(({ name }) => (name.match(NUMBER) ?? []).map(Number));
+    let position = 0;
+    const name = group[0].name.replace(NUMBER, (text) => {
+      const at = position++;
+      const values = [...new Set(numbers.map((row) => row[at]))].sort((a, b) => a - b);
+      return values.length === 1 ? text : `{${ranges(values)}}`;
+    });
+    return { name, items: group };
+  });
+}
+
+/** `0..3,7` */
+function ranges(values: readonly number[]): string {
+  const runs: number[][] = [];
+  for (const value of values) {
+    const run = runs.at(-1);
+    if (run?.at(-1) === value - 1) run[1] = value;
+    else runs.push([value]);
+  }
+  const texts = runs.map((run) => run.join(".."));
+  return (texts.length > 4 ? [...texts.slice(0, 2), "…", texts.at(-1)] : texts).join(",");
+}

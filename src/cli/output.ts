@@ -1,0 +1,57 @@
+// Results go to stdout; progress and messages go to stderr.
+
+export function print(text: string): void {
+  process.stdout.write(`${text}\n`);
+}
+
+export function say(text: string): void {
+  process.stderr.write(`${text}\n`);
+}
+
+export function warn(messages: readonly string[] = []): void {
+  for (const message of messages) say(`warning: ${printable(message)}`);
+}
+
+/** Names come from files, and must not be able to steer the terminal. */
+export function printable(text: string): string {
+  return text.replace(/[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu, (character) =>
+    character === "\n" ? "\\n" : `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+}
+
+function scaled(value: number, units: readonly string[]): string {
+  let unit = 0;
+  while (value / 1000 ** unit >= 999.5 && unit < units.length - 1) unit++;
+  return `${unit === 0 ? Math.round(value) : (value / 1000 ** unit).toPrecision(3)}${units[unit]}`;
+}
+
+export function formatBytes(bytes: number): string {
+  return scaled(bytes, [" B", " KB", " MB", " GB", " TB", " PB"]);
+}
+
+export function formatCount(count: number): string {
+  return scaled(count, ["", "K", "M", "B", "T"]);
+}
+
+export function formatDuration(seconds: number): string {
+  if (seconds < 60) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  const minutes = Math.floor(seconds / 60);
+  return minutes < 60
+    ? `${minutes} min ${Math.floor(seconds % 60)} s`
+    : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+export function plural(count: number, noun: string): string {
+  return `${String(count).replace(/\B(?=(\d{3})+$)/g, ",")} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/** Lines of aligned columns. Those listed in `right` align to the right. */
+export function table(rows: readonly (readonly string[])[], right: readonly number[] = []): string[] {
+  const cells = rows.map((row) => row.map(printable));
+  const widths: number[] = [];
+  for (const row of cells)
+    for (const [column, cell] of row.entries()) widths[column] = Math.max(widths[column] ?? 0, cell.length);
+  const pad = (cell: string, column: number): string =>
+    right.includes(column) ? cell.padStart(widths[column]) : cell.padEnd(widths[column]);
+  return cells.map((row) => row.map(pad).filter(Boolean).join("  ").trimEnd());
+}

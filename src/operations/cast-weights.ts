@@ -1,0 +1,44 @@
+import { canCast } from "../engine/kernels/index.ts";
+import { RestitchError } from "../errors.ts";
+import { type Entry, isTensorEntry } from "../state/entry.ts";
+import type { Report } from "../state/report.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { FLOAT_DTYPES, isFloat, isNarrowFloat } from "../tensor/dtype.ts";
+import { cast } from "../tensor/tensor.ts";
+import { weightTest } from "./select.ts";
+
+/** Casts the floating weights. `source` is the checkpoint before selection: excluding scales does not make them moot. */
+export function castWeights(snapshot: Snapshot, dtype: string, source: readonly Entry[], report: Report): Snapshot {
+  if (!isFloat(dtype)) {
+    throw new RestitchError("invalid", `weights cannot be cast to ${dtype}`, {
+      hint: `Choose from ${FLOAT_DTYPES.join(", ")}`,
+    });
+  }
+  const counts = weightTest(source);
+  const moduleOf = (name: string): string => name.slice(0, name.lastIndexOf(".") + 1);
+  const scales = source.filter((entry) => isTensorEntry(entry) && /scale/i.test(entry.name));
+  const entries = snapshot.entries.map((entry) => {
+    if (!isTensorEntry(entry) || !counts(entry)) return entry;
+    const from = entry.value.dtype;
+    if (isNarrowFloat(from)) {
+      const beside = scales.filter(({ name }) => name !== entry.name && name.startsWith(moduleOf(entry.name)));
+      const scale = beside.find(({ name }) => name.startsWith(entry.name)) ?? beside[0];
+      if (scale) {
+        throw new RestitchError(
+          "invalid",
+          `it is ${from}, scaled by ${JSON.stringify(scale.name)}, and a bare cast would destroy it`,
+          {
+            file: snapshot.origin,
+            tensor: entry.name,
+            hint: "Leave out --dtype to keep weights and scales as they are",
+          },
+        );
+      }
+      if (!canCast(from, dtype)) report.warn(`${from} tensors cannot be cast, and stay as they are`);
+    }
+    return (isFloat(from) || isNarrowFloat(from)) && canCast(from, dtype)
+      ? { ...entry, value: cast(entry.value, dtype) }
+      : entry;
+  });
+  return { ...snapshot, entries };
+}

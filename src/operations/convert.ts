@@ -1,0 +1,141 @@
+import type { Resources } from "../engine/budget.ts";
+import type { Progress } from "../engine/execute.ts";
+import { planBytes, planFiles } from "../engine/plan.ts";
+import { RestitchError, withDetails } from "../errors.ts";
+import { openSnapshot } from "../frameworks/open.ts";
+import { type OutputFormat, TARGETS } from "../frameworks/registry.ts";
+import type { FormatOptions } from "../frameworks/writer.ts";
+import { type Omission, Report } from "../state/report.ts";
+import { locate } from "../storage/locate.ts";
+import { Place } from "../storage/place.ts";
+import type { FloatDType } from "../tensor/dtype.ts";
+import { assertAccountedFor } from "./account.ts";
+import { castWeights } from "./cast-weights.ts";
+import { assertWritable, commitPlan, recover } from "./destination.ts";
+import { type Selection, select, stripPrefix } from "./select.ts";
+
+/** Options of {@link convert}. */
+export interface ConvertOptions extends Selection, FormatOptions, Resources {
+  /** The format to write. A destination that ends in `.safetensors`, `.pt`, `.pth` or `.bin` implies it. */
+  to?: OutputFormat;
+  /** Which step of a run folder. By default, the one its tracker names. */
+  iteration?: number | "release";
+  /** Remove this from the names that begin with it. */
+  stripPrefix?: string;
+  /** Round floating weights to this dtype, as torch does. Optimizer state is never cast. */
+  dtype?: FloatDType;
+  /** Plan and report, and write nothing. */
+  dryRun?: boolean;
+  /** Replace an existing destination, once the new one is whole. */
+  overwrite?: boolean;
+  /** Whether to wait until the output is on disk. The default is true. */
+  sync?: boolean;
+  /** Whether to check the source's stored checksums. The default is true. */
+  check?: boolean;
+  /** Stops the conversion, and leaves the destination as it was. */
+  signal?: AbortSignal;
+  /** Called as bytes are written. */
+  onProgress?: (progress: Progress) => void;
+}
+
+/** What {@link convert} wrote, or in a dry run would write. */
+export interface ConvertResult {
+  /** The source's format. */
+  readonly from: string;
+  /** The output's format. */
+  readonly to: OutputFormat;
+  /** The files, by their path inside the destination; a destination that is one file has its own name. */
+  readonly files: readonly { readonly name: string; readonly bytes: number }[];
+  /** The size of all the files together. */
+  readonly bytes: number;
+  /** Everything in the source that the output does not hold, each with the reason. */
+  readonly omitted: readonly Omission[];
+  /** What else the user should know. */
+  readonly warnings: readonly string[];
+}
+
+/** Vocabulary padding and alignment gaps should not spare an item its check, so reading most of one is enough. */
+const CHECK_SHARE = 0.5;
+
+/**
+ * Converts a checkpoint to another format or layout, in fixed memory. The source is never changed, and the
+ * destination appears whole or not at all.
+ *
+ * @example
+ * ```ts
+ * await convert("runs/llama", "out/hf", { to: "hf", dtype: "bfloat16" });
+ * ```
+ */
+export async function convert(
+  source: string,
+  destination: string,
+  options: ConvertOptions = {},
+): Promise<ConvertResult> {
+  return convertPlaces(await locate(source), await locate(destination), options);
+}
+
+export async function convertPlaces(
+  source: Place,
+  destination: Place,
+  options: ConvertOptions,
+): Promise<ConvertResult> {
+  const { iteration, check = true, sync = true, signal, memory, threads, onProgress } = options;
+  signal?.throwIfAborted();
+  const to = chooseFormat(destination, options);
+  const weightsOnly = options.weightsOnly || TARGETS[to].weightsOnly?.(options);
+  const [whole, write] = await Promise.all([
+    openSnapshot(source, { iteration, check, weightsOnly }),
+    TARGETS[to].load(),
+  ]);
+  const { origin } = whole;
+
+  const report = new Report();
+  for (const warning of whole.warnings ?? []) report.warn(warning);
+  let snapshot = select(whole, options, report);
+  if (options.dtype !== undefined) snapshot = castWeights(snapshot, options.dtype, whole.entries, report);
+  if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);
+
+  const reading = { signal, memory, threads, origin, checkShare: check ? CHECK_SHARE : Number.POSITIVE_INFINITY };
+  const output = await write(snapshot, { options, report, reading }).catch((error) => {
+    throw withDetails(error, { file: origin });
+  });
+  const plan = planFiles(
+    output.kind === "file" ? [{ name: destination.name, segments: output.segments }] : output.files,
+    origin,
+  );
+  assertAccountedFor(snapshot, plan, report);
+
+  if (!options.dryRun) await recover(destination);
+  await assertWritable(
+    destination,
+    output,
+    plan,
+    [source, new Place(source.storage, origin)],
+    options.overwrite ?? false,
+  );
+  if (!options.dryRun) await commitPlan(destination, output, plan, { ...reading, sync, onProgress });
+
+  const folder = output.kind === "run" ? `${output.step}/` : "";
+  const files = plan.map(({ name, size }) => ({ name: folder + name, bytes: size }));
+  return { from: whole.format, to, files, bytes: planBytes(plan), omitted: report.omitted, warnings: report.warnings };
+}
+
+function chooseFormat({ name, path }: Place, options: ConvertOptions): OutputFormat {
+  const formats = Object.keys(TARGETS) as OutputFormat[];
+  const implied = formats.find((format) => TARGETS[format].extensions?.some((ending) => name.endsWith(ending)));
+  const to = options.to ?? implied;
+  if (to === undefined || !formats.includes(to)) {
+    const reason =
+      to === undefined ? "its name does not say which format to write" : `${to} is not a format that can be written`;
+    throw new RestitchError("invalid", reason, { file: path, hint: `Pass --to with one of ${formats.join(", ")}` });
+  }
+  for (const option of formats.flatMap((format) => TARGETS[format].options ?? [])) {
+    if (options[option] === undefined || options[option] === false || TARGETS[to].options?.includes(option)) continue;
+    const flag = option.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
+    const takers = formats.filter((format) => TARGETS[format].options?.includes(option));
+    throw new RestitchError("invalid", `--${flag} means nothing for ${to}`, {
+      hint: `It goes with --to ${takers.join(" or ")}`,
+    });
+  }
+  return to;
+}

@@ -1,0 +1,128 @@
+// Decides whether a destination may be written, and commits a plan to it.
+import { type ExecuteOptions, execute } from "../engine/execute.ts";
+import { fingerprint } from "../engine/fingerprint.ts";
+import type { Plan } from "../engine/plan.ts";
+import { clearLeftovers, isStagingName, Staging } from "../engine/staging.ts";
+import { RestitchError } from "../errors.ts";
+import { stepsIn } from "../formats/run-folder.ts";
+import { isModelFile } from "../frameworks/huggingface/model-files.ts";
+import { CHECKPOINT_FILES } from "../frameworks/registry.ts";
+import type { Output } from "../frameworks/writer.ts";
+import { Place } from "../storage/place.ts";
+
+async function canonical({ storage, path }: Place): Promise<Place> {
+  return new Place(storage, await storage.canonical(path));
+}
+
+function contains(outer: Place, inner: Place): boolean {
+  const parts = (place: Place): string => `${place.path.replaceAll("\\", "/").replace(/\/$/, "")}/`;
+  return outer.storage === inner.storage && parts(inner).startsWith(parts(outer));
+}
+
+/** Throws unless writing `destination` can lose nothing but what `overwrite` gives up. */
+export async function assertWritable(
+  destination: Place,
+  output: Output,
+  plan: Plan,
+  sources: readonly Place[],
+  overwrite: boolean,
+): Promise<void> {
+  const file = destination.path;
+  const [real, ...realSources] = await Promise.all([destination, ...sources].map(canonical));
+  if (realSources.some((source) => contains(real, source))) {
+    throw new RestitchError("invalid", "the destination is the source, or contains it", {
+      file,
+      hint: "Write somewhere else",
+    });
+  }
+  const info = await destination.stat();
+  if (!info) return;
+  if ((info.kind === "file") !== (output.kind === "file")) {
+    throw new RestitchError(
+      "exists",
+      `it is a ${info.kind}, and this format is written as a ${info.kind === "file" ? "folder" : "file"}`,
+      { file },
+    );
+  }
+  const listing =
+    info.kind === "folder"
+      ? new Map([...(await destination.list())].filter(([name]) => !isStagingName(name)))
+      : undefined;
+  if (listing?.size === 0) return;
+  if (!overwrite)
+    throw new RestitchError("exists", "it already exists", { file, hint: "Pass --overwrite to replace it" });
+  const checkpoint = realSources[realSources.length - 1];
+  if (contains(checkpoint, real) && (output.kind === "file" || real.name === "extra_state")) {
+    throw new RestitchError("invalid", "the destination is a part of the source", {
+      file,
+      hint: "Write somewhere else",
+    });
+  }
+  if (!listing) return;
+
+  const refuse = (folder: Place, stranger: string): RestitchError =>
+    new RestitchError(
+      "exists",
+      `it holds ${JSON.stringify(stranger)}, which is no part of a checkpoint, so it will not be replaced`,
+      {
+        file: folder.path,
+        hint: "Write somewhere else, or remove the folder yourself",
+      },
+    );
+  let replaced = destination;
+  if (output.kind === "run") {
+    if (!listing.has(output.tracker.name) && !listing.has(output.step) && stepsIn(listing).size === 0)
+      throw refuse(destination, [...listing.keys()][0]);
+    if (!listing.has(output.step)) return;
+    replaced = destination.child(output.step);
+  }
+  const written = new Set(plan.map(({ name }) => name.split("/")[0]));
+  const isOurs = (name: string): boolean =>
+    written.has(name) || isStagingName(name) || isModelFile(name) || CHECKPOINT_FILES.some((it) => it.test(name));
+  const stranger = [...(await replaced.list()).keys()].find((name) => !isOurs(name));
+  if (stranger !== undefined) throw refuse(replaced, stranger);
+}
+
+/** Clears away what killed runs left at `destination`, and brings back anything they had half replaced. */
+export async function recover(destination: Place): Promise<void> {
+  const real = await canonical(destination);
+  await clearLeftovers(real.parent, real.name);
+  await clearLeftovers(real);
+}
+
+/** Writes the whole output, or leaves the destination as it was. */
+export async function commitPlan(
+  destination: Place,
+  output: Output,
+  plan: Plan,
+  options: ExecuteOptions & { sync: boolean },
+): Promise<void> {
+  const real = await canonical(destination);
+  const staging = await Staging.begin(output.kind === "run" ? real.child(output.step) : real, {
+    kind: output.kind === "file" ? "file" : "folder",
+    key: fingerprint(plan),
+    sync: options.sync,
+  });
+  try {
+    await execute(plan, (file) => staging.create(file), options);
+    options.signal?.throwIfAborted();
+    await staging.commit(
+      plan,
+      output.kind === "run" ? { place: real.child(output.tracker.name), text: output.tracker.text } : undefined,
+    );
+  } catch (error) {
+    await staging.discard();
+    // The staging folder is gone, so its name would only puzzle.
+    if (!(error instanceof RestitchError) || !error.file?.startsWith(staging.content.path)) throw error;
+    const file =
+      destination.path +
+      (output.kind === "run" ? `/${output.step}` : "") +
+      error.file.slice(staging.content.path.length);
+    throw new RestitchError(error.code, error.reason, {
+      file,
+      tensor: error.tensor,
+      hint: error.hint,
+      cause: error.cause,
+    });
+  }
+}

@@ -1,0 +1,77 @@
+// The steps of a conversion that choose and rename entries.
+import { RestitchError } from "../errors.ts";
+import { isForeignTensor } from "../formats/torch/tensors.ts";
+import { type Entry, isTensorEntry, pathWithout } from "../state/entry.ts";
+import { globMatcher, matching } from "../state/patterns.ts";
+import type { Report } from "../state/report.ts";
+import { isWeight, reasonNotWeight, withRoles } from "../state/roles.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { isFloat, isNarrowFloat } from "../tensor/dtype.ts";
+
+/** Which tensors and objects to take. A pattern is a glob over the whole name, in which `*` also matches dots. */
+export interface Selection {
+  /** Take only what matches one of these. */
+  include?: readonly string[];
+  /** Leave out what matches one of these. */
+  exclude?: readonly string[];
+  /** Take the model's weights, and no optimizer or other state. */
+  weightsOnly?: boolean;
+}
+
+/** Where there is no optimizer state, every floating tensor counts as a weight. */
+export function weightTest(entries: readonly Entry[]): (entry: Entry) => boolean {
+  if (entries.some(({ role }) => role?.kind === "optimizer")) return isWeight;
+  return (entry) =>
+    isWeight(entry) || (isTensorEntry(entry) && (isFloat(entry.value.dtype) || isNarrowFloat(entry.value.dtype)));
+}
+
+export function select(
+  snapshot: Snapshot,
+  { include = [], exclude = [], weightsOnly }: Selection,
+  report: Report,
+): Snapshot {
+  const included = new Set(
+    include.length > 0 ? matching(snapshot.entries, include, snapshot.origin) : snapshot.entries,
+  );
+  const excluders = exclude.map(globMatcher);
+  for (const [index, matches] of excluders.entries()) {
+    if (!snapshot.entries.some(({ name }) => matches(name))) report.warn(`--exclude ${exclude[index]} matches no name`);
+  }
+  let entries = report.keep(snapshot.entries, (entry) =>
+    included.has(entry) ? excluders.some((matches) => matches(entry.name)) && "excluded" : "not included",
+  );
+  // With the model left out, what was chosen instead (its moving average, say) is the model.
+  if (!entries.some(isWeight))
+    entries = withRoles(entries.map((it) => (it.role?.kind === "other" ? { ...it, role: undefined } : it)));
+  if (weightsOnly) {
+    const counts = weightTest(snapshot.entries);
+    entries = report.keep(
+      entries,
+      (entry) => !counts(entry) && !isForeignTensor(entry.value) && reasonNotWeight(entry),
+    );
+  }
+  if (entries.length === 0)
+    throw new RestitchError("invalid", "the selection leaves nothing to write", { file: snapshot.origin });
+  return { ...snapshot, entries };
+}
+
+/** Removes `prefix` from the names that begin with it. Its last dot may be left off. */
+export function stripPrefix(snapshot: Snapshot, prefix: string): Snapshot {
+  const dotted = `${prefix}.`;
+  const whole = snapshot.entries.some(({ name }) => name.startsWith(dotted)) ? dotted : prefix;
+  if (!snapshot.entries.some(({ name }) => name.startsWith(whole))) {
+    throw new RestitchError("not-found", `no name begins with ${JSON.stringify(prefix)}`, { file: snapshot.origin });
+  }
+  const entries = snapshot.entries.map((entry): Entry => {
+    if (!entry.name.startsWith(whole)) return entry;
+    const name = entry.name.slice(whole.length);
+    const cutsParameter = entry.role?.kind === "weight" && entry.role.parameter.length > name.length;
+    return {
+      ...entry,
+      name,
+      path: pathWithout(entry.path, whole.length),
+      role: cutsParameter ? { kind: "weight", parameter: name } : entry.role,
+    };
+  });
+  return { ...snapshot, entries, tree: undefined };
+}
