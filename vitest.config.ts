@@ -1,7 +1,7 @@
 import { defineConfig } from "vitest/config";
 
-/** Suites that need something besides Node. Each has a folder under test/ and an npm script. */
-const EXTERNAL = ["interop", "mpi"];
+/** Suites that need more than Node and this checkout. Each has a folder under test/ and an npm script. */
+const EXTERNAL = ["interop", "mpi", "package"];
 
 export default defineConfig({
   test: {
