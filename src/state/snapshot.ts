@@ -1,6 +1,14 @@
-import type { PyValue } from "../encodings/pickle/values.ts";
+import type { PyDict, PyValue } from "../encodings/pickle/values.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import type { Entry } from "./entry.ts";
+
+/** What another framework needs, besides the tensors that roles point out, to take over an optimizer. */
+export interface OptimizerSettings {
+  /** How many updates it has made, where that is one number for all parameters. */
+  readonly step?: number;
+  /** In the optimizer's order. `options` are such as `lr`, `betas` and `weight_decay`, under torch's names. */
+  readonly groups: readonly { readonly parameters: readonly string[]; readonly options: PyDict }[];
+}
 
 /** A checkpoint, whatever wrote it: named values, and the files that go with them. */
 export interface Snapshot {
@@ -13,6 +21,7 @@ export interface Snapshot {
   readonly tree?: PyValue;
   /** Other files of the checkpoint, such as a config or per-rank state, by their path inside it. */
   readonly sideFiles: ReadonlyMap<string, ByteSource>;
+  readonly optimizer?: OptimizerSettings;
   /** How many ranks wrote it. */
   readonly ranks?: number;
   /** Which step of a run folder it is. */
