@@ -9,7 +9,7 @@ const scratch = fs.mkdtempSync(path.join(os.tmpdir(), "restitch-demo-"));
 
 function restitch(...args) {
   console.log(`\n$ restitch ${args.join(" ")}`);
-  execFileSync(process.execPath, ["dist/cli/main.js", ...args], { stdio: "inherit" });
+  execFileSync(process.execPath, ["dist/bin/restitch.cjs", ...args], { stdio: "inherit" });
 }
 
 try {

@@ -5,7 +5,7 @@ import type { Outcome, Program } from "./program.ts";
 import type { Request } from "./worker.ts";
 
 /** Named through dist/, so that it is found when this module runs from source too. */
-const WORKER_FILE = new URL("../../dist/engine/worker.js", import.meta.url);
+const WORKER_FILE = new URL("../../dist/bin/worker.cjs", import.meta.url);
 
 /** Threads between jobs. They do not keep the process alive. */
 const idle: Thread[] = [];

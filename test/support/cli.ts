@@ -1,7 +1,7 @@
 import { spawnSync } from "node:child_process";
 import { fileURLToPath } from "node:url";
 
-export const CLI = fileURLToPath(new URL("../../dist/cli/main.js", import.meta.url));
+export const CLI = fileURLToPath(new URL("../../dist/bin/restitch.cjs", import.meta.url));
 
 /** Runs the built CLI, whatever its exit code. */
 export function attempt(...args) {
