@@ -1,0 +1,159 @@
+// The structural transforms, against arrays that hold every element.
+import assert from "node:assert/strict";
+import { expect, test } from "vitest";
+import { RestitchError } from "../../src/errors.ts";
+import { fitsIn, rowMajorStrides, volume } from "../../src/tensor/box.ts";
+import { concat, narrow, reshape, select, split, stack } from "../../src/tensor/compose.ts";
+import { assemble, mergeAxes, permute, slice, splitAxis } from "../../src/tensor/primitives.ts";
+import { cast, symbolic, tensorOver } from "../../src/tensor/tensor.ts";
+import { invert, substitute } from "../../src/tensor/trace.ts";
+import { dot, forSeeds, indexesOf } from "../support/random.ts";
+
+/** For each element, the label of every source element that a piece puts there. */
+function holdersOf({ shape, pieces }) {
+  const strides = rowMajorStrides(shape);
+  const holders = Array.from({ length: volume(shape) }, () => []);
+  for (const piece of pieces) {
+    assert(fitsIn(piece, shape) && volume(piece.size) > 0);
+    for (const index of indexesOf(piece.size)) {
+      const label = `${piece.source.name}:${piece.start + dot(index, piece.strides)}`;
+      holders[dot(piece.offset, strides) + dot(index, strides)].push(label);
+    }
+  }
+  return holders;
+}
+
+const labelsOf = (tensor) => holdersOf(tensor).map(String);
+const build = (shape, at) => ({ shape, values: indexesOf(shape).map(at) });
+const at = ({ shape, values }, index) => values[dot(index, rowMajorStrides(shape))];
+const divisorOf = (random, number) =>
+  random.pick(Array.from({ length: number }, (_, less) => less + 1).filter((each) => number % each === 0));
+
+/** Each takes a tensor and its naive twin, and gives the next pair. */
+const STEPS = {
+  slice(random, tensor, naive) {
+    const box = random.box(tensor.shape);
+    const moved = (index) => index.map((each, axis) => each + box.offset[axis]);
+    return [slice(tensor, box), build(box.size, (index) => at(naive, moved(index)))];
+  },
+  permute(random, tensor, naive) {
+    const order = random.shuffled(tensor.shape.keys());
+    const back = (index) => index.map((_, axis) => index[order.indexOf(axis)]);
+    const shape = order.map((axis) => naive.shape[axis]);
+    return [permute(tensor, order), build(shape, (index) => at(naive, back(index)))];
+  },
+  splitAxis(random, tensor, { shape, values }, axis) {
+    const outer = divisorOf(random, shape[axis]);
+    const lengths = [outer, shape[axis] / outer];
+    return [splitAxis(tensor, axis, ...lengths), { shape: shape.toSpliced(axis, 1, ...lengths), values }];
+  },
+  mergeAxes(_, tensor, { shape, values }, axis) {
+    if (axis + 1 === shape.length) return undefined;
+    return [mergeAxes(tensor, axis), { shape: shape.toSpliced(axis, 2, shape[axis] * shape[axis + 1]), values }];
+  },
+  assemble(random, tensor, naive) {
+    const parts = random.tiling(tensor.shape, 2).map((box) => ({ tensor: slice(tensor, box), offset: box.offset }));
+    return [assemble(tensor.dtype, tensor.shape, parts), naive];
+  },
+  reshape(random, tensor, { values }) {
+    const shape = [];
+    for (let axes = random.int(0, 3); axes > 0; axes--) shape.push(divisorOf(random, values.length / volume(shape)));
+    shape.push(values.length / volume(shape));
+    return [reshape(tensor, shape), { shape, values }];
+  },
+  select(random, tensor, naive, axis) {
+    const chosen = random.int(0, naive.shape[axis] - 1);
+    const shape = naive.shape.toSpliced(axis, 1);
+    return [select(tensor, axis, chosen), build(shape, (index) => at(naive, index.toSpliced(axis, 0, chosen)))];
+  },
+  rotate(random, tensor, naive, axis) {
+    const length = naive.shape[axis];
+    const first = random.int(0, length);
+    const [front, empty, back] = split(tensor, axis, [first, 0, length - first]);
+    const from = (index) => index.with(axis, (index[axis] + first) % length);
+    return [concat([back, empty, front], axis), build(naive.shape, (index) => at(naive, from(index)))];
+  },
+  stack(random, tensor, naive) {
+    if (naive.values.length > 200) return undefined;
+    const axis = random.int(0, naive.shape.length);
+    const shape = naive.shape.toSpliced(axis, 0, 2);
+    return [stack([tensor, tensor], axis), build(shape, (index) => at(naive, index.toSpliced(axis, 1)))];
+  },
+};
+
+function randomChain(random) {
+  const shape = Array.from({ length: random.int(1, 3) }, () => random.pick([1, 2, 3, 4, 6, 8]));
+  const origin = symbolic("x", "float32", shape);
+  let pair = [origin, build(shape, (_, element) => `x:${element}`)];
+  for (let steps = random.int(1, 7); steps > 0 && pair[0].shape.length > 0; steps--) {
+    pair = random.pick(Object.values(STEPS))(random, ...pair, random.int(0, pair[0].shape.length - 1)) ?? pair;
+  }
+  return { origin, tensor: pair[0], naive: pair[1] };
+}
+
+test("random chains of transforms put every element where naive ones do", () =>
+  forSeeds(700, (random) => {
+    const { tensor, naive } = randomChain(random);
+    assert.deepEqual(tensor.shape, naive.shape);
+    assert.deepEqual(labelsOf(tensor), naive.values);
+  }));
+
+test("substitute finds each element in an array with any strides", () =>
+  forSeeds(400, (random) => {
+    const { origin, tensor, naive } = randomChain(random);
+    const content = { source: { name: "y" }, start: random.int(0, 5), strides: random.layout(origin.shape).strides };
+    const pieces = tensor.pieces.flatMap((piece) => substitute(piece, origin.shape, content));
+    const places = indexesOf(origin.shape).map((index) => `y:${content.start + dot(index, content.strides)}`);
+    assert.deepEqual(
+      labelsOf({ shape: tensor.shape, pieces }),
+      naive.values.map((label) => places[label.slice(2)]),
+    );
+  }));
+
+test("invert gives back repeats as replicas, and what was left out as holes", () =>
+  forSeeds(400, (random) => {
+    const { origin, tensor: made, naive } = randomChain(random);
+    const parts = random.tiling(made.shape, 2).map(({ offset, size }, number) => ({
+      offset,
+      tensor: tensorOver({ name: `part${number}`, dtype: "bfloat16" }, size, 3, random.layout(size).strides),
+    }));
+    const actual = assemble("bfloat16", made.shape, parts);
+    const expected = Array.from({ length: origin.count }, () => []);
+    for (const [element, label] of labelsOf(actual).entries()) expected[naive.values[element].slice(2)].push(label);
+
+    const found = invert([{ made, actual }]).get("x");
+    assert.deepEqual([found.dtype, found.shape], ["bfloat16", origin.shape]);
+    assert.deepEqual(
+      holdersOf(found).map((labels) => labels.sort()),
+      expected.map((labels) => labels.sort()),
+    );
+  }));
+
+test("reordering the rows of a large matrix by head takes a piece for each half of a head", () => {
+  const byHalf = reshape(symbolic("q", "float32", [8192, 8192]), [64, 64, 2, 8192]);
+  expect(reshape(permute(byHalf, [0, 2, 1, 3]), [8192, 8192]).pieces.length).toBeLessThanOrEqual(128);
+});
+
+test("an empty tensor has no pieces, whatever is done to it", () => {
+  const empty = narrow(symbolic("x", "float32", [4, 6]), 0, 4, 0);
+  expect(reshape(permute(concat([empty, empty], 1), [1, 0]), [3, 0, 5])).toMatchObject({
+    shape: [3, 0, 5],
+    pieces: [],
+  });
+});
+
+const matrix = symbolic("x", "float32", [4, 6]);
+
+test.each([
+  ["a box outside", () => slice(matrix, { offset: [2, 0], size: [3, 6] })],
+  ["a repeated axis", () => permute(matrix, [0, 0])],
+  ["an uneven split", () => splitAxis(matrix, 1, 4, 1.5)],
+  ["a merge past the last axis", () => mergeAxes(matrix, 1)],
+  ["a part outside", () => assemble("float32", [4, 6], [{ tensor: matrix, offset: [1, 0] }])],
+  ["mixed dtypes", () => concat([matrix, cast(matrix, "float16")], 0)],
+  ["unequal shapes", () => concat([matrix, permute(matrix, [1, 0])], 0)],
+  ["parts that do not add up", () => split(matrix, 0, [1, 2])],
+  ["another count", () => reshape(matrix, [5, 5])],
+  ["a cast in reverse", () => invert([{ made: cast(matrix, "float16"), actual: matrix }])],
+  ["another shape in reverse", () => invert([{ made: matrix, actual: permute(matrix, [1, 0]) }])],
+])("refuses %s", (_, transform) => expect(transform).toThrow(RestitchError));
