@@ -28,24 +28,30 @@ export class Tally {
   }
 }
 
+const NOTHING_FREE: number[] = [];
+
 /** The check of one stored CRC. Reads claim the bytes they pass, so that each byte counts once. */
 export class Check extends Tally {
   readonly source: StoredSource;
   readonly tensor: string;
   /** How many bytes the job takes from the source. */
   used = 0;
-  /** Starts and ends of the unclaimed ranges, in order. */
-  #unclaimed: number[];
+  /** Starts and ends of the unclaimed ranges, in order, once there has been a claim. */
+  #unclaimed: number[] | undefined;
 
   constructor(source: StoredSource, tensor: string) {
     super(source.length);
     this.source = source;
     this.tensor = tensor;
-    this.#unclaimed = [0, source.length];
   }
 
   /** Claims `[start, end)`, and returns the starts and ends of the parts that were still free. */
   claim(start: number, end: number): number[] {
+    if (!this.#unclaimed && end - start === this.length) {
+      this.#unclaimed = NOTHING_FREE;
+      return [start, end];
+    }
+    this.#unclaimed ??= [0, this.length];
     const free = this.#unclaimed;
     let low = 0;
     for (let high = free.length / 2; low < high; ) {
@@ -67,8 +73,8 @@ export class Check extends Tally {
 
   /** The mismatch, once every byte is in and if there is one. */
   get damage(): RestitchError | undefined {
+    if (!this.complete || this.crc === this.source.crc) return undefined;
     const { bytes, position, length, crc } = this.source;
-    if (!this.complete || this.crc === crc) return undefined;
     const hex = (value = 0): string => value.toString(16).padStart(8, "0");
     const range = `bytes ${position} to ${position + length}`;
     return new RestitchError(

@@ -83,6 +83,11 @@ export const ARGUMENT_WIDTHS = widths(
   -1,
 );
 
+/** The whole length of an instruction whose length never varies; otherwise 0. */
+export const FIXED_LENGTHS = ARGUMENT_WIDTHS.map((width, opcode) =>
+  LENGTH_WIDTHS[opcode] > 0 || opcode === Op.GLOBAL ? 0 : width + 1,
+);
+
 export function readUnsigned(bytes: Uint8Array, at: number, width: number): number {
   if (width === 1) return bytes[at];
   const low = (bytes[at] | (bytes[at + 1] << 8) | (bytes[at + 2] << 16) | (bytes[at + 3] << 24)) >>> 0;
@@ -115,11 +120,14 @@ export interface Survey {
 /** Walks the pickle at `start` without building anything. Gives `undefined` if `bytes` end before it does. */
 export function survey(bytes: Uint8Array, start = 0): Survey | undefined {
   let fetched = new Uint8Array(256);
-  for (let at = start; at < bytes.length; at = instructionEnd(bytes, at)) {
+  const { length } = bytes;
+  const { STOP, BINGET, LONG_BINGET } = Op;
+  for (let at = start, next = 0; at < length; at = next) {
     const opcode = bytes[at];
-    if (opcode === Op.STOP) return { end: at + 1, fetched };
-    if (opcode !== Op.BINGET && opcode !== Op.LONG_BINGET) continue;
-    const slot = readUnsigned(bytes, at + 1, opcode === Op.BINGET ? 1 : 4);
+    next = FIXED_LENGTHS[opcode] > 0 ? at + FIXED_LENGTHS[opcode] : instructionEnd(bytes, at);
+    if (opcode === STOP) return { end: next, fetched };
+    if (opcode !== BINGET && opcode !== LONG_BINGET) continue;
+    const slot = readUnsigned(bytes, at + 1, next - at - 1);
     // Each slot took an instruction to fill, so a higher number is damage, which the fetch itself will report.
     if (slot >= fetched.length && slot < at) {
       const grown = new Uint8Array(2 * slot);

@@ -1,6 +1,6 @@
 import { isUtf8 } from "node:buffer";
 import { RestitchError } from "../../errors.ts";
-import { instructionEnd, LENGTH_WIDTHS, Op, readUnsigned, survey } from "./opcodes.ts";
+import { FIXED_LENGTHS, instructionEnd, LENGTH_WIDTHS, Op, readUnsigned, survey } from "./opcodes.ts";
 import { decodeText, modernGlobal } from "./spelling.ts";
 import {
   call,
@@ -18,8 +18,8 @@ import {
 export interface UnpickleHooks {
   persistent?(id: PyValue): PyValue | undefined;
   call?(callable: PyGlobal, args: PyValue[]): PyValue | undefined;
-  /** Gives the state to keep, which lets a large index be compacted as it is read. */
-  state?(object: PyObject, state: PyValue): PyValue | undefined;
+  /** Attributes by which instances of a class become lists, so that a large index is compact from the start. */
+  compact?(type: PyGlobal): readonly string[] | undefined;
 }
 
 const SET = new PyGlobal("builtins", "set");
@@ -46,6 +46,9 @@ class Reader {
   readonly #stack: PyValue[] = [];
   readonly #marks: number[] = [];
   #at = 0;
+  /** The list that stands for the newest instance of a compacted class, and its attributes. */
+  #compacted: PyValue[] | undefined;
+  #compactFields: readonly string[] = [];
 
   constructor(bytes: Buffer, hooks: UnpickleHooks, fetched: Uint8Array) {
     this.#bytes = bytes;
@@ -59,7 +62,7 @@ class Reader {
     let memoized = 0;
     for (let at = start, end = 0; ; at = end) {
       this.#at = at;
-      end = instructionEnd(bytes, at);
+      end = FIXED_LENGTHS[bytes[at]] > 0 ? at + FIXED_LENGTHS[bytes[at]] : instructionEnd(bytes, at);
       // The commonest instructions are here, with literal cases so that the switch compiles to a jump table.
       switch (bytes[at]) {
         case 0x94 satisfies typeof Op.MEMOIZE:
@@ -185,8 +188,8 @@ class Reader {
       case Op.NEWOBJ_EX: {
         const keywords = this.#pop();
         if (!(keywords instanceof Map)) throw this.#malformed("keyword arguments are not a dict");
-        this.#create().keywords = keywords;
-        return undefined;
+        const args = this.#popArguments();
+        return stack.push(Object.assign(new PyObject("new", this.#pop(), args), { keywords }));
       }
       case Op.BINPERSID: {
         const id = this.#pop();
@@ -212,18 +215,27 @@ class Reader {
     this.#stack.push(known ?? new PyObject("call", callable, args));
   }
 
-  #create(): PyObject {
+  #create(): void {
     const args = this.#popArguments();
-    const object = new PyObject("new", this.#pop(), args);
-    this.#stack.push(object);
-    return object;
+    const type = this.#pop();
+    const fields = type instanceof PyGlobal ? this.#hooks.compact?.(type) : undefined;
+    if (fields) {
+      this.#compactFields = fields;
+      this.#compacted = new Array<PyValue>(fields.length);
+    }
+    this.#stack.push(fields ? (this.#compacted as PyValue[]) : new PyObject("new", type, args));
   }
 
   #build(): void {
     const state = this.#pop();
     const object = this.#stack[this.#below(1)];
-    if (!(object instanceof PyObject)) throw this.#malformed("state is given to something that is not an object");
-    object.state = this.#hooks.state?.(object, state) ?? state;
+    if (object instanceof PyObject) {
+      object.state = state;
+    } else if (object === this.#compacted && state instanceof Map) {
+      for (let index = 0; index < object.length; index++) object[index] = state.get(this.#compactFields[index]) ?? null;
+    } else {
+      throw this.#malformed("state is given to something that is not an object");
+    }
   }
 
   #setItems(from: number): void {

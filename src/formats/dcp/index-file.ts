@@ -16,7 +16,7 @@ import {
 import { pickle } from "../../encodings/pickle/write.ts";
 import { RestitchError } from "../../errors.ts";
 import { repr } from "../../state/repr.ts";
-import { type Box, isShape, type Shape, volume } from "../../tensor/box.ts";
+import { type Box, isShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import { dtypeGlobal, dtypeOf, torchSize } from "../torch/tensors.ts";
 
@@ -52,16 +52,13 @@ const TORCH_FIELDS = ["state_dict_metadata", "planner_data", "storage_data", "st
 /** The three records that there is one of for each chunk, and the fields to keep of them. */
 const COMPACT_FIELDS = new Map([
   ["ChunkStorageMetadata", ["offsets", "sizes"]],
-  ["MetadataIndex", ["fqn", "offset"]],
+  ["MetadataIndex", ["fqn", "offset", "index"]],
   ["_StorageInfo", ["relative_path", "offset", "length", "transform_descriptors"]],
 ]);
 
 const COMPACTING: UnpickleHooks = {
   call: ({ path }, args) => (path === "torch.Size" ? itemsOf(args[0]) : undefined),
-  state({ callable }, state) {
-    const fields = callable instanceof PyGlobal ? COMPACT_FIELDS.get(callable.name) : undefined;
-    return state instanceof Map ? fields?.map((field) => state.get(field) ?? null) : undefined;
-  },
+  compact: ({ name }) => COMPACT_FIELDS.get(name),
 };
 
 function malformed(what: string, tensor?: string): RestitchError {
@@ -69,7 +66,7 @@ function malformed(what: string, tensor?: string): RestitchError {
 }
 
 function compactFields(record: PyValue): PyValue[] {
-  if (record instanceof PyObject && Array.isArray(record.state)) return record.state;
+  if (Array.isArray(record)) return record;
   throw malformed(`${repr(record)} is not a record of a chunk`);
 }
 
@@ -80,25 +77,6 @@ export function parseIndex(bytes: Buffer): Index {
   );
   if (!root || !described || !stored) throw malformed("it is not a torch.distributed.checkpoint Metadata");
 
-  const places = new Map<PyValue, Map<string, ItemPlace>>();
-  for (const [key, value] of stored) {
-    const [name, offset] = compactFields(key);
-    const [file, position, length, transforms] = compactFields(value);
-    if (typeof file !== "string" || !isShape([position, length])) throw malformed("an item has no place", String(name));
-    let byOffset = places.get(name);
-    if (!byOffset) {
-      byOffset = new Map();
-      places.set(name, byOffset);
-    }
-    const place = {
-      file,
-      position: position as number,
-      length: length as number,
-      transforms: itemsOf(transforms)?.map(String),
-    };
-    byOffset.set(itemsOf(offset)?.join() ?? "", place);
-  }
-
   const entries = Array.from(described, ([name, entry]): IndexEntry => {
     if (typeof name !== "string" || !(entry instanceof PyObject)) throw malformed(`${repr(name)} is not an entry`);
     const steps = itemsOf(paths?.get(name));
@@ -106,18 +84,43 @@ export function parseIndex(bytes: Buffer): Index {
       steps?.length && steps.every((step) => typeof step === "string" || isShape([step]))
         ? (steps as (string | number)[])
         : undefined;
-    if (entry.type.endsWith(".BytesStorageMetadata"))
-      return { kind: "object", name, path, place: places.get(name)?.get("") };
-    return { kind: "tensor", name, path, ...parseTensor(name, entry, places.get(name)) };
+    if (entry.type.endsWith(".BytesStorageMetadata")) return { kind: "object", name, path, place: undefined };
+    return { kind: "tensor", name, path, ...parseTensor(name, entry) };
   });
+  placeItems(entries, stored);
   return { entries, extras: new Map([...root].filter(([field]) => !TORCH_FIELDS.includes(field as string))) };
 }
 
-function parseTensor(
-  name: string,
-  entry: PyObject,
-  places: Map<string, ItemPlace> | undefined,
-): { dtype: DType; shape: Shape; chunks: Chunk[] } {
+/** Joins each item to its object or chunk, by name and offset. */
+function placeItems(entries: readonly IndexEntry[], stored: PyDict): void {
+  const byName = new Map<PyValue, IndexEntry>(entries.map((entry) => [entry.name, entry]));
+  const byOffset = new Map<IndexEntry, Map<string, Chunk>>();
+  const findChunk = (entry: IndexEntry & { kind: "tensor" }, offset: Shape, hint: PyValue): Chunk | undefined => {
+    // The chunk's number is only a hint, but one that is nearly always right.
+    const hinted = typeof hint === "number" ? entry.chunks[hint] : undefined;
+    if (hinted && sameShape(hinted.offset, offset)) return hinted;
+    if (!byOffset.has(entry)) byOffset.set(entry, new Map(entry.chunks.map((chunk) => [chunk.offset.join(), chunk])));
+    return byOffset.get(entry)?.get(offset.join());
+  };
+  stored.forEach((value, key) => {
+    const item = compactFields(key);
+    const fields = compactFields(value);
+    const place = {
+      file: fields[0],
+      position: fields[1],
+      length: fields[2],
+      transforms: itemsOf(fields[3])?.map(String),
+    };
+    if (typeof place.file !== "string" || !isShape([place.position, place.length])) {
+      throw malformed("an item has no place", String(item[0]));
+    }
+    const entry = byName.get(item[0]);
+    const owner = entry?.kind === "tensor" ? findChunk(entry, (itemsOf(item[1]) ?? []) as Shape, item[2]) : entry;
+    if (owner) (owner as { place?: ItemPlace }).place = place as ItemPlace;
+  });
+}
+
+function parseTensor(name: string, entry: PyObject): { dtype: DType; shape: Shape; chunks: Chunk[] } {
   const properties = lookup(entry, "properties");
   const [shape, records] = [itemsOf(lookup(entry, "size")), itemsOf(lookup(entry, "chunks"))];
   if (!(properties instanceof PyObject) || !isShape(shape) || !records || !Number.isSafeInteger(16 * volume(shape))) {
@@ -127,11 +130,15 @@ function parseTensor(
   const type = itemsOf(properties.state)?.[0] ?? lookup(properties, "dtype") ?? properties.args[0] ?? null;
   const dtype = dtypeOf(type);
   if (!dtype) throw new RestitchError("unsupported", `its dtype ${repr(type)} is unknown`, { tensor: name });
+  let previous: Shape = [];
   const chunks = records.map((record) => {
     const fields = compactFields(record);
-    const [offset, size] = [itemsOf(fields[0]), itemsOf(fields[1])];
+    const offset: unknown = itemsOf(fields[0]);
+    const size: unknown = itemsOf(fields[1]);
     if (!isShape(offset) || !isShape(size)) throw malformed("a chunk has no box", name);
-    return { offset, size, place: places?.get(offset.join()) };
+    // Most chunks of a tensor have one size, and can share it.
+    if (!sameShape(size, previous)) previous = size;
+    return { offset, size: previous, place: undefined };
   });
   return { dtype, shape, chunks };
 }
@@ -156,9 +163,9 @@ export function pickleIndex(entries: readonly IndexEntry[]): Buffer {
       store({ fqn }, entry.place);
       continue;
     }
-    const chunks = entry.chunks.map(({ offset, size, place }) => {
+    const chunks = entry.chunks.map(({ offset, size, place }, index) => {
       const offsets = torchSize(offset);
-      store({ fqn, offset: offsets }, place);
+      store({ fqn, offset: offsets, index }, place);
       return instance(CHUNK, { offsets, sizes: torchSize(size) });
     });
     const properties = call(metadataClass("TensorProperties"), dtypeGlobal(entry.dtype));
