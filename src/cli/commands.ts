@@ -32,7 +32,10 @@ function show(program: Command): Command {
 /** Every flag is the option of `convert()` that has the same name. */
 function withConvertOptions(command: Command): Command {
   return command
-    .option("--to <format>", "safetensors, torch, hf or dcp; implied by .safetensors, .pt, .pth and .bin")
+    .option(
+      "--to <format>",
+      "safetensors, torch, hf, dcp or paddle; implied by .safetensors, .pt, .pth, .bin and .pdparams",
+    )
     .addOption(iterationOption())
     .optionsGroup("Choosing and changing:")
     .option("--include <pattern>", "take only the names that match; may be repeated", collect)
@@ -43,7 +46,7 @@ function withConvertOptions(command: Command): Command {
     .optionsGroup("For one format:")
     .option("--config <path>", "hf, dcp: a config.json, or a folder with it and the tokenizer")
     .option("--max-shard-size <size>", "hf: the largest file (default: 5GB)", parseSize)
-    .option("--ranks <n>", "dcp: cut tensors as this many FSDP ranks would (default: as the source)", parseCount)
+    .option("--ranks <n>", "dcp, paddle: cut tensors by rows for this many ranks (default: as the source)", parseCount)
     .option("--release", "dcp: a run folder with the weights alone, to start training from")
     .optionsGroup("Running:")
     .option("--dry-run", "say what would be written, and write nothing")
@@ -58,10 +61,12 @@ function convert(program: Command): Command {
   const command = program
     .command("convert")
     .summary("write a checkpoint in another format or layout")
-    .argument("<source>", "a file, a checkpoint folder or a run folder")
-    .argument("<destination>", "the file or folder to write");
-  return withConvertOptions(command).action(async (source, destination, flags) =>
-    (await import("./commands/convert.ts")).run(source, destination, flags),
+    .usage("[options] <source...> <destination>")
+    .argument("<source>", "a file, a checkpoint folder or a run folder; or several nodes' folders of one checkpoint")
+    // Only the last argument can repeat, so further sources arrive with the destination.
+    .argument("<destination...>", "the file or folder to write");
+  return withConvertOptions(command).action(async (source, rest, flags) =>
+    (await import("./commands/convert.ts")).run([source, ...rest.slice(0, -1)], rest.at(-1), flags),
   );
 }
 

@@ -101,7 +101,7 @@ async function readBelow(folder: Place, listing: Listing, options: ReadOptions):
     const hint = `Give one of them, such as ${folder.child(found[0]).path}`;
     throw new RestitchError("invalid", `it holds several checkpoints: ${listed(found)}`, { file: folder.path, hint });
   }
-  const files = [...listing.keys()].filter((name) => /\.(safetensors|pt|pth|bin|ckpt)$/.test(name));
+  const files = [...listing.keys()].filter((name) => /\.(safetensors|pt|pth|bin|ckpt|pdparams|pdopt)$/.test(name));
   throw new RestitchError(
     "not-found",
     listing.size === 0 ? "the folder is empty" : "the folder holds no checkpoint in a known format",

@@ -1,16 +1,22 @@
 // Every format that is read or written. A new one is a folder of its own and a line here.
 import { huggingFaceReader } from "./huggingface/reader.ts";
+import { paddleFileReader, paddleFolderReader } from "./paddle/readers.ts";
 import { dcpReader, safetensorsReader, shardedSafetensorsReader, torchReader } from "./pytorch/readers.ts";
 import type { FileReader, FolderReader } from "./reader.ts";
 import type { FormatOptions, Writer } from "./writer.ts";
 
 /** The first that recognizes a folder reads it, so the more specific come first. */
-export const FOLDER_READERS: readonly FolderReader[] = [dcpReader, huggingFaceReader, shardedSafetensorsReader];
+export const FOLDER_READERS: readonly FolderReader[] = [
+  paddleFolderReader,
+  dcpReader,
+  huggingFaceReader,
+  shardedSafetensorsReader,
+];
 
-export const FILE_READERS: readonly FileReader[] = [safetensorsReader, torchReader];
+export const FILE_READERS: readonly FileReader[] = [paddleFileReader, safetensorsReader, torchReader];
 
 /** A format that `convert` writes. */
-export type OutputFormat = "safetensors" | "torch" | "hf" | "dcp";
+export type OutputFormat = "safetensors" | "torch" | "hf" | "dcp" | "paddle";
 
 export interface Target {
   /** Endings of a destination's name that imply this format. */
@@ -19,8 +25,11 @@ export interface Target {
   readonly options?: readonly (keyof FormatOptions)[];
   /** Whether, with these options, it holds nothing but weights. */
   readonly weightsOnly?: (options: FormatOptions) => boolean;
-  readonly load: () => Promise<Writer>;
+  /** `name` is that of the destination. */
+  readonly load: (name: string) => Promise<Writer>;
 }
+
+const PADDLE_FILES = [".pdparams", ".pdopt", ".pdtensor"];
 
 export const TARGETS: Record<OutputFormat, Target> = {
   safetensors: {
@@ -41,10 +50,19 @@ export const TARGETS: Record<OutputFormat, Target> = {
     weightsOnly: ({ release }) => release === true,
     load: async () => (await import("./pytorch/write-dcp.ts")).writeDcp,
   },
+  paddle: {
+    extensions: PADDLE_FILES,
+    options: ["ranks"],
+    async load(name) {
+      const { writePaddleFile, writePaddleFolder } = await import("./paddle/write.ts");
+      return PADDLE_FILES.some((ending) => name.endsWith(ending)) ? writePaddleFile : writePaddleFolder;
+    },
+  },
 };
 
 /** Names that are part of a checkpoint folder in some format. A folder with any other is never replaced. */
 export const CHECKPOINT_FILES: readonly RegExp[] = [
   /\.(distcp|metadata|safetensors)$|\.index\.json$/,
+  /^\d+\.metadata\.lock$/,
   /^(pytorch_model.*\.bin|extra_state)$/,
 ];

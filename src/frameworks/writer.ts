@@ -5,7 +5,7 @@ import type { Snapshot } from "../state/snapshot.ts";
 
 /** Options that shape one format's output. */
 export interface FormatOptions {
-  /** For `dcp`: cut each tensor as this many FSDP ranks would. By default, as many as wrote the source. */
+  /** For `dcp` and `paddle`: cut each tensor as this many FSDP ranks would. By default, as many as wrote the source. */
   ranks?: number;
   /** For `dcp`: write a run folder whose `release` step holds the weights alone, nested under `model`. */
   release?: boolean;

@@ -8,7 +8,7 @@ import { toPlain } from "../state/plain.ts";
 import { repr } from "../state/repr.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { nest } from "../state/tree.ts";
-import { locate } from "../storage/locate.ts";
+import { locateSource } from "../storage/locate.ts";
 import { tensorData } from "../tensor/data.ts";
 import { Tensor } from "../tensor/tensor.ts";
 import { type LazyTensor, type ReadDataOptions, TensorHandle } from "./lazy-tensor.ts";
@@ -54,7 +54,7 @@ export interface Checkpoint extends AsyncDisposable {
 
 /**
  * Opens a checkpoint file, a checkpoint folder or a run folder. It reads the index and no tensor data, and never
- * executes a pickle.
+ * executes a pickle. `path` may list several folders that hold one checkpoint between them.
  *
  * @example
  * ```ts
@@ -63,11 +63,11 @@ export interface Checkpoint extends AsyncDisposable {
  * ```
  */
 export async function open(
-  path: string,
+  path: string | readonly string[],
   { iteration, raw, check = true, signal }: OpenOptions = {},
 ): Promise<Checkpoint> {
   signal?.throwIfAborted();
-  const snapshot = await openSnapshot(await locate(path), { iteration, raw, check });
+  const snapshot = await openSnapshot(await locateSource(path), { iteration, raw, check });
   signal?.throwIfAborted();
   return new OpenCheckpoint(snapshot, { origin: snapshot.origin, checkShare: check ? 1 : Number.POSITIVE_INFINITY });
 }

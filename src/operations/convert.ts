@@ -6,7 +6,7 @@ import { openSnapshot } from "../frameworks/open.ts";
 import { type OutputFormat, TARGETS } from "../frameworks/registry.ts";
 import type { FormatOptions } from "../frameworks/writer.ts";
 import { type Omission, Report } from "../state/report.ts";
-import { locate } from "../storage/locate.ts";
+import { locate, locateSource } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { assertAccountedFor } from "./account.ts";
@@ -16,7 +16,7 @@ import { type Selection, select, stripPrefix } from "./select.ts";
 
 /** Options of {@link convert}. */
 export interface ConvertOptions extends Selection, FormatOptions, Resources {
-  /** The format to write. A destination that ends in `.safetensors`, `.pt`, `.pth` or `.bin` implies it. */
+  /** The format to write. A destination that ends in `.safetensors`, `.pt`, `.pdparams` or the like implies it. */
   to?: OutputFormat;
   /** Which step of a run folder. By default, the one its tracker names. */
   iteration?: number | "release";
@@ -59,7 +59,8 @@ const CHECK_SHARE = 0.5;
 
 /**
  * Converts a checkpoint to another format or layout, in fixed memory. The source is never changed, and the
- * destination appears whole or not at all.
+ * destination appears whole or not at all. `source` may list several folders that hold one checkpoint between them,
+ * as when each node saved to its own disk.
  *
  * @example
  * ```ts
@@ -67,11 +68,11 @@ const CHECK_SHARE = 0.5;
  * ```
  */
 export async function convert(
-  source: string,
+  source: string | readonly string[],
   destination: string,
   options: ConvertOptions = {},
 ): Promise<ConvertResult> {
-  return convertPlaces(await locate(source), await locate(destination), options);
+  return convertPlaces(await locateSource(source), await locate(destination), options);
 }
 
 export async function convertPlaces(
@@ -85,7 +86,7 @@ export async function convertPlaces(
   const weightsOnly = options.weightsOnly || TARGETS[to].weightsOnly?.(options);
   const [whole, write] = await Promise.all([
     openSnapshot(source, { iteration, check, weightsOnly }),
-    TARGETS[to].load(),
+    TARGETS[to].load(destination.name),
   ]);
   const { origin } = whole;
 

@@ -8,6 +8,7 @@ import { stepsIn } from "../formats/run-folder.ts";
 import { isModelFile } from "../frameworks/huggingface/model-files.ts";
 import { CHECKPOINT_FILES } from "../frameworks/registry.ts";
 import type { Output } from "../frameworks/writer.ts";
+import { underlying } from "../storage/overlay.ts";
 import { Place } from "../storage/place.ts";
 
 async function canonical({ storage, path }: Place): Promise<Place> {
@@ -28,7 +29,7 @@ export async function assertWritable(
   overwrite: boolean,
 ): Promise<void> {
   const file = destination.path;
-  const [real, ...realSources] = await Promise.all([destination, ...sources].map(canonical));
+  const [real, ...realSources] = await Promise.all([destination, ...sources.flatMap(underlying)].map(canonical));
   if (realSources.some((source) => contains(real, source))) {
     throw new RestitchError("invalid", "the destination is the source, or contains it", {
       file,
@@ -51,8 +52,8 @@ export async function assertWritable(
   if (listing?.size === 0) return;
   if (!overwrite)
     throw new RestitchError("exists", "it already exists", { file, hint: "Pass --overwrite to replace it" });
-  const checkpoint = realSources[realSources.length - 1];
-  if (contains(checkpoint, real) && (output.kind === "file" || real.name === "extra_state")) {
+  const checkpoint = await Promise.all(underlying(sources[sources.length - 1]).map(canonical));
+  if (checkpoint.some((part) => contains(part, real)) && (output.kind === "file" || real.name === "extra_state")) {
     throw new RestitchError("invalid", "the destination is a part of the source", {
       file,
       hint: "Write somewhere else",

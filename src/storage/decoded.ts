@@ -3,7 +3,8 @@ import { RestitchError } from "../errors.ts";
 import type { ByteRange, ByteSource } from "../tensor/source.ts";
 import { readRange, withHeldRanges } from "./bytes.ts";
 
-export type Codec = "zstd" | "deflate";
+/** `latin1` is bytes that were taken for Latin-1 text and stored as UTF-8, as in pickles of protocol 2. */
+export type Codec = "zstd" | "deflate" | "latin1";
 
 const INPUT_BYTES = 2 ** 16;
 /** Each decoder holds a window of a few megabytes. One that is put away starts again from the beginning. */
@@ -30,7 +31,30 @@ async function* decodeWithFzstd(range: ByteRange): AsyncGenerator<Uint8Array> {
   yield* ready.splice(0);
 }
 
+async function* decodeLatin1(range: ByteRange): AsyncGenerator<Uint8Array> {
+  let carry = 0;
+  for await (const chunk of chunksOf(range)) {
+    // A byte from 0x80 is stored as 0xc2 and itself, or as 0xc3 and itself less 0x40. The data is random, so no branches.
+    let length = 0;
+    let faults = 0;
+    for (let at = 0; at < chunk.length; at++) {
+      const byte = chunk[at];
+      const isLead = (byte + 0x40) >> 8;
+      chunk[length] = byte | carry;
+      length += 1 - isLead;
+      carry = (isLead & byte) << 6;
+      faults |= byte + 0x3c;
+    }
+    if (faults > 0xff)
+      throw new RestitchError("damaged", `the text at byte ${range.position} is not Latin-1`, {
+        file: range.bytes.name,
+      });
+    yield chunk.subarray(0, length);
+  }
+}
+
 async function* decode(range: ByteRange, codec: Codec): AsyncGenerator<Uint8Array> {
+  if (codec === "latin1") return yield* decodeLatin1(range);
   const [zlib, { pipeline }] = await Promise.all([import("node:zlib"), import("node:stream")]);
   const { createZstdDecompress } = zlib as { createZstdDecompress?: typeof zlib.createInflateRaw };
   const create = codec === "deflate" ? zlib.createInflateRaw : createZstdDecompress;

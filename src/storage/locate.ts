@@ -1,6 +1,7 @@
 import { fileURLToPath } from "node:url";
 import { RestitchError } from "../errors.ts";
 import { localStorage } from "./local.ts";
+import { overlay } from "./overlay.ts";
 import { Place } from "./place.ts";
 import type { Storage } from "./storage.ts";
 
@@ -8,6 +9,13 @@ import type { Storage } from "./storage.ts";
 const SCHEMES: Record<string, (url: string) => Promise<Place>> = {
   file: async (url) => new Place(localStorage, fileURLToPath(url)),
 };
+
+/** Like `locate`, but several folders, each with some of one checkpoint's files, become one place. */
+export async function locateSource(paths: string | readonly string[], storage?: Storage): Promise<Place> {
+  const places = await Promise.all([paths].flat().map((path) => locate(path, storage)));
+  if (places.length === 0) throw new RestitchError("invalid", "the list of sources is empty");
+  return places.length === 1 ? places[0] : overlay(places);
+}
 
 /** The place that a path or a URL names; inside `storage`, if one is given. */
 export async function locate(path: string, storage?: Storage): Promise<Place> {

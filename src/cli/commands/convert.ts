@@ -9,9 +9,9 @@ import { withProgress } from "../progress.ts";
 
 const MAX_EXAMPLES = 3;
 
-export async function run(source: string, destination: string, flags: CommonFlags & ConvertOptions): Promise<void> {
+export async function run(sources: string[], destination: string, flags: CommonFlags & ConvertOptions): Promise<void> {
   const signal = interruptSignal();
-  const result = await withProgress((onProgress) => convert(source, destination, { ...flags, signal, onProgress }));
+  const result = await withProgress((onProgress) => convert(sources, destination, { ...flags, signal, onProgress }));
   sayRemarks(result, flags);
   if (flags.json) {
     printJson(result);

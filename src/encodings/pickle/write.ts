@@ -23,7 +23,15 @@ const MAX_DEPTH = 1000;
  * `spellTensor` says what stands for a tensor.
  */
 export function pickle(value: PyValue, spellTensor?: (tensor: Tensor) => PyValue): Buffer {
-  return new Writer(spellTensor).run(value);
+  return new Writer(2, spellTensor).run(value)[0] as Buffer;
+}
+
+/**
+ * Writes protocol 4, with tensors' bytes inside the pickle. The record that `spellTensor` gives holds the tensor itself
+ * where its bytes belong, and in the result it stands for them.
+ */
+export function pickleInline(value: PyValue, spellTensor: (tensor: Tensor) => PyValue): (Buffer | Tensor)[] {
+  return new Writer(4, spellTensor).run(value);
 }
 
 class Writer {
@@ -34,16 +42,24 @@ class Writer {
   readonly #memo = new Map<PyValue, number>();
   readonly #globals = new Map<string, number>();
   readonly #spellTensor: ((tensor: Tensor) => PyValue) | undefined;
+  readonly #protocol: 2 | 4;
+  /** The tensor whose record is being written. */
+  #spelling: Tensor | undefined;
+  /** Each tensor whose bytes go inside the pickle, and where. */
+  readonly #inline: [number, Tensor][] = [];
 
-  constructor(spellTensor?: (tensor: Tensor) => PyValue) {
+  constructor(protocol: 2 | 4, spellTensor?: (tensor: Tensor) => PyValue) {
+    this.#protocol = protocol;
     this.#spellTensor = spellTensor;
   }
 
-  run(value: PyValue): Buffer {
-    this.#emit(Op.PROTO, 2, 1);
+  run(value: PyValue): (Buffer | Tensor)[] {
+    this.#emit(Op.PROTO, this.#protocol, 1);
     this.#value(value);
     this.#emit(Op.STOP);
-    return this.#bytes.subarray(0, this.#length);
+    const ends = [0, ...this.#inline.map(([at]) => at)];
+    const parts = this.#inline.flatMap(([at, tensor], index) => [this.#bytes.subarray(ends[index], at), tensor]);
+    return [...parts, this.#bytes.subarray(ends.at(-1), this.#length)];
   }
 
   #value(value: PyValue): void {
@@ -64,6 +80,9 @@ class Writer {
       this.#emit(Op.BINUNICODE, text.length, 4);
       this.#raw(text);
       this.#remember(value);
+    } else if (value instanceof Uint8Array && this.#protocol === 4) {
+      this.#bytesHeader(value.length);
+      this.#raw(Buffer.from(value.buffer, value.byteOffset, value.length));
     } else if (value instanceof Uint8Array) {
       this.#value(call(ENCODE, Buffer.from(value.buffer, value.byteOffset, value.length).toString("latin1"), "latin1"));
     } else if (Array.isArray(value)) {
@@ -80,13 +99,29 @@ class Writer {
       this.#value(value.id);
       this.#emit(Op.BINPERSID);
     } else if (value instanceof Tensor) {
-      if (!this.#spellTensor) throw new RestitchError("unsupported", "a tensor cannot be stored in a bare pickle");
-      this.#value(this.#spellTensor(value));
-      this.#remember(value);
+      this.#tensor(value);
     } else {
       this.#object(value);
     }
     this.#depth--;
+  }
+
+  #tensor(tensor: Tensor): void {
+    if (!this.#spellTensor) throw new RestitchError("unsupported", "a tensor cannot be stored in a bare pickle");
+    if (tensor === this.#spelling) {
+      this.#bytesHeader(tensor.byteLength);
+      this.#inline.push([this.#length, tensor]);
+      return;
+    }
+    if (this.#protocol === 4) this.#spelling = tensor;
+    this.#value(this.#spellTensor(tensor));
+    this.#spelling = undefined;
+    this.#remember(tensor);
+  }
+
+  #bytesHeader(length: number): void {
+    this.#emit(Op.BINBYTES8);
+    this.#length = this.#bytes.writeBigUInt64LE(BigInt(length), this.#length);
   }
 
   #object(object: PyObject): void {
@@ -145,7 +180,7 @@ class Writer {
     if (global.path.includes("\n"))
       throw new RestitchError("damaged", `${JSON.stringify(global.path)} is no class name`);
     this.#emit(Op.GLOBAL);
-    this.#raw(Buffer.from(protocol2Name(global)));
+    this.#raw(Buffer.from(this.#protocol === 2 ? protocol2Name(global) : `${global.module}\n${global.name}\n`));
     this.#globals.set(global.path, this.#put());
   }
 
@@ -189,7 +224,7 @@ class Writer {
     return true;
   }
 
-  /** Leaves room for a float after the opcode, too. */
+  /** Leaves room for eight bytes after the opcode, too. */
   #emit(opcode: number, argument = 0, width = 0): void {
     this.#reserve(9);
     this.#bytes[this.#length++] = opcode;

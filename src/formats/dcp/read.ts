@@ -8,6 +8,7 @@ import type { FileInfo } from "../../storage/storage.ts";
 import { fitsIn, formatBox, formatShape, rowMajorStrides, sameShape, volume } from "../../tensor/box.ts";
 import type { ByteSource, Source } from "../../tensor/source.ts";
 import { type Piece, Tensor } from "../../tensor/tensor.ts";
+import { missingRanks } from "../missing-ranks.ts";
 import { INDEX_FILE, type Index, type IndexEntry, type ItemPlace, parseIndex } from "./index-file.ts";
 import { ItemReader } from "./items.ts";
 
@@ -130,12 +131,15 @@ function unite(indexes: readonly Index[], folder: Place): IndexEntry[] {
 class Items {
   readonly #folder: Place;
   readonly #files: ReadonlyMap<string, ByteSource | undefined>;
+  readonly #missing: RestitchError;
   readonly #plain: ItemReader;
   readonly #compressed: ItemReader;
 
   constructor(folder: Place, files: ReadonlyMap<string, ByteSource | undefined>, check: boolean) {
     this.#folder = folder;
     this.#files = files;
+    const absent = [...files.keys()].filter((name) => !files.get(name));
+    this.#missing = missingRanks(folder, absent, (name) => DATA_FILE.exec(name)?.[1]);
     this.#plain = new ItemReader({ check, compressed: false });
     this.#compressed = new ItemReader({ check, compressed: true });
   }
@@ -192,8 +196,7 @@ class Items {
         tensor,
       });
     const bytes = this.#files.get(place.file);
-    if (!bytes)
-      return new RestitchError("damaged", "the file is missing", { file: this.#folder.child(place.file).path, tensor });
+    if (!bytes) return withDetails(this.#missing, { tensor }) as RestitchError;
     const end = place.position + place.length;
     return end > bytes.size ? cutShort(bytes.name, end, bytes.size, tensor) : bytes;
   }
