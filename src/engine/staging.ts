@@ -59,9 +59,10 @@ async function isAlive(folder: Place): Promise<boolean> {
 /** Removes what dead writers left in `parent`, first putting back any target that one was in the middle of replacing. */
 export async function clearLeftovers(parent: Place, targetName?: string): Promise<void> {
   if ((await parent.stat())?.kind !== "folder") return;
-  for (const name of (await parent.list()).keys()) {
+  // A folder can allow writing and not listing. Then nothing is cleared, and nothing lost.
+  for (const [name, { kind }] of await parent.list().catch(() => [])) {
     const replaced = name.slice(1, name.lastIndexOf(MARK));
-    if (!isStagingName(name) || replaced !== (targetName ?? replaced)) continue;
+    if (kind !== "folder" || !isStagingName(name) || replaced !== (targetName ?? replaced)) continue;
     const folder = parent.child(name);
     if (!(await isAlive(folder))) await dismantle(folder, replaced ? parent.child(replaced) : undefined);
   }

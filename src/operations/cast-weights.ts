@@ -17,6 +17,7 @@ export function castWeights(snapshot: Snapshot, dtype: string, source: readonly 
   const counts = weightTest(source);
   const moduleOf = (name: string): string => name.slice(0, name.lastIndexOf(".") + 1);
   const scales = source.filter((entry) => isTensorEntry(entry) && /scale/i.test(entry.name));
+  if (!snapshot.entries.some(counts)) report.warn("--dtype changes only the model's weights, and there are none");
   const entries = snapshot.entries.map((entry) => {
     if (!isTensorEntry(entry) || !counts(entry)) return entry;
     const from = entry.value.dtype;

@@ -10,6 +10,7 @@ import { CHECKPOINT_FILES } from "../frameworks/registry.ts";
 import type { Output } from "../frameworks/writer.ts";
 import { underlying } from "../storage/overlay.ts";
 import { Place } from "../storage/place.ts";
+import { rootOf } from "../tensor/source.ts";
 
 async function canonical({ storage, path }: Place): Promise<Place> {
   return new Place(storage, await storage.canonical(path));
@@ -18,6 +19,22 @@ async function canonical({ storage, path }: Place): Promise<Place> {
 function contains(outer: Place, inner: Place): boolean {
   const parts = (place: Place): string => `${place.path.replaceAll("\\", "/").replace(/\/$/, "")}/`;
   return outer.storage === inner.storage && parts(inner).startsWith(parts(outer));
+}
+
+/** Whether a file that the plan reads from `sources` really lies in `real`, as it can through a link. */
+async function readsFrom(real: Place, plan: Plan, sources: readonly Place[]): Promise<boolean> {
+  const paths = new Set<string>();
+  for (const { pieces } of plan.flatMap(({ covers }) => [...covers.values()])) {
+    for (const { source } of pieces) {
+      const root = rootOf(source);
+      if ("bytes" in root) paths.add(root.bytes.name);
+    }
+  }
+  for (const path of paths) {
+    const file = new Place(real.storage, path);
+    if (sources.some((source) => contains(source, file)) && contains(real, await canonical(file))) return true;
+  }
+  return false;
 }
 
 /** Throws unless writing `destination` can lose nothing but what `overwrite` gives up. */
@@ -53,7 +70,9 @@ export async function assertWritable(
   if (!overwrite)
     throw new RestitchError("exists", "it already exists", { file, hint: "Pass --overwrite to replace it" });
   const checkpoint = await Promise.all(underlying(sources[sources.length - 1]).map(canonical));
-  if (checkpoint.some((part) => contains(part, real)) && (output.kind === "file" || real.name === "extra_state")) {
+  const isPart =
+    checkpoint.some((part) => contains(part, real)) && (output.kind === "file" || real.name === "extra_state");
+  if (isPart || (await readsFrom(real, plan, sources.flatMap(underlying)))) {
     throw new RestitchError("invalid", "the destination is a part of the source", {
       file,
       hint: "Write somewhere else",

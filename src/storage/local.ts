@@ -1,6 +1,6 @@
 import fs from "node:fs";
 import nodePath from "node:path";
-import { withDetails } from "../errors.ts";
+import { RestitchError, withDetails } from "../errors.ts";
 import { readAt } from "./descriptors.ts";
 import type { DirectSink, FileInfo, Storage } from "./storage.ts";
 
@@ -15,13 +15,15 @@ async function naming<T>(file: string, action: () => T | Promise<T>): Promise<T>
   }
 }
 
-function describe(path: string): FileInfo | undefined {
+/** A link that leads nowhere counts as missing. A device, a pipe or a socket is `special`. */
+function describe(path: string): FileInfo | "special" | undefined {
   try {
     const stats = fs.statSync(path, { throwIfNoEntry: false });
     if (stats?.isDirectory()) return { kind: "folder", size: 0 };
+    if (stats && !stats.isFile()) return "special";
     return stats && { kind: "file", size: stats.size, version: String(stats.mtimeMs) };
   } catch (error) {
-    if ((error as NodeJS.ErrnoException).code === "ENOTDIR") return undefined;
+    if (["ENOTDIR", "ELOOP"].includes((error as NodeJS.ErrnoException).code ?? "")) return undefined;
     throw error;
   }
 }
@@ -61,14 +63,20 @@ async function syncingSink(path: string): Promise<DirectSink> {
 
 /** The file system. */
 export const localStorage: Storage = {
-  stat: (path) => naming(path, () => describe(path)),
+  stat: (path) =>
+    naming(path, () => {
+      const info = describe(path);
+      if (info !== "special") return info;
+      // It cannot be read at a position, and renaming an output over it would remove it.
+      throw new RestitchError("unsupported", "it is a device, a pipe or a socket", { hint: "Use an ordinary file" });
+    }),
 
   list: (path) =>
     naming(path, () => {
       const found = new Map<string, FileInfo>();
       for (const name of fs.readdirSync(path)) {
         const info = describe(`${path}/${name}`);
-        if (info) found.set(name, info);
+        if (info && info !== "special") found.set(name, info);
       }
       return found;
     }),

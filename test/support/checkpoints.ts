@@ -3,7 +3,7 @@ import fs from "node:fs";
 import path from "node:path";
 import { expect } from "vitest";
 import { execute } from "../../src/engine/execute.ts";
-import { planFiles } from "../../src/engine/plan.ts";
+import { planFiles, totalLength } from "../../src/engine/plan.ts";
 import { RestitchError } from "../../src/errors.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile } from "../../src/formats/dcp/write.ts";
 import { safetensorsFile } from "../../src/formats/safetensors/write.ts";
@@ -14,7 +14,7 @@ import { localStorage } from "../../src/storage/local.ts";
 import { volume, wholeBox } from "../../src/tensor/box.ts";
 import { itemSize } from "../../src/tensor/dtype.ts";
 import { slice } from "../../src/tensor/primitives.ts";
-import { Tensor, tensorOver } from "../../src/tensor/tensor.ts";
+import { symbolic, Tensor, tensorOver } from "../../src/tensor/tensor.ts";
 import { sha256 } from "./fixtures.ts";
 
 export const bytesOf = ({ buffer, byteOffset, byteLength }) => Buffer.from(buffer, byteOffset, byteLength);
@@ -68,6 +68,15 @@ export const saveSafetensors = (file, tensors, metadata = undefined) =>
       metadata,
     ),
   );
+
+/** A file of uint8 vectors of these lengths. They are all zeros, and take no room on the disk. */
+export function sparseSafetensors(file, lengths) {
+  const slots = Object.entries(lengths).map(([name, length]) => ({ name, tensor: symbolic(name, "uint8", [length]) }));
+  const segments = safetensorsFile(slots);
+  fs.writeFileSync(file, segments[0]);
+  fs.truncateSync(file, totalLength(segments));
+  return file;
+}
 
 /** Saves nested state as DCP. `cut(tensor, name)` gives the box that each rank saves. */
 export function saveDcp(folder, state, cut = (tensor, _name) => [wholeBox(tensor.shape)]) {
