@@ -9,6 +9,7 @@ export type { Progress } from "./engine/execute.ts";
 export { type ErrorCode, type ErrorDetails, RestitchError } from "./errors.ts";
 export type { OutputFormat } from "./frameworks/registry.ts";
 export type { FormatOptions } from "./frameworks/writer.ts";
+export type { Rule, RuleOptions, RuleParts } from "./models/rules/rule.ts";
 export { type Checkpoint, type OpenOptions, open } from "./operations/checkpoint.ts";
 export { type ConvertOptions, type ConvertResult, convert } from "./operations/convert.ts";
 export type { AxisRange, LazyTensor, ReadDataOptions } from "./operations/lazy-tensor.ts";

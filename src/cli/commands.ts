@@ -42,6 +42,8 @@ function withConvertOptions(command: Command): Command {
     .option("--exclude <pattern>", "leave out the names that match; may be repeated", collect)
     .option("--weights-only", "leave out optimizer and other state")
     .option("--strip-prefix <prefix>", "remove this from the names that begin with it")
+    .option("--rules <file>", "rename, split, join and transpose tensors as this YAML or JSON file says")
+    .option("--reverse", "run the rules backwards")
     .option("--dtype <dtype>", "round floating weights to bfloat16, float16, float32 or float64", parseDType)
     .optionsGroup("For one format:")
     .option("--config <path>", "hf, dcp: a config.json, or a folder with it and the tokenizer")

@@ -5,6 +5,7 @@ import { RestitchError, withDetails } from "../errors.ts";
 import { openSnapshot } from "../frameworks/open.ts";
 import { type OutputFormat, TARGETS } from "../frameworks/registry.ts";
 import type { FormatOptions } from "../frameworks/writer.ts";
+import type { RuleOptions } from "../models/rules/rule.ts";
 import { type Omission, Report } from "../state/report.ts";
 import { locate, locateSource } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
@@ -15,7 +16,7 @@ import { assertWritable, commitPlan, recover } from "./destination.ts";
 import { type Selection, select, stripPrefix } from "./select.ts";
 
 /** Options of {@link convert}. */
-export interface ConvertOptions extends Selection, FormatOptions, Resources {
+export interface ConvertOptions extends Selection, RuleOptions, FormatOptions, Resources {
   /** The format to write. A destination that ends in `.safetensors`, `.pt`, `.pdparams` or the like implies it. */
   to?: OutputFormat;
   /** Which step of a run folder. By default, the one its tracker names. */
@@ -97,6 +98,9 @@ export async function convertPlaces(
   if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);
 
   const reading = { signal, memory, threads, origin, checkShare: check ? CHECK_SHARE : Number.POSITIVE_INFINITY };
+  if (options.rules !== undefined || options.reverse) {
+    snapshot = await (await import("./rewrite.ts")).applyRules(snapshot, options, { report, reading });
+  }
   const output = await write(snapshot, { options, report, reading }).catch((error) => {
     throw withDetails(error, { file: origin });
   });
