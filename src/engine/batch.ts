@@ -20,12 +20,16 @@ export class Batch {
   /** The range of the output file that the batch fills. */
   readonly start: number;
   length = 0;
+  /** How many bytes it hands to probes, and how many it adds to checks. */
+  probed = 0;
+  checked = 0;
   /** Whether a source must be awaited. */
   awaits = false;
   /** Whether a source lies in memory that other threads cannot see. */
   pinned = false;
   readonly #endpoints = new Map<ByteSource, number>();
   readonly #sums: { result: number; tally: Tally; start: number; length: number }[] = [];
+  readonly #measures: { from: number; to: number; take: (results: number[]) => void }[] = [];
   readonly #labels: { from: number; name: string | undefined }[] = [];
   #results = 0;
   #lastCrc = -1;
@@ -64,11 +68,20 @@ export class Batch {
       this.#results++;
     }
     this.#sums.push({ result: this.#results - 1, tally, start, length });
+    if (tally instanceof Check) this.checked += length;
+  }
+
+  /** Adds an instruction that gives `count` results. */
+  measure(instruction: readonly number[], count: number, take: (results: number[]) => void): void {
+    this.code.push(...instruction);
+    this.#measures.push({ from: this.#results, to: this.#results + count, take });
+    this.#results += count;
   }
 
   /** Takes in what running the batch gave. */
   settle({ crcs, failure }: Outcome, onDamage: (error: RestitchError, check: Check) => void): void {
     if (failure) throw this.explain(fromErrorRecord(failure.error), failure.at);
+    for (const { from, to, take } of this.#measures) take(crcs.slice(from, to));
     for (const { result, tally, start, length } of this.#sums) {
       tally.add(crcs[result], start, length);
       if (tally instanceof Check && tally.damage) onDamage(tally.damage, tally);

@@ -10,7 +10,7 @@ import { bytesAsTensor, isSlot, type PlannedFile, type Slot } from "./plan.ts";
 import { type Tile, tiles } from "./tiles.ts";
 
 /** A batch ends early once its program is this long, where the sink allows. */
-const MAX_CODE_LENGTH = 2 ** 15;
+export const MAX_CODE_LENGTH = 2 ** 15;
 
 export interface CompileContext extends GatherContext {
   /** Each slot's tensor, in terms of stored sources. */
@@ -67,7 +67,7 @@ export function* compileFile(file: PlannedFile, context: CompileContext, size: B
   yield batch;
 }
 
-function compileTile(batch: Batch, context: GatherContext, tile: Tile, elementBytes: number, at: number): void {
+export function compileTile(batch: Batch, context: GatherContext, tile: Tile, elementBytes: number, at: number): void {
   const strides = rowMajorStrides(tile.size);
   for (const piece of tile.pieces) {
     const { offset, size } = intersect(piece, tile) as Box;
@@ -83,7 +83,7 @@ function compileTile(batch: Batch, context: GatherContext, tile: Tile, elementBy
   }
 }
 
-function isTransposed({ size, strides }: Piece): boolean {
+export function isTransposed({ size, strides }: Piece): boolean {
   let previous = Number.POSITIVE_INFINITY;
   for (let axis = 0; axis < size.length; axis++) {
     if (size[axis] === 1) continue;

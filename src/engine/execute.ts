@@ -2,20 +2,22 @@ import { RestitchError } from "../errors.ts";
 import type { ByteSink } from "../storage/storage.ts";
 import { rootOf, type StoredSource } from "../tensor/source.ts";
 import type { Tensor } from "../tensor/tensor.ts";
+import type { Batch } from "./batch.ts";
 import { type Resources, threadCount } from "./budget.ts";
 import { type Check, chooseChecks, type Tally } from "./checksums.ts";
 import { compileChecks, compileFile } from "./compile.ts";
 import { Crew, type Supply } from "./crew.ts";
 import { FileWriter } from "./file-writer.ts";
 import { type Plan, type PlannedFile, planBytes, type Slot } from "./plan.ts";
+import { compileProbes, type Probe } from "./probes.ts";
 import { Thread } from "./threads.ts";
 import { assertUndamaged, openContainers, unpacked } from "./unpack.ts";
 
 /** How far a job has come. */
 export interface Progress {
-  /** Bytes written so far. */
+  /** Bytes written so far; or read, in a job that writes nothing. */
   readonly bytesDone: number;
-  /** Bytes to write in all. */
+  /** Bytes in all. */
   readonly bytesTotal: number;
 }
 
@@ -29,6 +31,8 @@ export interface ExecuteOptions extends Resources {
   checkShare?: number;
   /** Tensors that go nowhere, and whose stored CRCs are checked all the same. */
   alsoCheck?: readonly Slot[];
+  /** Measures to take of values. */
+  probes?: readonly Probe[];
   /** Takes each failed check, which otherwise ends the job. */
   onDamage?: (error: RestitchError, source: StoredSource) => void;
   /** Called once a file is complete. Its sources may still have checks to pass. */
@@ -56,6 +60,7 @@ export async function execute(
   options.signal?.throwIfAborted();
   const slots = new Map(plan.flatMap((file) => [...file.covers]));
   for (const slot of options.alsoCheck ?? []) slots.set(slot, slot.tensor);
+  for (const probe of options.probes ?? []) for (const slot of probe.slots) slots.set(slot, slot.tensor);
   const jobBytes = [...slots.values()].reduce((sum, tensor) => sum + tensor.byteLength, 0);
   // Workers start first, since they can do that while the containers are opened.
   const wanted = threadCount(options, jobBytes) - (options.background ? 0 : 1);
@@ -70,6 +75,11 @@ export async function execute(
     await job.abort();
     throw error;
   }
+}
+
+/** Runs a job that writes nothing: only `probes` and `alsoCheck`. */
+export async function examine(options: ExecuteOptions): Promise<void> {
+  await execute([], () => Promise.reject(new Error("an empty plan has no files")), options);
 }
 
 async function storedTensors(slots: Map<Slot, Tensor>): Promise<Map<Slot, Tensor>> {
@@ -97,14 +107,15 @@ class Job {
   }
 
   async run(tensors: Map<Slot, Tensor>, threads: Thread[]): Promise<Map<Slot, number>> {
-    const { checkShare = 1, maxGap = DEFAULT_MAX_GAP, onProgress, onDamage } = this.#options;
+    const { checkShare = 1, maxGap = DEFAULT_MAX_GAP, onProgress, onDamage, probes = [] } = this.#options;
     const named = Array.from(tensors, ([slot, tensor]) => [slot.name, tensor] as const);
     const checks = checkShare > 1 ? new Map<StoredSource, Check>() : chooseChecks(named, checkShare);
     // The first sink shows what kind they are, which decides how the memory is shared out.
     const firstSink = this.#plan.length > 0 ? await this.#createSink(this.#plan[0]) : undefined;
     if (firstSink) this.#sinks.add(firstSink);
 
-    const bytesTotal = planBytes(this.#plan);
+    const writes = this.#plan.length > 0;
+    const bytesTotal = writes ? planBytes(this.#plan) : examinedBytes(probes, checks.values());
     let bytesDone = 0;
     const crew = new Crew(
       threads,
@@ -115,8 +126,9 @@ class Job {
           if (!onDamage) throw error;
           onDamage(error, check.source);
         });
-        bytesDone += batch.length;
-        if (batch.length > 0) onProgress?.({ bytesDone, bytesTotal });
+        const bytes = writes ? batch.length : batch.probed + batch.checked;
+        bytesDone += bytes;
+        if (bytes > 0) onProgress?.({ bytesDone, bytesTotal });
       },
     );
     const context = { layout: crew.layout, checks, maxGap, tensors, tallies: this.#tallies };
@@ -131,7 +143,10 @@ class Job {
       return writer;
     };
     await crew.work(this.#fileSupply(start, crew.filesAtOnce));
-    const remaining = compileChecks(context, crew.batchSize().usual);
+    const remaining = (function* (): Generator<Batch> {
+      yield* compileProbes(probes, context, crew.batchSize().usual);
+      yield* compileChecks(context, crew.batchSize().usual);
+    })();
     await crew.work(async () => {
       const { value: batch } = remaining.next();
       return batch && { batch, output: { path: "" }, done: async () => {}, fail: () => {} };
@@ -188,6 +203,13 @@ class Job {
     if (!tally?.complete) throw new RestitchError("invalid", "its checksum is not known yet", { tensor: slot.name });
     return tally.crc;
   }
+}
+
+function examinedBytes(probes: readonly Probe[], checks: Iterable<Check>): number {
+  let bytes = 0;
+  for (const { slots } of probes) for (const { tensor } of slots) bytes += tensor.byteLength;
+  for (const { length } of checks) bytes += length;
+  return bytes;
 }
 
 function sourceTraits(tensors: Iterable<Tensor>): { remote: boolean; serial: boolean } {

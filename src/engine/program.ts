@@ -3,6 +3,7 @@ import { type ErrorRecord, toErrorRecord } from "../errors.ts";
 import type { Address, Descriptors } from "../storage/descriptors.ts";
 import { type Conversion, DTYPES } from "../tensor/dtype.ts";
 import type { Kernels } from "./kernels/interface.ts";
+import { measureGaps, measureNonFinite } from "./kernels/measure.ts";
 
 /** endpoint, position, length, arena address */
 export const READ = 0;
@@ -14,9 +15,13 @@ export const CRC = 2;
 export const COPY = 3;
 /** the arguments of `Kernels.convert`, with names as their indexes */
 export const CONVERT = 4;
+/** dtype, arena address, dtype, arena address, count, atol, rtol, work address, work length; appends to the results */
+export const COMPARE = 5;
+/** dtype, arena address, count; appends to the results */
+export const SCAN = 6;
 
 /** The length of each instruction, its opcode included. */
-export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7];
+export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7, 10, 4];
 export const CONVERSIONS: readonly Conversion[] = ["cast", "swap-bytes", "negate", "conjugate"];
 
 export interface Program {
@@ -25,6 +30,7 @@ export interface Program {
 }
 
 export interface Outcome {
+  /** The results, in order: CRCs, and what probes measured. */
   readonly crcs: number[];
   /** What stopped the program, and at which instruction. */
   readonly failure?: { readonly error: ErrorRecord; readonly at: number };
@@ -63,6 +69,18 @@ export function runProgram({ code, endpoints }: Program, kernels: Kernels, files
           break;
         case CONVERT:
           kernels.convert(CONVERSIONS[a], DTYPES[b], DTYPES[code[at + 3]], code[at + 4], code[at + 5], code[at + 6]);
+          break;
+        case COMPARE: {
+          const [otherType, otherAt, count, atol, rtol, workAt, length] = code.subarray(at + 3);
+          const [left, right] = [
+            { dtype: DTYPES[a], at: b },
+            { dtype: DTYPES[otherType], at: otherAt },
+          ];
+          crcs.push(...measureGaps(kernels, left, right, count, atol, rtol, { at: workAt, length }));
+          break;
+        }
+        case SCAN:
+          crcs.push(...measureNonFinite(kernels, { dtype: DTYPES[a], at: b }, code[at + 3]));
           break;
       }
     }

@@ -5,6 +5,7 @@ import { formatShape, isShape, volume } from "../../tensor/box.ts";
 import { itemSize } from "../../tensor/dtype.ts";
 import type { ByteSource, StoredSource } from "../../tensor/source.ts";
 import { type Tensor, tensorOver } from "../../tensor/tensor.ts";
+import { readChecksums } from "./checksums.ts";
 import { DTYPES_BY_CODE, MAX_HEADER_BYTES, METADATA_KEY, PAIRED } from "./dtypes.ts";
 
 export interface Safetensors {
@@ -18,7 +19,7 @@ export function startsAsSafetensors(head: Buffer): boolean {
 }
 
 /** Reads the image that runs from `position` to the end of the file, and checks that its tensors fill it exactly. */
-export async function readSafetensors(bytes: ByteSource, position = 0): Promise<Safetensors> {
+export async function readSafetensors(bytes: ByteSource, position = 0, { check = true } = {}): Promise<Safetensors> {
   const file = bytes.name;
   const head = await readRange(bytes, position, 9);
   const headerLength = head.readUInt32LE(0);
@@ -31,16 +32,21 @@ export async function readSafetensors(bytes: ByteSource, position = 0): Promise<
       { file },
     );
   }
-  const header = parseJsonObject((await readRange(bytes, position + 8, headerLength)).toString(), file);
+  const text = await readRange(bytes, position + 8, headerLength);
+  const header = parseJsonObject(text.toString(), file);
+  const crcs = readChecksums(text, file, check);
   const dataAt = position + 8 + headerLength;
   const entries = Object.entries(header)
     .filter(([name]) => name !== METADATA_KEY)
     .map(([name, entry]) => parseEntry(name, entry, bytes, dataAt));
 
   let end = dataAt;
-  for (const { name, source } of entries.toSorted(
+  const ordered = entries.toSorted(
     (a, b) => a.source.position - b.source.position || a.source.length - b.source.length,
-  )) {
+  );
+  for (const [index, entry] of ordered.entries()) {
+    const { name, source } = entry;
+    if (crcs) entry.source = { ...source, crc: crcs[index] };
     if (source.position !== end) {
       throw new RestitchError("damaged", `its data starts at byte ${source.position}, not ${end}`, {
         file,

@@ -1,16 +1,22 @@
-import type { Segment, Slot } from "../../engine/plan.ts";
+import type { LateBytes, Segment, Slot } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { itemSize } from "../../tensor/dtype.ts";
+import { blankChecksums, CHECKSUMS_KEY, fillChecksums } from "./checksums.ts";
 import { CODES, MAX_HEADER_BYTES, METADATA_KEY, PAIRED } from "./dtypes.ts";
 
-/** The segments of a safetensors file. Names must be distinct. */
+/** The segments of a safetensors file, with a checksum of each tensor. Names must be distinct. */
 export function safetensorsFile(
   slots: readonly Slot[],
   metadata: Record<string, string> = { format: "pt" },
 ): Segment[] {
   // Wider dtypes come first, which keeps every tensor aligned with no padding.
-  const ordered = slots.toSorted((a, b) => itemSize(b.tensor.dtype) - itemSize(a.tensor.dtype));
-  const fields = [`"${METADATA_KEY}":${JSON.stringify(metadata)}`];
+  const ordered = slots
+    .map((slot) => ({ ...slot, checksum: true }))
+    .sort((a, b) => itemSize(b.tensor.dtype) - itemSize(a.tensor.dtype));
+  const notes = Object.entries(metadata)
+    .filter(([key]) => key !== CHECKSUMS_KEY)
+    .map(([key, value]) => `${JSON.stringify(key)}:${JSON.stringify(value)}`);
+  const fields = [`"${METADATA_KEY}":{${[...notes, blankChecksums(slots.length)].join(",")}}`];
   let end = 0;
   for (const { name, tensor } of ordered) {
     const { dtype, shape, byteLength } = tensor;
@@ -38,5 +44,10 @@ export function safetensorsFile(
   const header = Buffer.alloc(8 + Math.ceil(json.length / 8) * 8, " ");
   header.writeBigUInt64LE(BigInt(header.length - 8));
   json.copy(header, 8);
-  return [header, ...ordered];
+  const render: LateBytes["render"] = (crcOf) => {
+    const filled = Buffer.from(header);
+    fillChecksums(filled.subarray(8), ordered.map(crcOf));
+    return filled;
+  };
+  return [{ length: header.length, needs: "all", render }, ...ordered];
 }

@@ -90,7 +90,7 @@ async function readWeightFile(
   if (!info) throw new RestitchError("damaged", "the index names this file, and it is missing", { file: file.path });
   const bytes = await file.open(info);
   const entries = name.endsWith(".safetensors")
-    ? Array.from((await readSafetensors(bytes)).tensors, ([key, tensor]) => entryAt([key], tensor))
+    ? Array.from((await readSafetensors(bytes, 0, { check })).tensors, ([key, tensor]) => entryAt([key], tensor))
     : flatten(await readTorchFile(bytes, { check }));
   return entries.map((entry) =>
     isTensorEntry(entry) && entry.path.length === 1

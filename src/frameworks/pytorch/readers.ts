@@ -12,8 +12,8 @@ import { type FileReader, type FolderReader, openSideFiles } from "../reader.ts"
 
 export const safetensorsReader: FileReader = {
   recognizes: startsAsSafetensors,
-  async read(bytes) {
-    const { tensors, metadata } = await readSafetensors(bytes);
+  async read(bytes, { check }) {
+    const { tensors, metadata } = await readSafetensors(bytes, 0, { check });
     const entries = Array.from(tensors, ([name, tensor]) => entryAt([name], tensor));
     const warnings = metadata.has(SHARDING_KEY)
       ? ["this file holds one rank's shards, not whole tensors: its folder holds those"]
