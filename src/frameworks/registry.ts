@@ -1,4 +1,6 @@
 // Every format that is read or written. A new one is a folder of its own and a line here.
+import { deepSpeedReader } from "./deepspeed/reader.ts";
+import { perRankReader } from "./fsdp/reader.ts";
 import { huggingFaceReader } from "./huggingface/reader.ts";
 import { paddleFileReader, paddleFolderReader } from "./paddle/readers.ts";
 import { dcpReader, safetensorsReader, shardedSafetensorsReader, torchReader } from "./pytorch/readers.ts";
@@ -9,6 +11,8 @@ import type { FormatOptions, Writer } from "./writer.ts";
 export const FOLDER_READERS: readonly FolderReader[] = [
   paddleFolderReader,
   dcpReader,
+  perRankReader,
+  deepSpeedReader,
   huggingFaceReader,
   shardedSafetensorsReader,
 ];
@@ -16,7 +20,7 @@ export const FOLDER_READERS: readonly FolderReader[] = [
 export const FILE_READERS: readonly FileReader[] = [paddleFileReader, safetensorsReader, torchReader];
 
 /** A format that `convert` writes. */
-export type OutputFormat = "safetensors" | "torch" | "hf" | "dcp" | "paddle";
+export type OutputFormat = "safetensors" | "torch" | "hf" | "dcp" | "paddle" | "deepspeed";
 
 export interface Target {
   /** Endings of a destination's name that imply this format. */
@@ -58,6 +62,10 @@ export const TARGETS: Record<OutputFormat, Target> = {
       return PADDLE_FILES.some((ending) => name.endsWith(ending)) ? writePaddleFile : writePaddleFolder;
     },
   },
+  deepspeed: {
+    options: ["config"],
+    load: async () => (await import("./deepspeed/write.ts")).writeDeepSpeed,
+  },
 };
 
 /** Names that are part of a checkpoint folder in some format. A folder with any other is never replaced. */
@@ -65,4 +73,5 @@ export const CHECKPOINT_FILES: readonly RegExp[] = [
   /\.(distcp|metadata|safetensors)$|\.index\.json$/,
   /^\d+\.metadata\.lock$/,
   /^(pytorch_model.*\.bin|extra_state)$/,
+  /^zero$|_(model|optim)_states\.pt$|_world_size_\d+_rank_\d+\.pt$/,
 ];

@@ -1,0 +1,95 @@
+// The `*_optim_states.pt` files of ZeRO stages 1 to 3: each rank's partition of the masters and of the moments.
+import { entriesOf, itemsOf, lookup, numberOf, type PyValue } from "../../encodings/pickle/values.ts";
+import { RestitchError, withDetails } from "../../errors.ts";
+import { cutApart, cutTogether } from "../../layouts/zero.ts";
+import { Tensor } from "../../tensor/tensor.ts";
+import { agreedStep, type RankFolder, rankFileNames, readAllSaved, readSaved } from "../rank-files.ts";
+import { OPTIMIZER_FILE, optimizerFile } from "./files.ts";
+import type { Trained } from "./groups.ts";
+import type { Shapes } from "./model-states.ts";
+
+/** Stages 1 and 2 begin every partition on a 4-byte boundary of 16-bit elements. */
+export const ZERO_ALIGNMENT = 2;
+
+/** Each rank's `optimizer_state_dict`. `expected` is the number of ranks to name if no file is there to say. */
+export async function readPartitions(source: RankFolder, expected: number, warnings: string[]): Promise<PyValue[]> {
+  const found = [...source.listing.keys()].filter((name) => OPTIMIZER_FILE.test(name));
+  const prefixes = new Set(found.map((name) => OPTIMIZER_FILE.exec(name)?.[1] ?? ""));
+  if (prefixes.size > 1)
+    throw new RestitchError("damaged", "it mixes the optimizer files of a bfloat16 save with those of another");
+  const [prefix = ""] = prefixes;
+  const first = found.length > 0 ? await readSaved(source, found[0]) : undefined;
+  const ranks = partitionCount(first) ?? expected;
+  const names = rankFileNames(source, ranks, (rank) => optimizerFile(prefix, rank));
+  const files = [first as PyValue, ...(await readAllSaved(source, names.slice(1)))];
+  const stray = files.findIndex((file) => partitionCount(file) !== ranks);
+  if (stray >= 0) {
+    throw new RestitchError("damaged", `it is not one of ${ranks} partitions, as ${names[0]} is`, {
+      file: source.folder.child(names[stray]).path,
+      hint: "Files from different saves may be mixed",
+    });
+  }
+  if (found.length > ranks) warnings.push(`${ranks} ranks saved it, so the files of higher ranks were ignored`);
+  return files.map((file) => lookup(file, "optimizer_state_dict") as PyValue);
+}
+
+function partitionCount(file: PyValue | undefined): number | undefined {
+  const stored = lookup(file, "optimizer_state_dict", "partition_count");
+  return numberOf(itemsOf(stored)?.[0] ?? stored);
+}
+
+/** `param_shapes` gives the order. `param_slice_mappings` is not used: under `round_robin_gradients` it is wrong. */
+export async function joinPartitions(partitions: readonly PyValue[], flatGroups: readonly Shapes[]): Promise<Trained> {
+  const isStage3 = lookup(partitions[0], "fp32_flat_groups") !== undefined;
+  const [mastersKey, optimizerKey, unflatten] = isStage3
+    ? ["fp32_flat_groups", "optimizer_state_dict", cutApart]
+    : ["single_partition_of_fp32_groups", "base_optimizer_state", cutTogether(ZERO_ALIGNMENT)];
+  const stored = itemsOf(lookup(partitions[0], mastersKey))?.length ?? 0;
+  if (stored !== flatGroups.length || stored === 0)
+    throw new RestitchError(
+      "damaged",
+      `the optimizer has ${stored} flat groups, and param_shapes ${flatGroups.length}`,
+    );
+  const paramGroups = lookup(partitions[0], optimizerKey, "param_groups") ?? lookup(partitions[0], "param_groups");
+
+  const masters = new Map<string, Tensor>();
+  const states = new Map<string, Map<string, PyValue>>();
+  for (const [group, shapes] of flatGroups.entries()) {
+    const names = [...shapes.keys()];
+    const join = (label: string, parts: (PyValue | undefined)[]): Tensor[] => {
+      const tensor = `${label} of flat group ${group}`;
+      if (!parts.every((part) => part instanceof Tensor))
+        throw new RestitchError("damaged", "a rank holds no tensor for it", { tensor });
+      try {
+        return unflatten(parts, [...shapes.values()]);
+      } catch (error) {
+        throw withDetails(error, { tensor });
+      }
+    };
+    const wholes = join(
+      "masters",
+      partitions.map((partition) => lookup(partition, mastersKey, group)),
+    );
+    for (const [index, name] of names.entries()) masters.set(name, wholes[index]);
+
+    // With `elastic_checkpoint`, the optimizer's state is a bare list.
+    const ofRanks = partitions.map((it) => lookup(it, optimizerKey, "state", group) ?? lookup(it, optimizerKey, group));
+    const groupStep = (partition: PyValue): PyValue | undefined =>
+      lookup(partition, optimizerKey, "param_groups", 0, "step") ?? lookup(partition, "base_optimizer_state_step");
+    const step = await agreedStep(ofRanks.map((state, rank) => lookup(state, "step") ?? groupStep(partitions[rank])));
+    for (const [key, value] of entriesOf(ofRanks[0]) ?? []) {
+      const isCut = key !== "step" && value instanceof Tensor && value.shape.length > 0;
+      const values = isCut
+        ? join(
+            String(key),
+            ofRanks.map((state) => lookup(state, String(key))),
+          )
+        : undefined;
+      for (const [index, name] of names.entries()) {
+        const state = states.get(name) ?? new Map<string, PyValue>(step === undefined ? [] : [["step", step]]);
+        states.set(name, key === "step" ? state : state.set(String(key), values?.[index] ?? value));
+      }
+    }
+  }
+  return { masters, states, paramGroups, header: partitions[0], ranks: partitions.length };
+}

@@ -1,0 +1,102 @@
+// One tag folder, native or Universal, under the names that torch gives a model and its optimizer.
+import { lookup, type PyDict } from "../../encodings/pickle/values.ts";
+import { RestitchError } from "../../errors.ts";
+import { type Entry, entryAt } from "../../state/entry.ts";
+import { commonStep } from "../../state/optimizer.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { flatten } from "../../state/tree.ts";
+import { optimizerEntries, weightEntry } from "../pytorch/resumable.ts";
+import { type RankFolder, readAllSaved } from "../rank-files.ts";
+import { MODEL_FILE, OPTIMIZER_FILE, STATES_FILE, stage3ModelFile, UNIVERSAL_FOLDER } from "./files.ts";
+import { namedGroups, type Trained } from "./groups.ts";
+import { LAYOUT_KEYS, type ModelStates, readModelStates, readWeights, unsupported } from "./model-states.ts";
+import { readUniversal } from "./read-universal.ts";
+import { joinPartitions, readPartitions } from "./read-zero.ts";
+
+/** Files that betray a layout in which a rank holds only some of the model. The first match decides. */
+const UNSUPPORTED: readonly [RegExp, string][] = [
+  [/^(layer_\d+_expert_|expp_rank_)/, "expert parallelism"],
+  [/^layer_\d+-/, "pipeline parallelism"],
+  [/mp_rank_(?!00_)\d+_/, "tensor parallelism"],
+  [/^offloaded_tensors$/, "NVMe offload"],
+];
+
+export async function readDeepSpeed(source: RankFolder): Promise<Snapshot> {
+  const { folder, listing, options } = source;
+  const isUniversal = listing.get(UNIVERSAL_FOLDER)?.kind === "folder";
+  const common = {
+    format: isUniversal ? "deepspeed-universal" : "deepspeed",
+    origin: folder.path,
+    sideFiles: new Map(),
+  };
+  if (options.raw) return { ...common, entries: await storedEntries(source) };
+  for (const [pattern, feature] of UNSUPPORTED) {
+    const name = [...listing.keys()].find((each) => pattern.test(each));
+    if (name) throw unsupported(feature, `it has ${name}`);
+  }
+
+  const warnings: string[] = [];
+  const model = await readModelStates(source);
+  if (!model) {
+    // This names the missing ranks, if there are any.
+    await readPartitions(source, 1, warnings);
+    throw new RestitchError(
+      "damaged",
+      `rank 0's model states are missing: there is no ${MODEL_FILE} or ${stage3ModelFile(0)}`,
+    );
+  }
+  const trained = isUniversal ? await readUniversal(source, model) : await readNative(source, model, warnings);
+  const weights = await readWeights(source, model, trained, warnings);
+  const steps = [...trained.states.values()].map((state) => state.get("step") ?? null);
+  const optimizer = { step: await commonStep(steps), groups: namedGroups(trained, model) };
+  if (trained.states.size > 0 && optimizer.groups.length === 0)
+    warnings.push("it records no learning rate or other options, as is usual with elastic_checkpoint");
+  const entries = [
+    ...Array.from(weights, ([name, value]) => weightEntry(name, value)),
+    ...optimizerEntries(trained.states, optimizer),
+    ...lossScaler(trained),
+    ...clientEntries(model.saved),
+  ];
+  return {
+    ...common,
+    entries,
+    optimizer: optimizer.groups.length > 0 ? optimizer : undefined,
+    ranks: trained.ranks,
+    warnings,
+  };
+}
+
+async function readNative(source: RankFolder, model: ModelStates, warnings: string[]): Promise<Trained> {
+  const hasPartitions = [...source.listing.keys()].some((name) => OPTIMIZER_FILE.test(name));
+  const isZero = model.flatGroups.length > 0;
+  // Without ZeRO, and in stages 1 and 2, `module` holds whole weights.
+  if (!hasPartitions && !model.isPartitioned && (!isZero || source.options.weightsOnly)) {
+    if (isZero) warnings.push("the optimizer files are missing, so the weights are the model's own, not their masters");
+    return { masters: new Map(), states: new Map(), ranks: model.ranks };
+  }
+  return joinPartitions(await readPartitions(source, model.ranks, warnings), model.flatGroups);
+}
+
+/** Only a float16 run's scaler changes as it trains. */
+function lossScaler({ header }: Trained): Entry[] {
+  const scaler = lookup(header, "dynamic_loss_scale") === true && lookup(header, "loss_scaler");
+  return scaler ? [entryAt(["optimizer", "loss_scaler"], scaler, { kind: "optimizer" })] : [];
+}
+
+/** Counters, the scheduler, the config and the job's own `client_state`. Without ZeRO, the optimizer too. */
+function clientEntries(saved: PyDict): Entry[] {
+  const kept = [...saved].filter(
+    ([key, value]) => !LAYOUT_KEYS.includes(String(key)) && (key !== "optimizer" || value !== null),
+  );
+  return flatten(new Map(kept)).map((entry) => ({
+    ...entry,
+    role: { kind: entry.path[0] === "optimizer" ? "optimizer" : "other" },
+  }));
+}
+
+/** The content of each states file, under the file's name. */
+async function storedEntries(source: RankFolder): Promise<Entry[]> {
+  const names = [...source.listing.keys()].filter((name) => STATES_FILE.test(name));
+  const files = await readAllSaved(source, names);
+  return files.flatMap((file, index) => flatten(file, [names[index].slice(0, -".pt".length)]));
+}

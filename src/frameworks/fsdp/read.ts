@@ -1,0 +1,113 @@
+// A folder of per-rank files, which has no index: `model_*`, `optim_*` and `extra_state_*` for each rank.
+import { entriesOf, lookup, type PyValue, reachableFrom } from "../../encodings/pickle/values.ts";
+import { pickle } from "../../encodings/pickle/write.ts";
+import { RestitchError, withDetails } from "../../errors.ts";
+import { type Entry, entryAt } from "../../state/entry.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { flatten } from "../../state/tree.ts";
+import type { ByteSource } from "../../tensor/source.ts";
+import { Tensor } from "../../tensor/tensor.ts";
+import { isModelFile } from "../huggingface/model-files.ts";
+import { optimizerEntries, weightEntry } from "../pytorch/resumable.ts";
+import { type RankFolder, rankFileNames, readAllSaved } from "../rank-files.ts";
+import { openSideFiles } from "../reader.ts";
+import { joinSlots, nameOptimizer } from "./optimizer.ts";
+import { RANK_FILE } from "./reader.ts";
+import { type Joined, joinShards } from "./shards.ts";
+
+const MODEL_FOLDER = "huggingface";
+
+export async function readPerRank(source: RankFolder): Promise<Snapshot> {
+  const { folder, listing, options } = source;
+  const found = [...listing.keys()].map((name) => RANK_FILE.exec(name)).filter((match) => match !== null);
+  const sizes = [...new Set(found.map((match) => Number(match[2])))];
+  if (sizes.length > 1) {
+    const hint = "Move the files of one save to a folder of their own";
+    throw new RestitchError("invalid", `it mixes the saves of ${sizes.join(" and ")} ranks`, { hint });
+  }
+  const [ranks] = sizes;
+  const readPart = (part: string): Promise<PyValue[]> =>
+    readAllSaved(
+      source,
+      rankFileNames(source, ranks, (rank) => `${part}_world_size_${ranks}_rank_${rank}.pt`),
+    );
+  const wants = (part: string): boolean => !options.weightsOnly && found.some((match) => match[1] === part);
+
+  const { weights, entries } = joinModel(await readPart("model"));
+  let optimizer: Snapshot["optimizer"];
+  if (wants("optim") && options.raw) entries.push(...storedOptimizer(await readPart("optim"), weights));
+  else if (wants("optim")) {
+    const { states, settings } = await nameOptimizer(await readPart("optim"), weights);
+    for (const entry of optimizerEntries(states, settings)) entries.push(entry);
+    optimizer = settings;
+  }
+  if (wants("extra_state")) entries.push(...sharedExtraState(await readPart("extra_state")));
+
+  const differing = [...weights].filter(([, { copiesDiffer }]) => copiesDiffer).map(([name]) => name);
+  const warnings = differing
+    .slice(0, 1)
+    .map(
+      (name) => `ranks hold unequal copies of ${differing.length} tensors, such as ${name}: the lowest rank's are used`,
+    );
+  return {
+    format: "fsdp",
+    origin: folder.path,
+    entries,
+    optimizer,
+    ranks,
+    warnings,
+    sideFiles: await sideFilesOf(source),
+  };
+}
+
+function joinModel(files: readonly PyValue[]): { weights: Map<string, Joined>; entries: Entry[] } {
+  const states = files.map((file, rank) => {
+    const state = entriesOf(file);
+    if (!state) throw new RestitchError("damaged", `the model file of rank ${rank} holds no state dict`);
+    return state;
+  });
+  const weights = new Map<string, Joined>();
+  const entries: Entry[] = [];
+  for (const key of new Set(states.flatMap((state) => [...state.keys()]))) {
+    const name = String(key);
+    const values = states.map((state) => state.get(key));
+    try {
+      const joined = joinShards(values);
+      if (joined) weights.set(name, joined);
+      entries.push(weightEntry(name, joined?.tensor ?? values.find((value) => value !== undefined) ?? null));
+    } catch (error) {
+      throw withDetails(error, { tensor: name });
+    }
+  }
+  return { weights, entries };
+}
+
+function storedOptimizer(files: readonly PyValue[], weights: ReadonlyMap<string, Joined>): Entry[] {
+  const states = joinSlots(files, weights).flatMap(({ key, state }) =>
+    Array.from(state, ([field, value]) => entryAt(["optim", "state", { key }, field], value)),
+  );
+  return [...states, ...flatten(lookup(files[0], "param_groups") ?? null, ["optim", "param_groups"])];
+}
+
+/** What all ranks agree on, such as the scheduler. The rest has no single value, and travels in the files themselves. */
+function sharedExtraState(files: readonly PyValue[]): Entry[] {
+  const isShared = (key: PyValue, value: PyValue): boolean => {
+    const values = files.map((file) => entriesOf(file)?.get(key) ?? null);
+    if (values.some((each) => [...reachableFrom(each)].some((inner) => inner instanceof Tensor))) return false;
+    const pickled = pickle(value);
+    return values.every((each) => pickle(each).equals(pickled));
+  };
+  const shared = [...(entriesOf(files[0]) ?? [])].filter(([key, value]) => isShared(key, value));
+  return shared.length === 0
+    ? []
+    : flatten(new Map(shared), ["extra_state"]).map((entry) => ({ ...entry, role: { kind: "other" } }));
+}
+
+async function sideFilesOf({ folder, listing }: RankFolder): Promise<Map<string, ByteSource>> {
+  const isKept = (name: string): boolean =>
+    isModelFile(name) || /^(extra_state_world_size_|lora_train_meta\.json$)/.test(name);
+  const beside = await openSideFiles(folder, listing, isKept);
+  if (listing.get(MODEL_FOLDER)?.kind !== "folder") return beside;
+  const model = folder.child(MODEL_FOLDER);
+  return new Map([...beside, ...(await openSideFiles(model, await model.list(), isModelFile))]);
+}
