@@ -1,0 +1,203 @@
+import { singleRank } from "../comm/local.ts";
+import type { ProcessGroup } from "../comm/process-group.ts";
+import { type Resources, threadCount } from "../engine/budget.ts";
+import { clearLeftovers } from "../engine/staging.ts";
+import { RestitchError } from "../errors.ts";
+import { assertRetention, expiredSteps, type Retention, removeStep } from "../formats/retention.ts";
+import { type Iteration, stepsIn } from "../formats/run-folder.ts";
+import { examineStep } from "../frameworks/whole-steps.ts";
+import { locate } from "../storage/locate.ts";
+import type { Place } from "../storage/place.ts";
+import type { Storage } from "../storage/storage.ts";
+import { hasSteps } from "./load/find-step.ts";
+import { load } from "./load/load.ts";
+import type { LoadOptions, LoadResult } from "./load/options.ts";
+import { onRoot } from "./root.ts";
+import { BackgroundSave } from "./save/background.ts";
+import { type Capture, Capturer } from "./save/capture.ts";
+import { commitStep } from "./save/commit.ts";
+import { dcpStep } from "./save/dcp-step.ts";
+import type { State } from "./state/leaves.ts";
+
+/** Options of a {@link Checkpointer}. Every rank passes the same. */
+export interface CheckpointerOptions extends Resources, Retention {
+  /** The ranks of the job. By default, this one alone. */
+  group?: ProcessGroup;
+  /** Where the run folder is kept, if not in the file system. */
+  storage?: Storage;
+  /** Whether a step is made durable before the tracker names it. The default is true. */
+  sync?: boolean;
+}
+
+/** Options of a save. */
+export interface SaveOptions {
+  /** The number of steps done, or `release` to save `model` alone as weights to start from. */
+  iteration: number | "release";
+}
+
+/** A save that goes on in the background. */
+export interface PendingSave {
+  /** Settles once the tracker names the step. If nobody awaits it, the next call throws its failure instead. */
+  readonly committed: Promise<void>;
+}
+
+/**
+ * Saves and loads the sharded state of a running job, as PyTorch distributed checkpoints in a run folder. Every rank
+ * makes one, makes the same calls, and awaits each before the next. A call that fails, fails on all ranks.
+ *
+ * @example
+ * ```ts
+ * await using checkpointer = new Checkpointer("runs/demo", { group, keep: 3 });
+ * if (await checkpointer.canResume()) await checkpointer.load(state);
+ * await checkpointer.saveAsync(state, { iteration: 100 });
+ * ```
+ */
+export class Checkpointer implements AsyncDisposable {
+  readonly #path: string;
+  readonly #options: CheckpointerOptions;
+  readonly #capturer = new Capturer();
+  /** Steps known to be whole, so that retention opens each at most once. */
+  readonly #whole = new Set<Iteration>();
+  /** A group of its own, so that the job's stays free during a background save. */
+  #group: ProcessGroup | undefined;
+  #pending: BackgroundSave | undefined;
+  #current: Promise<unknown> | undefined;
+  #closing: Promise<void> | undefined;
+
+  /** `path` is the run folder. The first save makes it. */
+  constructor(path: string, options: CheckpointerOptions = {}) {
+    assertRetention(options);
+    threadCount(options, 0);
+    this.#path = path;
+    this.#options = { ...options };
+  }
+
+  /** Whether the run has a step to load. */
+  canResume(): Promise<boolean> {
+    return this.#call(async (group, run) => {
+      const own = await group.collectively("finding the checkpoint", async () => {
+        // Other ranks look too, since rank 0's disk may not be the one that has the tracker.
+        if (group.rank === 0) await recover(run);
+        return hasSteps(run);
+      });
+      return (await group.allGather(own)).includes(true);
+    });
+  }
+
+  /**
+   * Fills `state` from a checkpoint with any sharding. Tensors are filled in place, and other values replaced. Names,
+   * shapes, dtypes and coverage are checked on all ranks before anything changes.
+   */
+  load(state: State, options: LoadOptions = {}): Promise<LoadResult> {
+    return this.#call(async (group, run) => {
+      const { storage, memory, threads } = this.#options;
+      const place = await group.collectively("finding the checkpoint", async () => {
+        if (options.from !== undefined) return locate(options.from, storage);
+        if (group.rank === 0) await recover(run);
+        return run;
+      });
+      const { result, loaded } = await load(group, place, state, { ...options, memory, threads });
+      this.#capturer.loaded = loaded;
+      return result;
+    });
+  }
+
+  /** Saves `state` as a step, and moves the tracker to it. A step of the same number is replaced. */
+  save(state: State, options: SaveOptions): Promise<void> {
+    return this.#call(async (group, run) => {
+      const iteration = options?.iteration;
+      await this.#write(group, run, iteration, await this.#capturer.capture(group, state, iteration, false), false);
+    });
+  }
+
+  /** Copies this rank's share of `state`, and saves it in the background. Once it returns, the state may change. */
+  saveAsync(state: State, options: SaveOptions): Promise<PendingSave> {
+    return this.#call(async (group, run) => {
+      const iteration = options?.iteration;
+      const capture = await this.#capturer.capture(group, state, iteration, true);
+      this.#pending = new BackgroundSave(this.#write(group, run, iteration, capture, true));
+      return { committed: this.#pending.committed };
+    });
+  }
+
+  /** Waits for a background save, and frees the copy's memory. The job's group stays open. */
+  close(): Promise<void> {
+    this.#closing ??= this.#close();
+    return this.#closing;
+  }
+
+  /** The same as `close`. */
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  async #close(): Promise<void> {
+    await this.#current?.catch(() => {});
+    try {
+      await this.#settle();
+    } finally {
+      this.#capturer.releaseMemory();
+      await this.#group?.close();
+    }
+  }
+
+  async #call<T>(action: (group: ProcessGroup, run: Place) => Promise<T>): Promise<T> {
+    if (this.#closing || this.#current) {
+      const reason = this.#closing ? "the checkpointer is closed" : "another call is running: await it first";
+      throw new RestitchError("invalid", reason, { file: this.#path });
+    }
+    const call = async (): Promise<T> => {
+      this.#group ??= this.#options.group ? await this.#options.group.duplicate() : singleRank();
+      await this.#settle();
+      return action(this.#group, await locate(this.#path, this.#options.storage));
+    };
+    const current = call();
+    this.#current = current;
+    try {
+      return await current;
+    } finally {
+      this.#current = undefined;
+    }
+  }
+
+  async #settle(): Promise<void> {
+    const pending = this.#pending;
+    this.#pending = undefined;
+    await pending?.settle(this.#group as ProcessGroup);
+  }
+
+  async #write(
+    group: ProcessGroup,
+    run: Place,
+    iteration: Iteration,
+    capture: Capture,
+    background: boolean,
+  ): Promise<void> {
+    const { sync = true, memory, threads, keep } = this.#options;
+    await commitStep(group, run, iteration, () => dcpStep(capture, group.rank), { sync, memory, threads, background });
+    this.#whole.add(iteration);
+    if (keep === undefined) return;
+    await onRoot(group, `removing old steps, after iteration ${iteration} was saved,`, () =>
+      this.#retain(run, iteration),
+    );
+  }
+
+  async #retain(run: Place, current: Iteration): Promise<void> {
+    const steps = stepsIn(await run.list());
+    const folderOf = (iteration: number): Place => run.child(steps.get(iteration) as string);
+    const isWhole = async (iteration: number): Promise<boolean> => {
+      if (!this.#whole.has(iteration) && (await examineStep(folderOf(iteration), iteration)).fault) return false;
+      this.#whole.add(iteration);
+      return true;
+    };
+    for (const iteration of await expiredSteps(steps.keys(), current, this.#options, isWhole)) {
+      this.#whole.delete(iteration);
+      await removeStep(folderOf(iteration));
+    }
+  }
+}
+
+/** Brings back a step that a killed job was replacing. A run that cannot be written to is loaded as it is. */
+async function recover(run: Place): Promise<void> {
+  await clearLeftovers(run).catch(() => {});
+}

@@ -1,0 +1,153 @@
+// A load, from finding the step to changing the state. Whatever can be checked is checked before anything changes.
+import { isDeepStrictEqual } from "node:util";
+import type { ProcessGroup } from "../../comm/process-group.ts";
+import type { PyValue } from "../../encodings/pickle/values.ts";
+import type { Resources } from "../../engine/budget.ts";
+import { execute } from "../../engine/execute.ts";
+import { RestitchError } from "../../errors.ts";
+import { readTorchFile } from "../../formats/torch/read.ts";
+import { openSnapshot } from "../../frameworks/open.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import type { Place } from "../../storage/place.ts";
+import { Problems } from "../holdings.ts";
+import { onRoot } from "../root.ts";
+import { Restorer } from "../state/from-python.ts";
+import { EXTRA_STATE, type Leaves, leavesOf, type State } from "../state/leaves.ts";
+import { findStep } from "./find-step.ts";
+import type { ExtraStateReport, LoadOptions, LoadResult } from "./options.ts";
+import {
+  assertReadable,
+  type Delivery,
+  planFromFiles,
+  readOwn,
+  relayExtraState,
+  relayValues,
+  type View,
+} from "./sources.ts";
+import { openVisible } from "./visible.ts";
+import { type Agreement, matchAll, outlineOf } from "./wanted.ts";
+
+/** Also returns the Python values that it found, by name. */
+export async function load(
+  group: ProcessGroup,
+  place: Place,
+  state: State,
+  options: LoadOptions & Resources,
+): Promise<{ result: LoadResult; loaded: Map<string, PyValue> }> {
+  const snapshot = await openOnReaders(group, place, options);
+  const { rank: reporter, iteration, origin, warnings } = await outlineOf(group, snapshot);
+  const release = iteration === "release";
+  const leaves = await group.collectively("reading the state", () => {
+    const found = leavesOf(state, release ? "model" : undefined);
+    if (!release || "model" in state || found.tensors.length + found.values.length > 0) return found;
+    throw new RestitchError("invalid", "a release holds only a model, and the state has no `model`", { file: origin });
+  });
+  const agreement = await matchAll(group, snapshot, reporter, leaves, options);
+  const delivery =
+    (options.readers ?? "all") === "all"
+      ? await group.collectively("planning a load", () => readOwn(group, agreement.view as View, leaves, options))
+      : await relay(group, agreement, leaves, { ...options, reporter: group.rank === reporter });
+
+  const restorer = new Restorer();
+  const loaded = new Map(delivery.values);
+  await group.collectively("checking the checkpoint", async () => {
+    await assertReadable(delivery.reads);
+    if (options.verify) await execute([], undefined as never, { ...options, alsoCheck: delivery.reads, checkShare: 0 });
+    if (leaves.extraState && delivery.extraState) loaded.set(EXTRA_STATE, await readTorchFile(delivery.extraState));
+    await prepareValues(restorer, leaves, loaded, origin, options.strict ?? true);
+  });
+  await delivery.fill();
+  await group.collectively("handing over the state", async () => {
+    await restorer.apply();
+    for (const finish of leaves.finishers) await finish();
+  });
+
+  const extraState = leaves.extraState && reportExtraState(group, delivery.extraStateRanks);
+  const result = {
+    iteration: typeof iteration === "number" ? iteration : 0,
+    release,
+    missing: [...agreement.missing, ...restorer.missing],
+    unused: agreement.unused,
+    extraState,
+    warnings: [...warnings, ...(extraState ? extraStateWarnings(group, delivery.extraStateRanks, extraState) : [])],
+  };
+  return { result, loaded };
+}
+
+/** Rank 0 alone chooses the step, so that a tracker that moves meanwhile cannot split the ranks. */
+async function openOnReaders(group: ProcessGroup, place: Place, options: LoadOptions): Promise<Snapshot | undefined> {
+  const { readers = "all", iteration, fallback } = options;
+  if (!["all", "first", "any"].includes(readers)) {
+    throw new RestitchError("invalid", `readers is "all", "first" or "any", not ${readers}`);
+  }
+  if (readers === "any") {
+    if (!fallback) return openVisible(group, place, iteration);
+    throw new RestitchError("invalid", 'fallback needs a rank that sees every file, so not readers: "any"');
+  }
+  const snapshot = await onRoot(group, "finding the checkpoint", () => findStep(place, options));
+  if (readers === "first") return snapshot;
+  const chosen = { iteration: await group.broadcast(snapshot?.iteration) };
+  return group.collectively("opening the checkpoint", () => snapshot ?? openSnapshot(place, chosen));
+}
+
+async function relay(
+  group: ProcessGroup,
+  { view, wanted, missing }: Agreement,
+  leaves: Leaves,
+  options: LoadOptions & { reporter: boolean },
+): Promise<Delivery> {
+  const absent = new Set(missing);
+  const targets = leaves.tensors.filter(({ name }) => !absent.has(name));
+  const move = await planFromFiles(group, view, wanted, targets, options);
+  const values = await relayValues(group, view, wanted);
+  await group.collectively("reading plain values", () => {
+    for (const [name, { damage }] of options.reporter ? (view?.found ?? []) : []) {
+      if (typeof wanted.get(name) !== "string" || values.has(name)) continue;
+      throw (
+        damage ?? new RestitchError("damaged", "no rank can read it", { file: view?.snapshot.origin, tensor: name })
+      );
+    }
+  });
+  const extra = await relayExtraState(group, view?.snapshot, leaves.extraState !== undefined);
+  return { ...extra, values, reads: move.reads(), fill: () => move.run() };
+}
+
+async function prepareValues(
+  restorer: Restorer,
+  { values, extraState }: Leaves,
+  loaded: ReadonlyMap<string, PyValue>,
+  origin: string,
+  strict: boolean,
+): Promise<void> {
+  const problems = new Problems();
+  // With several optimizers, one option of a group is stored once for each of its parameters.
+  const byCell = new Map<unknown, { name: string; value: unknown }>();
+  for (const leaf of extraState ? [...values, { ...extraState, name: EXTRA_STATE }] : values) {
+    const { name, assign } = leaf;
+    if (!loaded.has(name)) continue;
+    const value = await restorer.prepare(name, loaded.get(name) as PyValue, leaf);
+    const other = byCell.get(assign) ?? { name, value };
+    byCell.set(assign, other);
+    if (!isDeepStrictEqual(other.value, value)) problems.add(name, `it differs from ${other.name}, now in its group`);
+  }
+  for (const name of strict ? restorer.missing : []) {
+    problems.add(name, "the checkpoint does not have it", "not-found", "Pass strict: false to load what there is");
+  }
+  problems.throwIfAny(origin);
+}
+
+function reportExtraState({ rank, size }: ProcessGroup, saved: readonly number[]): ExtraStateReport {
+  const has = new Set(saved);
+  return {
+    loaded: has.has(rank),
+    missingRanks: Array.from({ length: size }, (_, each) => each).filter((each) => !has.has(each)),
+    unusedRanks: saved.filter((each) => each >= size),
+  };
+}
+
+function extraStateWarnings({ size }: ProcessGroup, saved: readonly number[], report: ExtraStateReport): string[] {
+  const [missing, unused] = [report.missingRanks.length, report.unusedRanks.length];
+  if (missing + unused === 0) return [];
+  const outcome = missing > 0 ? `${missing} kept what they had` : `that of ${unused} was left unused`;
+  return [`extra state was saved by ${saved.length} ranks and loaded on ${size}, so ${outcome}`];
+}

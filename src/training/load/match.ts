@@ -1,0 +1,147 @@
+// Finds, for each name that a job wants, the stored value that it means.
+import { entriesOf, type PyValue } from "../../encodings/pickle/values.ts";
+import type { RestitchError } from "../../errors.ts";
+import { readConfig } from "../../frameworks/huggingface/model-files.ts";
+import { restoreTies } from "../../frameworks/huggingface/ties.ts";
+import { modelWeights } from "../../frameworks/huggingface/weights.ts";
+import { type Entry, entryAt, isTensorEntry, pathWithout } from "../../state/entry.ts";
+import { Report } from "../../state/report.ts";
+import { isWeight } from "../../state/roles.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { flatten, nest } from "../../state/tree.ts";
+import { Tensor } from "../../tensor/tensor.ts";
+import { formatType, Problems, type TensorType } from "../holdings.ts";
+
+/** A tensor of some type, or a plain value. An empty object is `optional`: it takes whatever values lie below it. */
+export type Wanted = ReadonlyMap<string, TensorType | "value" | "optional">;
+
+export interface Found {
+  readonly value: PyValue;
+  readonly damage?: RestitchError;
+}
+
+export interface Match {
+  readonly found: Map<string, Found>;
+  readonly missing: string[];
+  readonly unused: string[];
+}
+
+const ADAPTER = /(^|\.)lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.|$)/;
+const withoutBaseLayer = (name: string): string => name.replace(/\.base_layer(?=\.)/g, "");
+
+/** Throws unless every value that is found fits, and, if `strict`, every one is found. */
+export async function match(
+  wanted: Wanted,
+  snapshot: Snapshot,
+  { strict = true, cast = false }: { strict?: boolean; cast?: boolean },
+): Promise<Match> {
+  const stored = snapshot.entries.flatMap(entered);
+  const catalog = await catalogOf(snapshot, stored, wanted);
+  const respelt = new Map(
+    [...catalog].filter(([name]) => !wanted.has(name)).map(([n, it]) => [withoutBaseLayer(n), it]),
+  );
+  // A plain checkpoint starts a LoRA run: it has no adapters, and its optimizer belongs to another set of parameters.
+  const startsLora = [...wanted.keys()].some((it) => ADAPTER.test(it)) && !stored.some((it) => ADAPTER.test(it.name));
+  const isExcused = (name: string): boolean => startsLora && (ADAPTER.test(name) || name.startsWith("optimizer."));
+
+  const problems = new Problems();
+  const result = { found: new Map<string, Found>(), missing: [] as string[] };
+  const used = new Set<string>();
+  const below = valuesBelow(stored, wanted);
+  for (const [name, type] of wanted) {
+    const entry = isExcused(name) ? undefined : (catalog.get(name) ?? respelt.get(withoutBaseLayer(name)));
+    const inner = entry || isExcused(name) ? undefined : below.get(name);
+    if (entry) {
+      used.add(entry.name);
+      checkKind(name, entry, type, cast, problems);
+      result.found.set(name, entry);
+    } else if (inner) {
+      for (const each of inner) used.add(each.name);
+      const value = nest(inner.map((each) => ({ ...each, path: pathWithout(each.path, name.length + 1) })));
+      result.found.set(name, { value, damage: inner.find(({ damage }) => damage)?.damage });
+    } else if (type !== "optional") {
+      result.missing.push(name);
+      if (strict && !isExcused(name)) {
+        problems.add(name, "the checkpoint does not have it", "not-found", "Pass strict: false to load what there is");
+      }
+    }
+  }
+  problems.throwIfAny(snapshot.origin);
+  return { ...result, unused: stored.map(({ name }) => name).filter((name) => !used.has(name)) };
+}
+
+function checkKind(
+  name: string,
+  { value, damage }: Entry,
+  type: TensorType | string,
+  cast: boolean,
+  problems: Problems,
+): void {
+  if (damage) return;
+  if (typeof type === "string") {
+    if (!(value instanceof Tensor) || value.count === 1) return;
+    problems.add(name, `the source has ${formatType(value)}, and the state a plain value`);
+  } else if (value instanceof Tensor) {
+    problems.fits(name, value, type, cast);
+  } else {
+    problems.add(name, `the source has a plain value, and the state wants ${formatType(type)}`);
+  }
+}
+
+/** Some writers store a whole dict as one object. */
+function entered(entry: Entry): Entry[] {
+  return entriesOf(entry.value)?.size ? flatten(entry.value, [entry.name]) : [entry];
+}
+
+/** Entries by their own names, and by those that a job would give them where the format names them otherwise. */
+async function catalogOf(snapshot: Snapshot, stored: Entry[], wanted: Wanted): Promise<Map<string, Entry>> {
+  const catalog = new Map(stored.map((entry) => [entry.name, entry]));
+  const offer = (name: string, entry: Entry): unknown => catalog.has(name) || catalog.set(name, entry);
+
+  const weights = stored.filter(isWeight);
+  const isNested = weights.some(({ path }) => path.length > 1 && path[0] === "model");
+  const asked = [...wanted.keys()].filter((name) => name.startsWith("model."));
+  const isExact = asked.every((name) => catalog.has(name)) && snapshot.format !== "hf";
+  if (weights.length > 0 && asked.length > 0 && !isNested && !isExact) {
+    const report = new Report();
+    const config = await readConfig(snapshot.sideFiles);
+    for (const [name, entry] of restoreTies(modelWeights(snapshot, report), config, report)) {
+      catalog.set(`model.${name}`, entry);
+    }
+  }
+
+  const byRole = new Map<string, Entry | undefined>();
+  for (const entry of stored) {
+    if (entry.role?.kind !== "optimizer" || !entry.role.parameter || !entry.role.state) continue;
+    const name = `optimizer.state.${entry.role.parameter}.${entry.role.state}`;
+    // Two optimizers with one parameter name leave it unclear which is meant.
+    byRole.set(name, byRole.has(name) ? undefined : entry);
+  }
+  for (const [name, entry] of byRole) if (entry) offer(name, entry);
+  for (const [index, { parameters, options }] of snapshot.optimizer?.groups.entries() ?? []) {
+    const group = flatten(new Map([...options, ["params", [...parameters]]]), ["optimizer", "param_groups", index]);
+    for (const entry of group) offer(entry.name, entry);
+    const { step } = snapshot.optimizer ?? {};
+    for (const parameter of step === undefined ? [] : parameters) {
+      const entry = entryAt(["optimizer", "state", parameter, "step"], step as number);
+      offer(entry.name, entry);
+    }
+  }
+  return catalog;
+}
+
+/** For each wanted value, the stored values inside it: a list that was empty at the start may have held dicts. */
+function valuesBelow(stored: readonly Entry[], wanted: Wanted): Map<string, Entry[]> {
+  const below = new Map<string, Entry[]>();
+  for (const entry of stored) {
+    const { name } = entry;
+    for (let dot = name.indexOf("."); dot >= 0; dot = name.indexOf(".", dot + 1)) {
+      const outer = name.slice(0, dot);
+      if (typeof wanted.get(outer) !== "string") continue;
+      if (!below.has(outer)) below.set(outer, []);
+      below.get(outer)?.push(entry);
+    }
+  }
+  // Tensors would arrive whole on every rank, which nobody means.
+  return new Map([...below].filter(([, entries]) => !entries.some(isTensorEntry)));
+}

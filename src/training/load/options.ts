@@ -1,0 +1,53 @@
+import type { Communicator } from "../reshard/communicator.ts";
+
+/** Options of {@link Checkpointer.load}. Every rank passes the same. */
+export interface LoadOptions {
+  /** Load from this file, folder or run folder, in any format that `open` reads, rather than from the run. */
+  from?: string;
+  /** Which step of the run. By default, the one its tracker names. */
+  iteration?: number | "release";
+  /** If the tracker's step is unfinished, load the newest whole one rather than throw. */
+  fallback?: boolean;
+  /** Whether a name that the checkpoint lacks is an error. The default is true. */
+  strict?: boolean;
+  /** Convert between floating dtypes, where a difference is otherwise an error. */
+  cast?: boolean;
+  /**
+   * Check the stored checksums in a pass of its own, before the state changes. Otherwise only what a rank reads in one
+   * piece is checked, as it passes.
+   */
+  verify?: boolean;
+  /**
+   * Which ranks read files. With `all`, the default, each reads its own bytes from storage that all can see. With
+   * `first`, rank 0 reads for all. With `any`, each file is read by some rank that sees it.
+   */
+  readers?: "all" | "first" | "any";
+  /** How bytes travel when ranks read for each other. The default is `point-to-point`. */
+  communicator?: Communicator;
+}
+
+/** How the ranks' own state fared. It cannot be resharded, so on another number of ranks some does not follow. */
+export interface ExtraStateReport {
+  /** Whether this rank's was loaded. */
+  readonly loaded: boolean;
+  /** Ranks of this job for which none was saved. Theirs is as it was. */
+  readonly missingRanks: number[];
+  /** Ranks that saved some, and that this job does not have. */
+  readonly unusedRanks: number[];
+}
+
+/** What a load did. */
+export interface LoadResult {
+  /** The number of steps done. It is 0 for a release, and for a checkpoint that is no step of a run. */
+  readonly iteration: number;
+  /** Whether it was a release, so that only `model` was loaded. */
+  readonly release: boolean;
+  /** Names that some rank's state has and the checkpoint lacks. They are as they were. */
+  readonly missing: string[];
+  /** Names in the checkpoint that no rank asked for. */
+  readonly unused: string[];
+  /** Set if the state has `extraState`, except for a release. */
+  readonly extraState: ExtraStateReport | undefined;
+  /** What is worth logging, such as a fall back to an older step. */
+  readonly warnings: string[];
+}

@@ -1,0 +1,171 @@
+// The two ways that stored state reaches a rank: it reads for itself, or other ranks read for it.
+import type { ProcessGroup } from "../../comm/process-group.ts";
+import { entriesOf, type PyValue } from "../../encodings/pickle/values.ts";
+import { execute } from "../../engine/execute.ts";
+import { planFiles, type Slot } from "../../engine/plan.ts";
+import { readInto } from "../../engine/read.ts";
+import { assertUndamaged, openContainers, unpacked } from "../../engine/unpack.ts";
+import { extraStateFile, extraStateRanks } from "../../formats/extra-state.ts";
+import { readTorchFile } from "../../formats/torch/read.ts";
+import { torchArchive } from "../../formats/torch/write.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { memoryBytes, readAll } from "../../storage/bytes.ts";
+import { exactCover } from "../../tensor/cover.ts";
+import { overlaps } from "../../tensor/overlaps.ts";
+import { slice } from "../../tensor/primitives.ts";
+import { type ByteSource, rootOf } from "../../tensor/source.ts";
+import { cast, type Piece, Tensor } from "../../tensor/tensor.ts";
+import { Move, type MoveOptions } from "../reshard/move.ts";
+import { planOnRoot } from "../root.ts";
+import type { Leaves, TensorLeaf } from "../state/leaves.ts";
+import type { Found, Wanted } from "./match.ts";
+
+/** What a rank has of a checkpoint before it changes its state. */
+export interface Delivery {
+  readonly values: ReadonlyMap<string, PyValue>;
+  /** This rank's file, if there is one. */
+  readonly extraState: ByteSource | undefined;
+  readonly extraStateRanks: readonly number[];
+  /** What this rank will read. */
+  readonly reads: readonly Slot[];
+  /** Fills the tensors. All ranks call it. */
+  fill(): Promise<void>;
+}
+
+/** This rank's view of the checkpoint, if it has one. */
+export interface View {
+  readonly snapshot: Snapshot;
+  readonly found: ReadonlyMap<string, Found>;
+}
+
+/** Looks inside the containers that `reads` lie in, so that damage there is found before anything changes. */
+export async function assertReadable(reads: readonly Slot[]): Promise<void> {
+  await openContainers(reads.map(({ tensor }) => tensor));
+  for (const { name, tensor } of reads) assertUndamaged(unpacked(tensor), name);
+}
+
+export function readOwn(
+  group: ProcessGroup,
+  { snapshot, found }: View,
+  leaves: Leaves,
+  options: MoveOptions,
+): Delivery {
+  const { origin, sideFiles } = snapshot;
+  const stored = (name: string): PyValue | undefined => {
+    const { value, damage } = found.get(name) ?? {};
+    if (damage) throw damage;
+    return value;
+  };
+  const reads = leaves.tensors.flatMap(({ name, dtype, parts }) => {
+    const whole = stored(name);
+    if (!(whole instanceof Tensor)) return [];
+    const near = new Map(parts.map((part) => [part, [] as Piece[]]));
+    for (const [part, piece] of overlaps(parts, exactCover(whole, name, origin))) near.get(part)?.push(piece);
+    return Array.from(near, ([part, pieces]) => {
+      return { name, tensor: cast(slice(new Tensor(whole.dtype, whole.shape, pieces), part), dtype), into: part.data };
+    });
+  });
+  return {
+    values: new Map(leaves.values.flatMap(({ name }) => (found.has(name) ? [[name, stored(name) as PyValue]] : []))),
+    extraState: sideFiles.get(extraStateFile(group.rank)),
+    extraStateRanks: extraStateRanks(sideFiles.keys()),
+    reads,
+    fill: () => group.collectively("reading tensors", () => readInto(reads, { ...options, origin })),
+  };
+}
+
+/** Plans the filling of `targets` from what each rank can read. One rank, the `reporter`, tells of what it cannot. */
+export function planFromFiles(
+  group: ProcessGroup,
+  view: View | undefined,
+  wanted: Wanted,
+  targets: readonly TensorLeaf[],
+  options: MoveOptions & { reporter: boolean },
+): Promise<Move> {
+  const sources = new Map<string, Tensor>();
+  const lost = [];
+  for (const [name, { value }] of view?.found ?? []) {
+    if (!(value instanceof Tensor) || typeof wanted.get(name) === "string") continue;
+    const readable: Piece[] = [];
+    for (const piece of value.pieces) {
+      const root = rootOf(piece.source);
+      if (root.kind !== "damaged") readable.push(piece);
+      else if (options.reporter) lost.push({ name, offset: piece.offset, size: piece.size, why: root.error.message });
+    }
+    sources.set(name, new Tensor(value.dtype, value.shape, readable));
+  }
+  return Move.agree(group, { sources, targets, lost }, options);
+}
+
+/** Each wanted value that some rank can read, sent to all by the first that can. */
+export async function relayValues(
+  group: ProcessGroup,
+  view: View | undefined,
+  wanted: Wanted,
+): Promise<Map<string, PyValue>> {
+  const isReadable = ({ value, damage }: Found): boolean =>
+    !damage && !(value instanceof Tensor && value.pieces.some(({ source }) => rootOf(source).kind === "damaged"));
+  const found = [...(view?.found ?? [])].filter(([name, it]) => typeof wanted.get(name) === "string" && isReadable(it));
+  const names = found.map(([name]) => name);
+  const own = await planOnRoot(group, "finding plain values", names, (all) => {
+    const taken = new Set<string>();
+    return all.map((offered) => new Set(offered.filter((name) => !taken.has(name) && taken.add(name))));
+  });
+  const packed = await group.collectively("reading plain values", () => {
+    const share = new Map(found.filter(([name]) => own.has(name)).map(([name, { value }]) => [name, value]));
+    return share.size > 0 ? archived(share) : undefined;
+  });
+  const values = new Map<string, PyValue>();
+  for (const bytes of await group.allGather(packed)) {
+    const share = bytes && entriesOf(await readTorchFile(memoryBytes(bytes)));
+    for (const [name, value] of share ?? []) values.set(name as string, value);
+  }
+  return values;
+}
+
+/** As torch.save bytes, which keep Python's types and any tensors inside. */
+async function archived(value: PyValue): Promise<Uint8Array> {
+  const plan = planFiles([{ name: "values", segments: torchArchive(value, () => "a plain value") }]);
+  const address = new Uint8Array(plan[0].size);
+  const nothing = async (): Promise<void> => {};
+  const sink = { address: { buffer: address.buffer, byteOffset: 0 }, finish: nothing, abort: nothing };
+  await execute(plan, async () => sink, { threads: 1 });
+  return address;
+}
+
+/** Each rank's own extra state file, sent one at a time by a rank that sees it. */
+export async function relayExtraState(
+  group: ProcessGroup,
+  snapshot: Snapshot | undefined,
+  wants: boolean,
+): Promise<Pick<Delivery, "extraState" | "extraStateRanks">> {
+  const fileOf = (rank: number): ByteSource | undefined => snapshot?.sideFiles.get(extraStateFile(rank));
+  const sizes = new Map(
+    extraStateRanks(snapshot?.sideFiles.keys() ?? []).map((rank) => [rank, fileOf(rank)?.size ?? 0]),
+  );
+  const { saved, moves } = await planOnRoot(group, "finding extra state", { sizes, wants }, (all) => {
+    const holders = new Map(
+      all.flatMap(({ sizes }, from) => Array.from(sizes, ([to, size]) => [to, { from, to, size }])),
+    );
+    const saved = [...holders.keys()].sort((a, b) => a - b);
+    const shares = all.map(() => ({ saved, moves: [] as { from: number; to: number; size: number }[] }));
+    for (const move of holders.values()) {
+      if (!all[move.to]?.wants || all[move.to].sizes.has(move.to)) continue;
+      for (const rank of [move.from, move.to]) shares[rank].moves.push(move);
+    }
+    return shares;
+  });
+  let extraState = fileOf(group.rank);
+  await group.collectively("reading extra state", async () => {
+    for (const { from, to, size } of moves) {
+      if (from === group.rank) {
+        await group.exchange({ send: [{ rank: to, bytes: await readAll(fileOf(to) as ByteSource) }] });
+      } else {
+        const bytes = new Uint8Array(size);
+        await group.exchange({ receive: [{ rank: from, bytes }] });
+        extraState = memoryBytes(bytes, extraStateFile(to));
+      }
+    }
+  });
+  return { extraState, extraStateRanks: saved };
+}

@@ -1,0 +1,92 @@
+// Opens a checkpoint whose files are spread over the ranks' own disks. Only indexes are copied between ranks.
+import { crc32 } from "node:zlib";
+import type { ProcessGroup } from "../../comm/process-group.ts";
+import { RestitchError } from "../../errors.ts";
+import { type Iteration, readTracker, stepsIn, TRACKER_FILE } from "../../formats/run-folder.ts";
+import { openSnapshot } from "../../frameworks/open.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { memoryBytes, readAll } from "../../storage/bytes.ts";
+import { Place } from "../../storage/place.ts";
+import type { FileInfo, Storage } from "../../storage/storage.ts";
+
+const isIndex = (name: string): boolean =>
+  name === TRACKER_FILE || /\.metadata$|\.index\.json$|^config\.json$/.test(name);
+
+/** This rank's view, in which what lies in other ranks' files is damaged. It throws only if no rank has a view. */
+export async function openVisible(
+  group: ProcessGroup,
+  place: Place,
+  chosen?: Iteration,
+): Promise<Snapshot | undefined> {
+  let folder = await withAllIndexes(group, place);
+  const step = await group.collectively("finding the checkpoint", async () => {
+    const listing = (await folder.stat())?.kind === "folder" ? await folder.list() : new Map<string, FileInfo>();
+    const iteration = chosen ?? (listing.has(TRACKER_FILE) ? await readTracker(folder) : undefined);
+    if (iteration === undefined) return undefined;
+    const name = stepsIn(listing).get(iteration);
+    if (name === undefined)
+      throw new RestitchError("not-found", `no rank sees iteration ${iteration}`, { file: place.path });
+    return { iteration, name };
+  });
+  if (step) folder = await withAllIndexes(group, place.child(step.name));
+
+  let failure: unknown;
+  const snapshot = await openSnapshot(folder).catch((error): undefined => {
+    failure = error;
+  });
+  const opened = await group.allGather(snapshot !== undefined);
+  await group.collectively("opening the checkpoint", () => {
+    const isAbsence = failure instanceof RestitchError && ["not-found", "damaged"].includes(failure.code);
+    if (failure && !(isAbsence && opened.includes(true))) throw failure;
+  });
+  return snapshot && { ...snapshot, iteration: step?.iteration ?? snapshot.iteration };
+}
+
+/** `folder`, as if it also held the index files and the folder names that any other rank sees in its own. */
+async function withAllIndexes(group: ProcessGroup, folder: Place): Promise<Place> {
+  const own = await group.collectively("listing the checkpoint", async () => {
+    const found = new Map<string, Uint8Array | undefined>();
+    for (const [name, info] of (await folder.stat())?.kind === "folder" ? await folder.list() : []) {
+      if (info.kind === "folder") found.set(name, undefined);
+      else if (isIndex(name)) found.set(name, await readAll(await folder.child(name).open(info)));
+    }
+    return found;
+  });
+  const seen = await group.allGather(Array.from(own, ([name, bytes]) => [name, bytes && crc32(bytes)] as const));
+  const first = new Map<string, { rank: number; crc: number | undefined }>();
+  for (const [rank, names] of seen.entries()) {
+    for (const [name, crc] of names) {
+      const known = first.get(name) ?? { rank, crc };
+      first.set(name, known);
+      if (known.crc === crc) continue;
+      const hint = "Their folders may hold different saves";
+      throw new RestitchError("damaged", `it differs between ranks ${known.rank} and ${rank}`, { file: name, hint });
+    }
+  }
+  const added = new Map<string, Uint8Array | undefined>();
+  for (const [name, { rank, crc }] of first) {
+    const bytes = crc === undefined ? undefined : await group.broadcast(own.get(name), rank);
+    if (!own.has(name)) added.set(name, bytes);
+  }
+  return added.size === 0 ? folder : new Place(overlay(folder, added), folder.path);
+}
+
+/** For reading only. An added name with no bytes is an empty folder. */
+function overlay(folder: Place, added: ReadonlyMap<string, Uint8Array | undefined>): Storage {
+  const { storage } = folder;
+  const byPath = new Map(Array.from(added, ([name, bytes]) => [folder.child(name).path, bytes]));
+  const describe = (bytes?: Uint8Array): FileInfo => ({ kind: bytes ? "file" : "folder", size: bytes?.length ?? 0 });
+  return {
+    ...storage,
+    stat: async (path) => (byPath.has(path) || path === folder.path ? describe(byPath.get(path)) : storage.stat(path)),
+    async list(path) {
+      const listing = new Map((await storage.stat(path)) ? await storage.list(path) : []);
+      if (path === folder.path) for (const [name, bytes] of added) listing.set(name, describe(bytes));
+      return listing;
+    },
+    open(path, info) {
+      const bytes = byPath.get(path);
+      return bytes ? memoryBytes(bytes, path) : storage.open(path, info);
+    },
+  };
+}

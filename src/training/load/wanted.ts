@@ -1,0 +1,56 @@
+// What the ranks want between them, and what a checkpoint has of it.
+import type { ProcessGroup } from "../../comm/process-group.ts";
+import type { Iteration } from "../../formats/run-folder.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { collect, Problems } from "../holdings.ts";
+import { agreeOnRoot } from "../root.ts";
+import { isEmptyContainer, type Leaves } from "../state/leaves.ts";
+import { type Match, match, type Wanted } from "./match.ts";
+import type { View } from "./sources.ts";
+
+/** What the first rank that has a view of the checkpoint tells the others. */
+export interface Outline {
+  readonly rank: number;
+  readonly iteration: Iteration | undefined;
+  readonly origin: string;
+  readonly warnings: readonly string[];
+}
+
+export interface Agreement extends Omit<Match, "found"> {
+  readonly wanted: Wanted;
+  readonly view: View | undefined;
+}
+
+export async function outlineOf(group: ProcessGroup, snapshot: Snapshot | undefined): Promise<Outline> {
+  const { iteration, origin = "", warnings = [] } = snapshot ?? {};
+  const own = snapshot && { rank: group.rank, iteration, origin, warnings };
+  return agreeOnRoot(group, "opening the checkpoint", own, (all) => all.find(Boolean) as Outline);
+}
+
+/** Matches all ranks' names at once, so that every rank gets one verdict. */
+export async function matchAll(
+  group: ProcessGroup,
+  snapshot: Snapshot | undefined,
+  reporter: number,
+  { tensors, values }: Pick<Leaves, "tensors" | "values">,
+  options: { strict?: boolean; cast?: boolean },
+): Promise<Agreement> {
+  const own = {
+    tensors: tensors.map(({ name, dtype, shape }) => ({ name, dtype, shape, boxes: [] })),
+    values: values.map(({ name, value }) => [name, isEmptyContainer(value) ? "optional" : "value"] as const),
+  };
+  const wanted = await agreeOnRoot(group, "comparing the ranks' states", own, (all): Wanted => {
+    const problems = new Problems();
+    const types = collect(
+      all.map((rank) => rank.tensors),
+      problems,
+    );
+    const plain = new Map(all.flatMap((rank) => rank.values));
+    for (const name of plain.keys()) if (types.has(name)) problems.add(name, "it is a tensor on only some ranks");
+    problems.throwIfAny();
+    return new Map<string, NonNullable<ReturnType<Wanted["get"]>>>([...types, ...plain]);
+  });
+  const matched = await group.collectively("matching the state", () => snapshot && match(wanted, snapshot, options));
+  const verdict = await group.broadcast(matched && { missing: matched.missing, unused: matched.unused }, reporter);
+  return { ...verdict, wanted, view: snapshot && matched && { snapshot, found: matched.found } };
+}

@@ -1,0 +1,33 @@
+/**
+ * Packs moves into batches so that no rank buffers more than its budget. A move is at most a quarter of the budget,
+ * and a rank takes moves until it is half full; the last quarter is for what a communicator holds in passing.
+ */
+export class Batches {
+  readonly largestMove: number;
+  count = 0;
+  readonly #full: number;
+  /** Bytes by rank and batch. */
+  readonly #loads: number[][];
+  /** For each rank, the first batch that is not full. */
+  readonly #firstOpen: number[];
+
+  constructor(ranks: number, memory: number) {
+    this.largestMove = memory / 4;
+    this.#full = memory / 2;
+    this.#loads = Array.from({ length: ranks }, () => []);
+    this.#firstOpen = new Array(ranks).fill(0);
+  }
+
+  /** The first batch with room on all the ranks of a move. */
+  place(move: readonly (readonly [rank: number, bytes: number])[]): number {
+    let batch = move.reduce((latest, [rank]) => Math.max(latest, this.#firstOpen[rank]), 0);
+    while (move.some(([rank]) => this.#loads[rank][batch] > this.#full)) batch++;
+    for (const [rank, bytes] of move) {
+      const loads = this.#loads[rank];
+      loads[batch] = (loads[batch] ?? 0) + bytes;
+      while (loads[this.#firstOpen[rank]] > this.#full) this.#firstOpen[rank]++;
+    }
+    this.count = Math.max(this.count, batch + 1);
+    return batch;
+  }
+}

@@ -1,0 +1,156 @@
+// Agrees on one rank's part of a reshard, and carries it out on the engine.
+import type { ProcessGroup } from "../../comm/process-group.ts";
+import { DEFAULT_MEMORY, threadCount } from "../../engine/budget.ts";
+import type { Slot } from "../../engine/plan.ts";
+import { type ReadOptions, readInto } from "../../engine/read.ts";
+import type { MemoryRange } from "../../storage/bytes.ts";
+import { type Box, rowMajorStrides, volume } from "../../tensor/box.ts";
+import { type DType, itemSize } from "../../tensor/dtype.ts";
+import { assemble, slice } from "../../tensor/primitives.ts";
+import { rootOf } from "../../tensor/source.ts";
+import { cast, type Piece, Tensor } from "../../tensor/tensor.ts";
+import { type Holding, holdingOf } from "../holdings.ts";
+import { planOnRoot } from "../root.ts";
+import type { TensorLeaf } from "../state/leaves.ts";
+import { type ShardPart, tensorIn } from "../state/shard.ts";
+import { type Communicator, type ReshardBatch, transferBy } from "./communicator.ts";
+import { type Fill, planMoves, type RankPlan, type RankSides, type Send, shifted } from "./plan.ts";
+
+export interface MoveOptions extends ReadOptions {
+  cast?: boolean;
+  communicator?: Communicator;
+}
+
+type Read = Slot & { into: MemoryRange };
+
+/** A plan for filling this rank's targets from the pieces that the ranks hold, in memory or on disk. */
+export class Move {
+  readonly plan: RankPlan;
+  readonly #group: ProcessGroup;
+  readonly #sources: ReadonlyMap<string, Tensor>;
+  readonly #targets: ReadonlyMap<string, TensorLeaf>;
+  readonly #options: MoveOptions;
+  #buffer = new Uint8Array(0);
+
+  /** Each source has the whole tensor's shape, and the pieces that this rank can read. */
+  static async agree(
+    group: ProcessGroup,
+    sides: { sources: ReadonlyMap<string, Tensor>; targets: readonly TensorLeaf[]; lost?: RankSides["lost"] },
+    options: MoveOptions,
+  ): Promise<Move> {
+    const { sources, targets, lost } = sides;
+    const own: RankSides = { sources: Array.from(sources, holdingOfSource), targets: targets.map(holdingOf), lost };
+    const plan = await planOnRoot(group, "planning a reshard", own, (all) => {
+      threadCount(options, 0);
+      transferBy(options.communicator);
+      return planMoves(all, { memory: options.memory ?? DEFAULT_MEMORY, cast: options.cast ?? false });
+    });
+    return new Move(group, plan, sources, new Map(targets.map((leaf) => [leaf.name, leaf])), options);
+  }
+
+  private constructor(
+    group: ProcessGroup,
+    plan: RankPlan,
+    sources: ReadonlyMap<string, Tensor>,
+    targets: ReadonlyMap<string, TensorLeaf>,
+    options: MoveOptions,
+  ) {
+    this.#group = group;
+    this.plan = plan;
+    this.#sources = sources;
+    this.#targets = targets;
+    this.#options = options;
+  }
+
+  /** Everything that this rank will read from its own sources. */
+  reads(): Slot[] {
+    const { sends, fills } = this.plan;
+    const own = fills.flatMap(({ name, dtype, parts }) =>
+      parts
+        .filter(({ from }) => from.rank === this.#group.rank)
+        .map(({ offset, size, from }) => ({ name, dtype, offset, size, index: from.index })),
+    );
+    return [...sends, ...own].map((it) => ({ name: it.name, tensor: this.#source(it.name, it.index, it, it.dtype) }));
+  }
+
+  /** The target box that a fill lies in. */
+  targetOf({ name, index }: Fill): ShardPart {
+    return (this.#targets.get(name) as TensorLeaf).parts[index];
+  }
+
+  async run(): Promise<void> {
+    const group = this.#group;
+    const transfer = transferBy(this.#options.communicator);
+    const batches = Array.from({ length: this.plan.batches }, () => ({ sends: [] as Send[], fills: [] as Fill[] }));
+    for (const send of this.plan.sends) batches[send.batch].sends.push(send);
+    for (const fill of this.plan.fills) batches[fill.batch].fills.push(fill);
+    for (const { sends, fills } of batches) {
+      const { reads, ...batch } = await group.collectively("reading sources", () => this.#prepare(sends, fills));
+      await group.collectively("moving shards", async () => {
+        await transfer(group, batch);
+        await readInto(reads, this.#options);
+      });
+    }
+    this.#buffer = new Uint8Array(0);
+  }
+
+  /** Packs what this rank sends, and says how the targets are put together once the rest has arrived. */
+  async #prepare(sends: Send[], fills: Fill[]): Promise<ReshardBatch & { reads: Read[] }> {
+    const isRemote = ({ from }: Fill["parts"][number]): boolean => from.rank !== this.#group.rank;
+    let needed = sends.reduce((sum, send) => sum + bytesIn(send, send.dtype), 0);
+    for (const { parts, dtype } of fills) for (const part of parts.filter(isRemote)) needed += bytesIn(part, dtype);
+    if (this.#buffer.length < needed) this.#buffer = new Uint8Array(needed);
+    let used = 0;
+    const take = (length: number): Uint8Array => {
+      used += length;
+      return this.#buffer.subarray(used - length, used);
+    };
+
+    const packed = sends.map((send) => {
+      const { name, index, dtype, ranks } = send;
+      return { name, ranks, tensor: this.#source(name, index, send, dtype), into: take(bytesIn(send, dtype)) };
+    });
+    await readInto(packed, this.#options);
+
+    const receive: { rank: number; bytes: Uint8Array }[] = [];
+    const reads = fills.map((fill): Read => {
+      const { name, dtype } = fill;
+      const placements = fill.parts.map((part) => {
+        const { offset } = shifted(part, fill.offset, -1);
+        if (!isRemote(part)) return { offset, tensor: this.#source(name, part.from.index, part, dtype) };
+        const bytes = take(bytesIn(part, dtype));
+        receive.push({ rank: part.from.rank, bytes });
+        return { offset, tensor: tensorIn(bytes, dtype, part.size) };
+      });
+      return { name, tensor: assemble(dtype, fill.size, placements), into: memoryOf(fill, this.targetOf(fill)) };
+    });
+    return { send: packed.map(({ ranks, into }) => ({ ranks, bytes: into })), receive, reads };
+  }
+
+  #source(name: string, index: number, box: Box, dtype: DType): Tensor {
+    const whole = this.#sources.get(name) as Tensor;
+    return cast(slice(new Tensor(whole.dtype, whole.shape, [whole.pieces[index]]), box), dtype);
+  }
+}
+
+function bytesIn({ size }: Box, dtype: DType): number {
+  return volume(size) * itemSize(dtype);
+}
+
+function memoryOf(fill: Fill, { offset, size, data }: ShardPart): MemoryRange {
+  const first = rowMajorStrides(size).reduce(
+    (sum, stride, axis) => sum + stride * (fill.offset[axis] - offset[axis]),
+    0,
+  );
+  const byteOffset = data.byteOffset + first * itemSize(fill.dtype);
+  return { buffer: data.buffer, byteOffset, byteLength: bytesIn(fill, fill.dtype) };
+}
+
+function holdingOfSource([name, { dtype, shape, pieces }]: [string, Tensor]): Holding {
+  return { name, dtype, shape, boxes: pieces.map((it) => ({ offset: it.offset, size: it.size, file: fileOf(it) })) };
+}
+
+function fileOf({ source }: Piece): string | undefined {
+  const root = rootOf(source);
+  return "bytes" in root && !(root.bytes.address && "buffer" in root.bytes.address) ? root.bytes.name : undefined;
+}

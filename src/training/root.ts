@@ -1,0 +1,29 @@
+// Work that rank 0 does for the group, so that the other ranks need not hold the whole job.
+import type { ProcessGroup } from "../comm/process-group.ts";
+
+/** Runs `step` on rank 0. If it fails, it fails on every rank. */
+export function onRoot<T>(group: ProcessGroup, name: string, step: () => T | Promise<T>): Promise<T | undefined> {
+  return group.collectively(name, () => (group.rank === 0 ? step() : undefined));
+}
+
+/** Gives each rank its own share of what rank 0 decides from all ranks' values. */
+export async function planOnRoot<T, Share>(
+  group: ProcessGroup,
+  name: string,
+  value: T,
+  plan: (values: T[]) => readonly Share[],
+): Promise<Share> {
+  const values = await group.gather(value);
+  return group.scatter(await onRoot(group, name, () => plan(values as T[])));
+}
+
+/** Gives every rank what rank 0 decides from all ranks' values. */
+export async function agreeOnRoot<T, Result>(
+  group: ProcessGroup,
+  name: string,
+  value: T,
+  decide: (values: T[]) => Result | Promise<Result>,
+): Promise<Result> {
+  const values = await group.gather(value);
+  return group.broadcast(await onRoot(group, name, () => decide(values as T[])));
+}

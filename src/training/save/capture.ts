@@ -1,0 +1,134 @@
+// Turns a job's state into what this rank must write, in no particular format.
+import { createHash } from "node:crypto";
+import type { ProcessGroup } from "../../comm/process-group.ts";
+import type { PyValue } from "../../encodings/pickle/values.ts";
+import { pickle } from "../../encodings/pickle/write.ts";
+import { RestitchError } from "../../errors.ts";
+import type { Item } from "../../formats/dcp/write.ts";
+import type { Iteration } from "../../formats/run-folder.ts";
+import type { MemoryRange } from "../../storage/bytes.ts";
+import { holdingOf, Problems } from "../holdings.ts";
+import { agreeOnRoot, planOnRoot } from "../root.ts";
+import { EXTRA_STATE, type Leaves, leavesOf, type State, type TensorLeaf, type ValueLeaf } from "../state/leaves.ts";
+import { shard, tensorIn } from "../state/shard.ts";
+import { toPython } from "../state/to-python.ts";
+import { BufferPool } from "./pool.ts";
+import { chooseWriters, type Duty, type RankContents } from "./writers.ts";
+
+/** One rank's share of a step. */
+export interface Capture {
+  readonly items: readonly Item[];
+  readonly extraState: PyValue | undefined;
+  /** For rank 0: the names of all ranks' tensors, in the order of the state. */
+  readonly order: readonly string[];
+}
+
+/** What a rank tells rank 0 before each save. */
+interface Summary {
+  readonly iteration: Iteration;
+  readonly changed: boolean;
+  readonly valuesDigest: string;
+}
+
+const NO_MEMORY = new Uint8Array(0);
+const digest = (data: string | Uint8Array): string => createHash("sha1").update(data).digest("base64");
+
+export class Capturer {
+  /** The Python values that the last load found, by name. They say which types to save. */
+  loaded: ReadonlyMap<string, PyValue> = new Map();
+  readonly #pool = new BufferPool();
+  #plan: { layout: string; duty: Duty } | undefined;
+
+  /** With `copy`, the result no longer refers to the state, and is good until the next call. */
+  async capture(group: ProcessGroup, state: State, iteration: Iteration, copy: boolean): Promise<Capture> {
+    const { leaves, values, extraState } = await group.collectively("reading the state", () => {
+      if (iteration !== "release" && !(Number.isSafeInteger(iteration) && iteration >= 0)) {
+        throw new RestitchError("invalid", `iteration must be a count of steps or "release", not ${iteration}`);
+      }
+      const leaves = withStepTensors(leavesOf(state, iteration === "release" ? "model" : undefined));
+      const convert = ({ value, path, name }: Omit<ValueLeaf, "assign">): PyValue =>
+        toPython(value, path, this.loaded.get(name));
+      return {
+        leaves,
+        values: new Map(leaves.values.map((leaf) => [leaf.name, { ...leaf, value: convert(leaf) }])),
+        extraState: leaves.extraState && convert({ ...leaves.extraState, name: EXTRA_STATE, path: [EXTRA_STATE] }),
+      };
+    });
+    const digests = new Map(Array.from(values, ([name, { value }]) => [name, digest(pickle(value))]));
+    const duty = await this.#agree(group, leaves, iteration, digests);
+
+    const chunks = leaves.tensors.flatMap((leaf) => ownParts(leaf, duty).map((part) => ({ leaf, ...part })));
+    const own = chunks.map(({ data }): MemoryRange => data);
+    const memory = copy ? await group.collectively("copying the state", () => this.#pool.copy(own)) : own;
+    const items = chunks.map(({ leaf: { name, path, dtype, shape }, offset, size }, index): Item => {
+      return { kind: "chunk", name, path, offset, wholeShape: shape, value: tensorIn(memory[index], dtype, size) };
+    });
+    for (const name of duty.values) {
+      const { path, value } = values.get(name) as ValueLeaf & { value: PyValue };
+      items.push({ kind: "object", name, path, value });
+    }
+    return { items, extraState, order: duty.order ?? [] };
+  }
+
+  releaseMemory(): void {
+    this.#pool.release();
+  }
+
+  /** Checks that the ranks mean one step and one set of values, and plans again only if some rank's shapes changed. */
+  async #agree(group: ProcessGroup, leaves: Leaves, iteration: Iteration, digests: Map<string, string>): Promise<Duty> {
+    const contents: RankContents = {
+      tensors: leaves.tensors.map(holdingOf),
+      values: [...digests.keys()],
+      hasExtraState: leaves.extraState !== undefined,
+    };
+    const layout = JSON.stringify(contents);
+    const summary = { iteration, changed: layout !== this.#plan?.layout, valuesDigest: digest([...digests].join()) };
+    const { changed, alike } = await agreeOnRoot(group, "starting a save", summary, compareSummaries);
+    if (!alike) await agreeOnRoot(group, "comparing plain values", digests, assertValuesAgree);
+    if (changed || !this.#plan) {
+      this.#plan = { layout, duty: await planOnRoot(group, "planning a save", contents, chooseWriters) };
+    }
+    return this.#plan.duty;
+  }
+}
+
+function compareSummaries(all: Summary[]): { changed: boolean; alike: boolean } {
+  const [{ iteration, valuesDigest }] = all;
+  const odd = all.findIndex((other) => other.iteration !== iteration);
+  if (odd >= 0) {
+    throw new RestitchError("invalid", `rank 0 saves iteration ${iteration}, and rank ${odd} ${all[odd].iteration}`);
+  }
+  return { changed: all.some((it) => it.changed), alike: all.every((it) => it.valuesDigest === valuesDigest) };
+}
+
+/** Only one rank's value is written, so another that differs would be lost. */
+function assertValuesAgree(byRank: Map<string, string>[]): void {
+  const problems = new Problems();
+  const first = new Map<string, { rank: number; digest: string; disputed?: true }>();
+  for (const [rank, digests] of byRank.entries()) {
+    for (const [name, digest] of digests) {
+      const known = first.get(name) ?? { rank, digest };
+      first.set(name, known);
+      if (known.digest === digest || known.disputed) continue;
+      known.disputed = true;
+      problems.add(name, `it differs between ranks ${known.rank} and ${rank}`, "invalid", "Put it in extraState");
+    }
+  }
+  problems.throwIfAny();
+}
+
+/** torch keeps a parameter's step in a float32 scalar, and cannot load it from anything else. */
+function withStepTensors(leaves: Leaves): Leaves {
+  const isStep = ({ name, value }: ValueLeaf): boolean =>
+    typeof value === "number" && /^optimizer\.state\..+\.step$/.test(name);
+  const steps = leaves.values.filter(isStep).map(({ name, path, value }) => {
+    return { ...shard(Float32Array.of(value as number), { shape: [] }), name, path };
+  });
+  return { ...leaves, tensors: [...leaves.tensors, ...steps], values: leaves.values.filter((leaf) => !isStep(leaf)) };
+}
+
+function ownParts({ name, shape, parts }: TensorLeaf, { boxes }: Duty): TensorLeaf["parts"] {
+  const indexes = boxes.get(name);
+  if (indexes?.length === 0) return [{ offset: shape.map(() => 0), size: shape, data: NO_MEMORY }];
+  return indexes?.map((index) => parts[index]) ?? [];
+}

@@ -1,0 +1,67 @@
+// How ranks put one step into a run folder, whatever its format: whole and durable, or not at all.
+import { randomBytes } from "node:crypto";
+import type { ProcessGroup } from "../../comm/process-group.ts";
+import { type ExecuteOptions, execute } from "../../engine/execute.ts";
+import { type OutputFile, planFiles } from "../../engine/plan.ts";
+import { clearLeftovers, type StagedFile, Staging } from "../../engine/staging.ts";
+import { type Iteration, stepFolderName, TRACKER_FILE } from "../../formats/run-folder.ts";
+import type { Place } from "../../storage/place.ts";
+import { onRoot } from "../root.ts";
+
+/** What one rank adds to a step. */
+export interface StepFiles<Share> {
+  readonly files: readonly OutputFile[];
+  /** Plain data about them, for rank 0. */
+  readonly share: Share;
+  /** Called on rank 0 once all ranks have written. The last file is the one that makes the step look whole. */
+  finalFiles(shares: Share[]): OutputFile[];
+}
+
+export interface CommitOptions extends ExecuteOptions {
+  readonly sync: boolean;
+}
+
+/** Every rank writes into a hidden folder. Rank 0 then renames it, and moves the tracker. */
+export async function commitStep<Share>(
+  group: ProcessGroup,
+  run: Place,
+  iteration: Iteration,
+  declare: () => StepFiles<Share>,
+  options: CommitOptions,
+): Promise<void> {
+  const { sync } = options;
+  const saving = `saving iteration ${iteration}`;
+  let staging: Staging | undefined;
+  try {
+    await onRoot(group, saving, async () => {
+      const isNew = !(await run.stat());
+      await clearLeftovers(run);
+      // A key of its own, since ranks of a job whose rank 0 was killed may still be writing under the last one.
+      const key = randomBytes(6).toString("hex");
+      staging = await Staging.begin(run.child(stepFolderName(iteration)), { kind: "folder", key, sync });
+      if (isNew && sync) await run.storage.syncFolder(run.parent.path);
+    });
+    // Ranks may reach the run folder by different paths.
+    const folder = run.child(await group.broadcast(staging?.content.path.slice(run.path.length).replace(/^\//, "")));
+    const { step, written } = await group.collectively(saving, async () => {
+      const step = declare();
+      return { step, written: await write(folder, step.files, options) };
+    });
+    const all = (await group.gather({ written, share: step.share })) ?? [];
+    await onRoot(group, saving, async () => {
+      const final = await write(folder, step.finalFiles(all.map(({ share }) => share)), options);
+      const tracker = { place: run.child(TRACKER_FILE), text: String(iteration) };
+      await staging?.commit([...all.flatMap((rank) => rank.written), ...final], tracker);
+    });
+  } catch (error) {
+    await staging?.discard();
+    throw error;
+  }
+}
+
+async function write(folder: Place, files: readonly OutputFile[], options: CommitOptions): Promise<StagedFile[]> {
+  const plan = planFiles(files);
+  const { sync } = options;
+  await execute(plan, ({ name, size }) => folder.storage.create(folder.child(name).path, size, { sync }), options);
+  return plan.map(({ name, size }) => ({ name, size }));
+}

@@ -1,0 +1,17 @@
+// A step as a DCP folder: a data file and an extra state file for each rank, and one index.
+import type { IndexEntry } from "../../formats/dcp/index-file.ts";
+import { dataFileName, dcpDataFile, dcpIndexFile } from "../../formats/dcp/write.ts";
+import { extraStateFile } from "../../formats/extra-state.ts";
+import { torchArchive } from "../../formats/torch/write.ts";
+import { EXTRA_STATE } from "../state/leaves.ts";
+import type { Capture } from "./capture.ts";
+import type { StepFiles } from "./commit.ts";
+
+export function dcpStep({ items, extraState, order }: Capture, rank: number): StepFiles<IndexEntry[]> {
+  const { file, index } = dcpDataFile(dataFileName(rank), items);
+  const files = [file];
+  if (extraState !== undefined) {
+    files.push({ name: extraStateFile(rank), segments: torchArchive(extraState, () => EXTRA_STATE) });
+  }
+  return { files, share: index, finalFiles: (shares) => [dcpIndexFile(shares, order)] };
+}
