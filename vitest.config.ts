@@ -1,7 +1,7 @@
 import { defineConfig } from "vitest/config";
 
 /** Suites that need more than Node and this checkout, or more time. Each has a folder under test/ and an npm script. */
-const EXTERNAL = ["interop", "mpi", "package", "slow"];
+const EXTERNAL = ["interop", "mpi", "package", "slow", "s3"];
 
 export default defineConfig({
   test: {

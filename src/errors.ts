@@ -73,7 +73,11 @@ export function withDetails(error: unknown, details: ErrorDetails): unknown {
   const { code, syscall, message } = (error ?? {}) as NodeJS.ErrnoException;
   if (code === undefined || syscall === undefined) return error;
   const reason = code in SYSTEM_REASONS ? `${SYSTEM_REASONS[code]} (${code})` : message;
-  return new RestitchError(code === "ENOENT" ? "not-found" : "io", reason, { ...details, cause: error });
+  return new RestitchError(
+    code === "ENOENT" ? "not-found" : code === "EEXIST" && syscall === "open" ? "exists" : "io",
+    reason,
+    { ...details, cause: error },
+  );
 }
 
 /** A `RestitchError` as plain data, to cross to another thread or rank. */

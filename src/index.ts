@@ -11,6 +11,7 @@ export type { OutputFormat } from "./frameworks/registry.ts";
 export type { FormatOptions } from "./frameworks/writer.ts";
 export type { Rule, RuleOptions, RuleParts } from "./models/rules/rule.ts";
 export { type Checkpoint, type OpenOptions, open } from "./operations/checkpoint.ts";
+export type { CommitOptions } from "./operations/commit.ts";
 export { type ConvertOptions, type ConvertResult, convert } from "./operations/convert.ts";
 export type { AxisRange, LazyTensor, ReadDataOptions } from "./operations/lazy-tensor.ts";
 export type { Selection } from "./operations/select.ts";

@@ -29,7 +29,7 @@ export function fold<T extends { name: string }>(items: readonly T[], kind: (ite
 }
 
 /** `0..3,7` */
-function ranges(values: readonly number[]): string {
+export function ranges(values: readonly number[]): string {
   const runs: number[][] = [];
   for (const value of values) {
     const run = runs.at(-1);

@@ -35,7 +35,7 @@ export interface ExecuteOptions extends Resources {
   probes?: readonly Probe[];
   /** Takes each failed check, which otherwise ends the job. */
   onDamage?: (error: RestitchError, source: StoredSource) => void;
-  /** Called once a file is complete. Its sources may still have checks to pass. */
+  /** Called once a file is complete and its sources have passed their checks. */
   onFileDone?: (file: PlannedFile) => void | Promise<void>;
   /** Leave the calling thread free: copy on workers, as far as the memory involved is shared. */
   background?: boolean;
@@ -99,6 +99,9 @@ class Job {
   readonly #tallies = new Map<Slot, Tally>();
   readonly #sinks = new Set<{ abort(): Promise<void> }>();
   readonly #finishing = new Set<Promise<void>>();
+  /** Complete files, each with the checks that it still waits for. */
+  readonly #unproven = new Map<PlannedFile, Check[]>();
+  #checksOf: (file: PlannedFile) => Check[] = () => [];
 
   constructor(plan: Plan, createSink: (file: PlannedFile) => Promise<ByteSink>, options: ExecuteOptions) {
     this.#plan = plan;
@@ -110,6 +113,10 @@ class Job {
     const { checkShare = 1, maxGap = DEFAULT_MAX_GAP, onProgress, onDamage, probes = [] } = this.#options;
     const named = Array.from(tensors, ([slot, tensor]) => [slot.name, tensor] as const);
     const checks = checkShare > 1 ? new Map<StoredSource, Check>() : chooseChecks(named, checkShare);
+    this.#checksOf = ({ covers }) =>
+      [...covers.keys()].flatMap((slot) =>
+        (tensors.get(slot) as Tensor).pieces.flatMap(({ source }) => checks.get(rootOf(source) as StoredSource) ?? []),
+      );
     // The first sink shows what kind they are, which decides how the memory is shared out.
     const firstSink = this.#plan.length > 0 ? await this.#createSink(this.#plan[0]) : undefined;
     if (firstSink) this.#sinks.add(firstSink);
@@ -152,6 +159,7 @@ class Job {
       return batch && { batch, output: { path: "" }, done: async () => {}, fail: () => {} };
     });
     await Promise.all(this.#finishing);
+    await this.#reportProven();
     return new Map(Array.from(this.#tallies.keys(), (slot) => [slot, this.#crcOf(slot)]));
   }
 
@@ -189,13 +197,21 @@ class Job {
 
   #finish(writer: FileWriter, file: PlannedFile): void {
     const finishing = writer.finish().then(async () => {
-      await this.#options.onFileDone?.(file);
       this.#sinks.delete(writer);
+      if (this.#options.onFileDone) this.#unproven.set(file, this.#checksOf(file));
+      await this.#reportProven();
       this.#finishing.delete(finishing);
     });
     // One that fails stays in the set, and is thrown from there.
     finishing.catch(() => {});
     this.#finishing.add(finishing);
+  }
+
+  async #reportProven(): Promise<void> {
+    for (const [file, checks] of this.#unproven) {
+      while (checks.at(-1)?.complete && !checks.at(-1)?.damage) checks.pop();
+      if (checks.length === 0 && this.#unproven.delete(file)) await this.#options.onFileDone?.(file);
+    }
   }
 
   #crcOf(slot: Slot): number {

@@ -12,11 +12,11 @@ import { Place } from "../storage/place.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { assertAccountedFor } from "./account.ts";
 import { castWeights } from "./cast-weights.ts";
-import { assertWritable, commitPlan, recover } from "./destination.ts";
+import { type CommitOptions, commitPlan, ranksOf } from "./commit.ts";
 import { type Selection, select, stripPrefix } from "./select.ts";
 
 /** Options of {@link convert}. */
-export interface ConvertOptions extends Selection, RuleOptions, FormatOptions, Resources {
+export interface ConvertOptions extends Selection, RuleOptions, FormatOptions, CommitOptions, Resources {
   /** The format to write. A destination that ends in `.safetensors`, `.pt`, `.pdparams` or the like implies it. */
   to?: OutputFormat;
   /** Which step of a run folder. By default, the one its tracker names. */
@@ -25,12 +25,6 @@ export interface ConvertOptions extends Selection, RuleOptions, FormatOptions, R
   stripPrefix?: string;
   /** Round floating weights to this dtype, as torch does. Optimizer state is never cast. */
   dtype?: FloatDType;
-  /** Plan and report, and write nothing. */
-  dryRun?: boolean;
-  /** Replace an existing destination, once the new one is whole. */
-  overwrite?: boolean;
-  /** Whether to wait until the output is on disk. The default is true. */
-  sync?: boolean;
   /** Whether to check the source's stored checksums. The default is true. */
   check?: boolean;
   /** Stops the conversion, and leaves the destination as it was. */
@@ -53,6 +47,10 @@ export interface ConvertResult {
   readonly omitted: readonly Omission[];
   /** What else the user should know. */
   readonly warnings: readonly string[];
+  /** How many of its files an earlier run had finished. */
+  readonly resumedFiles: number;
+  /** In a distributed conversion, the ranks that had not finished when this one did. The output waits for them. */
+  readonly pendingRanks: readonly number[];
 }
 
 /** Vocabulary padding and alignment gaps should not spare an item its check, so reading most of one is enough. */
@@ -81,9 +79,10 @@ export async function convertPlaces(
   destination: Place,
   options: ConvertOptions,
 ): Promise<ConvertResult> {
-  const { iteration, check = true, sync = true, signal, memory, threads, onProgress } = options;
+  const { iteration, check = true, signal, memory, threads } = options;
   signal?.throwIfAborted();
   const to = chooseFormat(destination, options);
+  const worldSize = ranksOf(options)?.worldSize ?? 1;
   const weightsOnly = options.weightsOnly || TARGETS[to].weightsOnly?.(options);
   const [whole, write] = await Promise.all([
     openSnapshot(source, { iteration, check, weightsOnly }),
@@ -110,19 +109,16 @@ export async function convertPlaces(
   );
   assertAccountedFor(snapshot, plan, report);
 
-  if (!options.dryRun) await recover(destination);
-  await assertWritable(
-    destination,
-    output,
-    plan,
-    [source, new Place(source.storage, origin)],
-    options.overwrite ?? false,
-  );
-  if (!options.dryRun) await commitPlan(destination, output, plan, { ...reading, sync, onProgress });
+  if (plan.length < worldSize) {
+    report.warn(`ranks write whole files, and this output has ${plan.length} for ${worldSize} ranks`);
+  }
+  const sources = [source, new Place(source.storage, origin)];
+  const committed = await commitPlan(destination, output, plan, sources, { ...options, ...reading });
 
   const folder = output.kind === "run" ? `${output.step}/` : "";
   const files = plan.map(({ name, size }) => ({ name: folder + name, bytes: size }));
-  return { from: whole.format, to, files, bytes: planBytes(plan), omitted: report.omitted, warnings: report.warnings };
+  const { omitted, warnings } = report;
+  return { from: whole.format, to, files, bytes: planBytes(plan), omitted, warnings, ...committed };
 }
 
 function chooseFormat({ name, path }: Place, options: ConvertOptions): OutputFormat {

@@ -1,18 +1,17 @@
-// Decides whether a destination may be written, and commits a plan to it.
-import { type ExecuteOptions, execute } from "../engine/execute.ts";
-import { fingerprint } from "../engine/fingerprint.ts";
+// Decides whether a destination may be written.
 import type { Plan } from "../engine/plan.ts";
-import { clearLeftovers, isStagingName, Staging } from "../engine/staging.ts";
+import { isStagingName } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
 import { stepsIn } from "../formats/run-folder.ts";
 import { isModelFile } from "../frameworks/huggingface/model-files.ts";
+import type { Listing } from "../frameworks/reader.ts";
 import { CHECKPOINT_FILES } from "../frameworks/registry.ts";
 import type { Output } from "../frameworks/writer.ts";
 import { underlying } from "../storage/overlay.ts";
 import { Place } from "../storage/place.ts";
 import { rootOf } from "../tensor/source.ts";
 
-async function canonical({ storage, path }: Place): Promise<Place> {
+export async function canonical({ storage, path }: Place): Promise<Place> {
   return new Place(storage, await storage.canonical(path));
 }
 
@@ -35,6 +34,10 @@ async function readsFrom(real: Place, plan: Plan, sources: readonly Place[]): Pr
     if (sources.some((source) => contains(source, file)) && contains(real, await canonical(file))) return true;
   }
   return false;
+}
+
+async function visibleIn(folder: Place): Promise<Listing> {
+  return new Map([...(await folder.list())].filter(([name]) => !isStagingName(name)));
 }
 
 /** Throws unless writing `destination` can lose nothing but what `overwrite` gives up. */
@@ -62,10 +65,7 @@ export async function assertWritable(
       { file },
     );
   }
-  const listing =
-    info.kind === "folder"
-      ? new Map([...(await destination.list())].filter(([name]) => !isStagingName(name)))
-      : undefined;
+  const listing = info.kind === "folder" ? await visibleIn(destination) : undefined;
   if (listing?.size === 0) return;
   if (!overwrite)
     throw new RestitchError("exists", "it already exists", { file, hint: "Pass --overwrite to replace it" });
@@ -101,48 +101,4 @@ export async function assertWritable(
     written.has(name) || isStagingName(name) || isModelFile(name) || CHECKPOINT_FILES.some((it) => it.test(name));
   const stranger = [...(await replaced.list()).keys()].find((name) => !isOurs(name));
   if (stranger !== undefined) throw refuse(replaced, stranger);
-}
-
-/** Clears away what killed runs left at `destination`, and brings back anything they had half replaced. */
-export async function recover(destination: Place): Promise<void> {
-  const real = await canonical(destination);
-  await clearLeftovers(real.parent, real.name);
-  await clearLeftovers(real);
-}
-
-/** Writes the whole output, or leaves the destination as it was. */
-export async function commitPlan(
-  destination: Place,
-  output: Output,
-  plan: Plan,
-  options: ExecuteOptions & { sync: boolean },
-): Promise<void> {
-  const real = await canonical(destination);
-  const staging = await Staging.begin(output.kind === "run" ? real.child(output.step) : real, {
-    kind: output.kind === "file" ? "file" : "folder",
-    key: fingerprint(plan),
-    sync: options.sync,
-  });
-  try {
-    await execute(plan, (file) => staging.create(file), options);
-    options.signal?.throwIfAborted();
-    await staging.commit(
-      plan,
-      output.kind === "run" ? { place: real.child(output.tracker.name), text: output.tracker.text } : undefined,
-    );
-  } catch (error) {
-    await staging.discard();
-    // The staging folder is gone, so its name would only puzzle.
-    if (!(error instanceof RestitchError) || !error.file?.startsWith(staging.content.path)) throw error;
-    const file =
-      destination.path +
-      (output.kind === "run" ? `/${output.step}` : "") +
-      error.file.slice(staging.content.path.length);
-    throw new RestitchError(error.code, error.reason, {
-      file,
-      tensor: error.tensor,
-      hint: error.hint,
-      cause: error.cause,
-    });
-  }
 }

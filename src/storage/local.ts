@@ -86,10 +86,10 @@ export const localStorage: Storage = {
     return { name: path, size, version, address, read: async (into, position) => readAt(address, into, position) };
   },
 
-  create: (path, _size, { sync }) =>
+  create: (path, _size, { sync, exclusive }) =>
     naming(path, () => {
       fs.mkdirSync(nodePath.dirname(path), { recursive: true });
-      fs.closeSync(fs.openSync(path, "w"));
+      fs.closeSync(fs.openSync(path, exclusive ? "wx" : "w"));
       return sync ? syncingSink(path) : { address: { path }, finish: async () => {}, abort: async () => {} };
     }),
 

@@ -8,6 +8,7 @@ import type { Storage } from "./storage.ts";
 /** How each URL scheme is reached. Back ends load on first use. */
 const SCHEMES: Record<string, (url: string) => Promise<Place>> = {
   file: async (url) => new Place(localStorage, fileURLToPath(url)),
+  s3: async (url) => new Place(await (await import("./s3/storage.ts")).sharedS3Storage(), url),
 };
 
 /** Like `locate`, but several folders, each with some of one checkpoint's files, become one place. */

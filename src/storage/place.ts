@@ -3,7 +3,7 @@ import { RestitchError } from "../errors.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { readAll } from "./bytes.ts";
 import { writeAt } from "./descriptors.ts";
-import type { FileInfo, Storage } from "./storage.ts";
+import type { CreateOptions, FileInfo, Storage } from "./storage.ts";
 
 /** Side files are read whole, so one that is absurdly large is refused. */
 const MAX_TEXT_BYTES = 2 ** 28;
@@ -58,7 +58,7 @@ export class Place {
   }
 
   /** Writes a small file whole. */
-  async write(content: string | Uint8Array, options: { sync: boolean }): Promise<void> {
+  async write(content: string | Uint8Array, options: CreateOptions): Promise<void> {
     const bytes = typeof content === "string" ? Buffer.from(content) : content;
     const sink = await this.storage.create(this.path, bytes.length, options);
     try {
@@ -71,9 +71,22 @@ export class Place {
     await sink.finish();
   }
 
+  /** Writes a small file so that a reader finds the old content or the new, and never a part. */
+  async replace(content: string, { sync }: CreateOptions): Promise<void> {
+    if (this.storage.uploads) return this.write(content, { sync });
+    const draft = new Place(this.storage, `${this.path}.tmp`);
+    await draft.write(content, { sync });
+    await this.storage.rename(draft.path, this.path);
+  }
+
   remove(): Promise<void> {
     return this.storage.remove(this.path);
   }
+}
+
+/** Whether a file is one whose presence makes a checkpoint folder look whole. */
+export function looksLikeIndex(path: string): boolean {
+  return /(metadata(\.json)?|\.index\.json)$/.test(path);
 }
 
 /** UTF-8, or UTF-16 where a byte order mark says so, as Windows editors write it. */

@@ -35,6 +35,32 @@ export interface PartSink {
 
 export type ByteSink = DirectSink | PartSink;
 
+/** How a file is created. */
+export interface CreateOptions {
+  /** Make the content durable before `finish` resolves. */
+  readonly sync: boolean;
+  /** Fail with the code `exists` if the file is there already. */
+  readonly exclusive?: boolean;
+}
+
+/** An upload that stays invisible until it is completed. */
+export interface HeldUpload extends Pick<PartSink, "partSize" | "write"> {
+  /** Text by which any process can complete or abort the upload, as it now stands. */
+  ticket(): string;
+}
+
+/** How an object store, which cannot rename a folder, keeps files out of sight until all are written. */
+export interface Uploads {
+  /** Starts an upload of `size` bytes that will appear at `path`. */
+  begin(path: string, size: number): Promise<HeldUpload>;
+  /** Makes it appear; with `exclusive`, only if nothing else is there. Doing so twice is no error. */
+  complete(path: string, ticket: string, options: { exclusive: boolean }): Promise<void>;
+  /** Whether the file at `path` is this upload. */
+  isComplete(path: string, ticket: string): Promise<boolean>;
+  /** Frees it. One that is complete or gone is no error. */
+  abort(path: string, ticket: string): Promise<void>;
+}
+
 /** Somewhere that files are kept. Paths are joined with `/`. */
 export interface Storage {
   /** Describes a path, or gives `undefined` if nothing is there. */
@@ -43,8 +69,8 @@ export interface Storage {
   list(path: string): Promise<Map<string, FileInfo>>;
   /** A reader for a file that `stat` or `list` described. It holds nothing open. */
   open(path: string, info: FileInfo): ByteSource;
-  /** Starts a file of `size` bytes, and the folders above it. With `sync`, `finish` makes its content durable. */
-  create(path: string, size: number, options: { sync: boolean }): Promise<ByteSink>;
+  /** Starts a file of `size` bytes, and the folders above it. */
+  create(path: string, size: number, options: CreateOptions): Promise<ByteSink>;
   /** Moves a file over any that is at `to`, or a folder to a free name, in one step. */
   rename(from: string, to: string): Promise<void>;
   /** Removes a file, or a folder and all in it. A path that does not exist is no error. */
@@ -53,4 +79,6 @@ export interface Storage {
   syncFolder(path: string): Promise<void>;
   /** The absolute path with links resolved, for telling whether two paths are the same place. */
   canonical(path: string): Promise<string>;
+  /** Given by a store that cannot rename folders. Outputs are then committed through it. */
+  readonly uploads?: Uploads;
 }

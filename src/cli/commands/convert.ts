@@ -2,7 +2,7 @@ import { type ConvertOptions, type ConvertResult, convert } from "../../operatio
 import type { Omission } from "../../state/report.ts";
 import type { CommonFlags } from "../arguments.ts";
 import { interruptSignal } from "../exit.ts";
-import { fold } from "../fold.ts";
+import { fold, ranges } from "../fold.ts";
 import { printJson } from "../json.ts";
 import { formatBytes, formatDuration, plural, print, printable, say, table, warn } from "../output.ts";
 import { withProgress } from "../progress.ts";
@@ -13,12 +13,17 @@ export async function run(sources: string[], destination: string, flags: CommonF
   const signal = interruptSignal();
   const result = await withProgress((onProgress) => convert(sources, destination, { ...flags, signal, onProgress }));
   sayRemarks(result, flags);
+  if (flags.resume || result.resumedFiles > 0) say(`kept ${plural(result.resumedFiles, "file")} from an earlier run`);
   if (flags.json) {
     printJson(result);
     return;
   }
   const output = `${printable(destination)}: ${result.to}, ${plural(result.files.length, "file")}, ${formatBytes(result.bytes)}`;
-  if (!flags.dryRun) print(`Wrote ${output} in ${formatDuration(process.uptime())}`);
+  if (result.pendingRanks.length > 0) {
+    print(
+      `Wrote this rank's share; ${printable(destination)} appears once ranks ${ranges(result.pendingRanks)} have too`,
+    );
+  } else if (!flags.dryRun) print(`Wrote ${output} in ${formatDuration(process.uptime())}`);
   else
     print(
       [

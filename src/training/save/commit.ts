@@ -3,7 +3,8 @@ import { randomBytes } from "node:crypto";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { type ExecuteOptions, execute } from "../../engine/execute.ts";
 import { type OutputFile, planFiles } from "../../engine/plan.ts";
-import { clearLeftovers, type StagedFile, Staging } from "../../engine/staging.ts";
+import type { StagedFiles } from "../../engine/staged/files.ts";
+import { clearLeftovers, type StagedFile, Staging, stagedFiles } from "../../engine/staging.ts";
 import { type Iteration, stepFolderName, TRACKER_FILE } from "../../formats/run-folder.ts";
 import type { Place } from "../../storage/place.ts";
 import { onRoot } from "../root.ts";
@@ -21,7 +22,7 @@ export interface CommitOptions extends ExecuteOptions {
   readonly sync: boolean;
 }
 
-/** Every rank writes into a hidden folder. Rank 0 then renames it, and moves the tracker. */
+/** Every rank writes into a hidden folder. Rank 0 then puts it in place, and moves the tracker. */
 export async function commitStep<Share>(
   group: ProcessGroup,
   run: Place,
@@ -31,6 +32,7 @@ export async function commitStep<Share>(
 ): Promise<void> {
   const { sync } = options;
   const saving = `saving iteration ${iteration}`;
+  const target = run.child(stepFolderName(iteration));
   let staging: Staging | undefined;
   try {
     await onRoot(group, saving, async () => {
@@ -38,18 +40,19 @@ export async function commitStep<Share>(
       await clearLeftovers(run);
       // A key of its own, since ranks of a job whose rank 0 was killed may still be writing under the last one.
       const key = randomBytes(6).toString("hex");
-      staging = await Staging.begin(run.child(stepFolderName(iteration)), { kind: "folder", key, sync });
+      staging = await Staging.begin(target, { kind: "step", key, sync });
       if (isNew && sync) await run.storage.syncFolder(run.parent.path);
     });
     // Ranks may reach the run folder by different paths.
-    const folder = run.child(await group.broadcast(staging?.content.path.slice(run.path.length).replace(/^\//, "")));
+    const folder = run.child(await group.broadcast(staging?.site.folder.name));
+    const staged = stagedFiles({ target, folder, kind: "folder", sync });
     const { step, written } = await group.collectively(saving, async () => {
       const step = declare();
-      return { step, written: await write(folder, step.files, options) };
+      return { step, written: await write(staged, step.files, options) };
     });
     const all = (await group.gather({ written, share: step.share })) ?? [];
     await onRoot(group, saving, async () => {
-      const final = await write(folder, step.finalFiles(all.map(({ share }) => share)), options);
+      const final = await write(staged, step.finalFiles(all.map(({ share }) => share)), options);
       const tracker = { place: run.child(TRACKER_FILE), text: String(iteration) };
       await staging?.commit([...all.flatMap((rank) => rank.written), ...final], tracker);
     });
@@ -59,9 +62,8 @@ export async function commitStep<Share>(
   }
 }
 
-async function write(folder: Place, files: readonly OutputFile[], options: CommitOptions): Promise<StagedFile[]> {
+async function write(staged: StagedFiles, files: readonly OutputFile[], options: CommitOptions): Promise<StagedFile[]> {
   const plan = planFiles(files);
-  const { sync } = options;
-  await execute(plan, ({ name, size }) => folder.storage.create(folder.child(name).path, size, { sync }), options);
+  await execute(plan, (file) => staged.create(file), options);
   return plan.map(({ name, size }) => ({ name, size }));
 }

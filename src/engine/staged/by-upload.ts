@@ -1,0 +1,105 @@
+// Staging in an object store, which cannot rename. Each file is uploaded to its final key and held back, and the
+// hidden folder keeps only the tickets. Publishing completes the uploads, the index last.
+import { mapConcurrently } from "../../concurrency.ts";
+import { RestitchError } from "../../errors.ts";
+import { looksLikeIndex, type Place } from "../../storage/place.ts";
+import type { Uploads } from "../../storage/storage.ts";
+import { isStagingName, type Site, type StagedFiles } from "./files.ts";
+import { readJson } from "./owners.ts";
+
+interface Held {
+  readonly version: 1;
+  readonly path: string;
+  readonly ticket: string;
+  /** Present once every part is sent. */
+  readonly size?: number;
+}
+
+/** Written before the target is touched, so that another process can finish the job. */
+interface Intent {
+  readonly version: 1;
+  readonly kind: Site["kind"];
+  readonly uploads: readonly Held[];
+  /** The path and version of each object that is being replaced. */
+  readonly replaced: readonly (readonly [string, string | undefined])[];
+}
+
+export function stageByUpload({ target, folder, kind }: Site, uploads: Uploads): StagedFiles {
+  const { storage } = target;
+  const [tickets, intentFile] = [folder.child("new"), folder.child("publishing.json")];
+  const ticketOf = (name: string): Place =>
+    tickets.child(`${kind === "file" ? "file" : encodeURIComponent(name)}.json`);
+  const save = (file: Place, value: Held | Intent): Promise<void> => file.write(JSON.stringify(value), { sync: true });
+
+  /** Safe to repeat, and it touches no object that someone else has written since. */
+  const carryOut = async (intent: Intent): Promise<void> => {
+    const replaced = new Map(intent.replaced);
+    const isOld = async (path: string): Promise<boolean> =>
+      replaced.has(path) && (await storage.stat(path))?.version === replaced.get(path);
+    const removeOld = (paths: string[]): Promise<unknown> =>
+      mapConcurrently(paths, async (path) => (await isOld(path)) && storage.remove(path));
+    const complete = async ({ path, ticket }: Held): Promise<void> =>
+      uploads.complete(path, ticket, { exclusive: !(await isOld(path)) });
+    const last = intent.uploads[intent.uploads.length - 1];
+    const written = new Set(intent.uploads.map(({ path }) => path));
+    // The old index goes first, so that no reader finds it over new data.
+    const isIndex = (path: string): boolean => looksLikeIndex(path) || path === last.path;
+    if (intent.kind === "folder" && !(await uploads.isComplete(last.path, last.ticket)))
+      await removeOld([...replaced.keys()].filter(isIndex));
+    await mapConcurrently(intent.uploads.slice(0, -1), complete);
+    await removeOld([...replaced.keys()].filter((path) => !written.has(path)));
+    await complete(last);
+    await intentFile.remove();
+  };
+
+  return {
+    async create({ name, size }) {
+      const path = kind === "file" ? target.path : target.child(name).path;
+      const file = ticketOf(name);
+      const earlier = await readJson<Held>(file);
+      if (earlier) await uploads.abort(path, earlier.ticket);
+      const { partSize, write, ticket } = await uploads.begin(path, size);
+      const abort = (): Promise<void> => uploads.abort(path, ticket());
+      await save(file, { version: 1, path, ticket: ticket() }).catch((error) =>
+        abort().finally(() => Promise.reject(error)),
+      );
+      return { partSize, write, abort, finish: () => save(file, { version: 1, path, ticket: ticket(), size }) };
+    },
+
+    sizeOf: async (name) => (await readJson<Held>(ticketOf(name)))?.size,
+
+    async publish(files) {
+      const held = await mapConcurrently(files, async ({ name }) => (await readJson<Held>(ticketOf(name))) as Held);
+      const intent: Intent = { version: 1, kind, uploads: held, replaced: await objectsAt(target) };
+      await save(intentFile, intent);
+      await carryOut(intent);
+    },
+
+    async mend() {
+      const intent = await readJson<Intent>(intentFile);
+      if (!intent) return;
+      await carryOut(intent).catch((error) => {
+        // Another writer has taken the target, or the uploads have expired: there is nothing left to finish.
+        if (!(error instanceof RestitchError) || error.code === "io") throw error;
+      });
+    },
+
+    async release() {
+      await mapConcurrently((await tickets.stat()) ? [...(await tickets.list()).keys()] : [], async (name) => {
+        const held = await readJson<Held>(tickets.child(name));
+        if (held) await uploads.abort(held.path, held.ticket);
+      });
+    },
+  };
+}
+
+async function objectsAt(place: Place): Promise<[string, string | undefined][]> {
+  const info = await place.stat();
+  if (info?.kind !== "folder") return info ? [[place.path, info.version]] : [];
+  const found: [string, string | undefined][] = [];
+  for (const [name, { kind, version }] of await place.list()) {
+    if (kind === "file") found.push([place.child(name).path, version]);
+    else if (!isStagingName(name)) found.push(...(await objectsAt(place.child(name))));
+  }
+  return found;
+}

@@ -1,0 +1,50 @@
+import type { Place } from "../../storage/place.ts";
+import type { ByteSink } from "../../storage/storage.ts";
+
+export interface StagedFile {
+  readonly name: string;
+  readonly size: number;
+}
+
+/** Where an output is built, and what it will become. */
+export interface Site {
+  readonly target: Place;
+  /** The hidden folder: beside the target, or inside it. */
+  readonly folder: Place;
+  /** A `file` target has one staged file, whose name does not matter. */
+  readonly kind: "file" | "folder";
+  readonly sync: boolean;
+}
+
+/** Files that are written out of sight, by any number of processes, and then shown by one. */
+export interface StagedFiles {
+  create(file: StagedFile): Promise<ByteSink>;
+  /** The size that a staged file has so far, if there is one. */
+  sizeOf(name: string): Promise<number | undefined>;
+  /** Puts the files in the target's place. The last should be the one that makes it look whole. */
+  publish(files: readonly StagedFile[]): Promise<void>;
+  /** Finishes or undoes a `publish` that was cut short, so that the target is whole. */
+  mend(): Promise<void>;
+  /** Frees whatever the files hold outside the hidden folder. */
+  release(): Promise<void>;
+}
+
+const MARK = ".restitch-";
+
+export function isStagingName(name: string): boolean {
+  return name.startsWith(".") && name.includes(MARK);
+}
+
+/** With no target name, it is the name of a folder inside its target. */
+export function stagingName(targetName: string, key: string): string {
+  return `.${targetName}${MARK}${key}`;
+}
+
+export function parseStagingName(name: string): { targetName: string; key: string } {
+  const at = name.lastIndexOf(MARK);
+  return { targetName: name.slice(1, at), key: name.slice(at + MARK.length) };
+}
+
+export function isInside({ folder }: Site): boolean {
+  return parseStagingName(folder.name).targetName === "";
+}

@@ -1,0 +1,110 @@
+// What is finished in a staging folder: files, so that a run can resume, and ranks, so that the last can commit.
+import { hostname, uptime } from "node:os";
+import { mapConcurrently } from "../../concurrency.ts";
+import { RestitchError } from "../../errors.ts";
+import type { Place } from "../../storage/place.ts";
+import type { Plan, PlannedFile } from "../plan.ts";
+import type { Staging } from "../staging.ts";
+import { isAlive, type Owner, readJson } from "./owners.ts";
+
+interface FileReceipt {
+  readonly version: 1;
+  /** Whether the sources' checksums were checked. */
+  readonly checked: boolean;
+  /** For a file that was not synced, and so lasts only until this machine restarts. */
+  readonly cachedOn?: { readonly host: string; readonly bootTime: number };
+}
+
+/** Clocks are adjusted, so two readings of the boot time differ a little. */
+const BOOT_TIME_SLACK_MS = 10_000;
+
+const bootTime = (): number => Date.now() - 1000 * uptime();
+
+export class Receipts {
+  readonly #staging: Staging;
+  readonly #numbers: Map<PlannedFile, number>;
+  readonly #checked: boolean;
+  readonly #folder: Place;
+
+  constructor(staging: Staging, plan: Plan, checked: boolean) {
+    this.#staging = staging;
+    this.#numbers = new Map(plan.map((file, number) => [file, number]));
+    this.#checked = checked;
+    this.#folder = staging.site.folder.child("done");
+  }
+
+  async addFile(file: PlannedFile): Promise<void> {
+    const { sync, target } = this.#staging.site;
+    const cachedOn = sync || target.storage.uploads ? undefined : { host: hostname(), bootTime: bootTime() };
+    const receipt: FileReceipt = { version: 1, checked: this.#checked, cachedOn };
+    await this.#receiptOf(file).write(JSON.stringify(receipt), { sync: false });
+  }
+
+  /** Those of `files` that must still be written. Their receipts are void from here on. */
+  async unfinished(files: Plan, resume: boolean): Promise<Plan> {
+    if (!(await this.#folder.stat())) return files;
+    const finished = await mapConcurrently(files, async (file) => {
+      if (resume && (await this.#holds(file))) return true;
+      await this.#receiptOf(file).remove();
+      return false;
+    });
+    return files.filter((_, index) => !finished[index]);
+  }
+
+  async #holds(file: PlannedFile): Promise<boolean> {
+    const receipt = await readJson<FileReceipt>(this.#receiptOf(file));
+    if (receipt?.version !== 1 || (this.#checked && !receipt.checked)) return false;
+    const { cachedOn } = receipt;
+    // An unsynced file will not do for a synced output either.
+    const lasts =
+      !cachedOn ||
+      (!this.#staging.site.sync &&
+        cachedOn.host === hostname() &&
+        Math.abs(cachedOn.bootTime - bootTime()) < BOOT_TIME_SLACK_MS);
+    return lasts && (await this.#staging.files.sizeOf(file.name)) === file.size;
+  }
+
+  #receiptOf(file: PlannedFile): Place {
+    return this.#folder.child(`file-${this.#numbers.get(file)}.json`);
+  }
+
+  addRank(rank: number): Promise<void> {
+    return this.#folder.child(`rank-${rank}.json`).replace('{"version":1}', this.#staging.site);
+  }
+
+  removeRank(rank: number): Promise<void> {
+    return this.#folder.child(`rank-${rank}.json`).remove();
+  }
+
+  /** The ranks that have not finished; `undefined` if the folder is gone, as it is once one of them has committed. */
+  async pendingRanks(worldSize: number): Promise<number[] | undefined> {
+    const listing = await this.#folder.list().catch((error) => {
+      if (error instanceof RestitchError && error.code === "not-found") return new Map();
+      throw error;
+    });
+    return listing.size === 0
+      ? undefined
+      : [...Array(worldSize).keys()].filter((rank) => !listing.has(`rank-${rank}.json`));
+  }
+
+  /** Whether this rank is the one to commit. It takes over from an earlier run of itself, or from a dead rank. */
+  async claimCommit(rank: number): Promise<boolean> {
+    const claim = this.#staging.site.folder.child("commit.json");
+    const { owner } = this.#staging.presence;
+    const earlier = await readJson<Owner & { rank: number }>(claim);
+    if (earlier && earlier.token !== owner.token && (earlier.rank === rank || !isAlive(earlier))) await claim.remove();
+    try {
+      await claim.write(JSON.stringify({ ...owner, rank }), { sync: false, exclusive: true });
+      return true;
+    } catch (error) {
+      if (!(error instanceof RestitchError) || error.code !== "exists") throw error;
+      // A retried request can run into its own first attempt.
+      return (await readJson<Owner>(claim))?.token === owner.token;
+    }
+  }
+
+  /** Done before the claim is removed, so that a late rank cannot find all ranks finished and the claim free. */
+  clear(): Promise<void> {
+    return this.#folder.remove();
+  }
+}

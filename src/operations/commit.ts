@@ -1,0 +1,150 @@
+// Writes a plan to its destination: alone or as one of several ranks, afresh or from where a killed run stopped.
+import { detectLauncher } from "../comm/launcher.ts";
+import { type ExecuteOptions, execute } from "../engine/execute.ts";
+import { fingerprint } from "../engine/fingerprint.ts";
+import type { Plan } from "../engine/plan.ts";
+import { shareOf } from "../engine/shares.ts";
+import { Receipts } from "../engine/staged/receipts.ts";
+import { clearLeftovers, Staging } from "../engine/staging.ts";
+import { RestitchError } from "../errors.ts";
+import type { Output } from "../frameworks/writer.ts";
+import type { Place } from "../storage/place.ts";
+import { assertWritable, canonical } from "./destination.ts";
+
+/** How an output is put in place. */
+export interface CommitOptions {
+  /** Plan and report, and write nothing. */
+  dryRun?: boolean;
+  /** Replace an existing destination, once the new one is whole. */
+  overwrite?: boolean;
+  /** Whether to wait until the output is on disk. The default is true. */
+  sync?: boolean;
+  /** Keep the files that a killed run of the same conversion finished; and keep this run's, should it fail. */
+  resume?: boolean;
+  /**
+   * Write only this rank's share of the files. Every rank makes the same call, at any time, and the last to finish
+   * commits. `true` takes the rank and the world size from the launcher.
+   */
+  distributed?: boolean | { rank: number; worldSize: number };
+  /** The number of ranks, for a launcher that does not say. */
+  worldSize?: number;
+}
+
+export interface Committed {
+  /** How many files an earlier run had finished. */
+  readonly resumedFiles: number;
+  readonly pendingRanks: number[];
+}
+
+interface Ranks {
+  readonly rank: number;
+  readonly worldSize: number;
+}
+
+export function ranksOf({ distributed, worldSize }: CommitOptions): Ranks | undefined {
+  if (!distributed) {
+    if (worldSize !== undefined) throw new RestitchError("invalid", "--world-size goes with --distributed");
+    return undefined;
+  }
+  const found = distributed === true ? detectLauncher(process.env, worldSize) : distributed;
+  if (!found) {
+    if (worldSize === 1) return undefined;
+    const hint = "Start it with mpirun, srun or torchrun, or set RANK and WORLD_SIZE";
+    throw new RestitchError("invalid", "--distributed found no launcher to say which rank this is", { hint });
+  }
+  const { rank, worldSize: size } = found;
+  if (size === undefined)
+    throw new RestitchError("invalid", "the launcher does not give the number of ranks", { hint: "Pass --world-size" });
+  if (!(Number.isInteger(rank) && Number.isInteger(size) && rank >= 0 && rank < size)) {
+    throw new RestitchError("invalid", `there is no rank ${rank} among ${size}`);
+  }
+  return { rank, worldSize: size };
+}
+
+/** Writes the whole output, or leaves the destination as it was. `sources` end with the checkpoint's own place. */
+export async function commitPlan(
+  destination: Place,
+  output: Output,
+  plan: Plan,
+  sources: readonly Place[],
+  options: CommitOptions & ExecuteOptions,
+): Promise<Committed> {
+  const { dryRun, overwrite = false, sync = true, resume = false } = options;
+  const ranks = ranksOf(options);
+  const real = await canonical(destination);
+  const key = dryRun ? "" : fingerprint(plan) + (ranks ? `-of-${ranks.worldSize}` : "");
+  const keepsWork = resume || ranks !== undefined;
+  if (!dryRun) {
+    await clearLeftovers(real.parent, real.name, keepsWork ? key : undefined);
+    await clearLeftovers(real, undefined, keepsWork ? key : undefined);
+  }
+  await assertWritable(destination, output, plan, sources, overwrite);
+  if (dryRun) return { resumedFiles: 0, pendingRanks: [] };
+
+  const target = output.kind === "run" ? real.child(output.step) : real;
+  const tracker =
+    output.kind === "run" ? { place: real.child(output.tracker.name), text: output.tracker.text } : undefined;
+  const staging = await Staging.begin(target, {
+    kind: output.kind === "run" ? "step" : output.kind,
+    key,
+    sync,
+    resume,
+    rank: ranks?.rank,
+  });
+  const receipts = new Receipts(staging, plan, (options.checkShare ?? 1) <= 1);
+  try {
+    const resumedFiles = await writeShare(staging, receipts, plan, ranks, options);
+    const turn = ranks ? await signOff(staging, receipts, ranks) : "commit";
+    if (turn === "commit") await staging.commit(plan, tracker, ranks && (() => receipts.clear()));
+    else await staging.leave();
+    return { resumedFiles, pendingRanks: turn === "commit" ? [] : turn };
+  } catch (error) {
+    await (keepsWork ? staging.leave() : staging.discard());
+    throw namingDestination(error, staging, destination.path + target.path.slice(real.path.length));
+  }
+}
+
+async function writeShare(
+  staging: Staging,
+  receipts: Receipts,
+  plan: Plan,
+  ranks: Ranks | undefined,
+  options: CommitOptions & ExecuteOptions,
+): Promise<number> {
+  const { files, alsoCheck } = ranks ? shareOf(plan, ranks.rank, ranks.worldSize) : { files: plan, alsoCheck: [] };
+  if (ranks) await receipts.removeRank(ranks.rank);
+  const unfinished = await receipts.unfinished(files, options.resume === true || ranks !== undefined);
+  await execute(unfinished, (file) => staging.create(file), {
+    ...options,
+    alsoCheck: [...alsoCheck, ...(options.alsoCheck ?? [])],
+    // Checks of values concern the whole checkpoint, and nothing is committed until rank 0 has passed them.
+    probes: ranks && ranks.rank > 0 ? [] : options.probes,
+    onFileDone: plan.length > 1 ? (file) => receipts.addFile(file) : undefined,
+  });
+  options.signal?.throwIfAborted();
+  return files.length - unfinished.length;
+}
+
+/** Records that this rank is done, and gives the ranks that are still to finish, unless it falls to this one to commit. */
+async function signOff(staging: Staging, receipts: Receipts, { rank, worldSize }: Ranks): Promise<number[] | "commit"> {
+  // A heartbeat after another rank has committed would bring the folder back.
+  await staging.presence.pause();
+  await receipts.addRank(rank);
+  const pending = await receipts.pendingRanks(worldSize);
+  if (pending?.length !== 0 || !(await receipts.claimCommit(rank))) return pending ?? [];
+  if ((await receipts.pendingRanks(worldSize))?.length !== 0) {
+    // Another rank committed in between, and our claim made the folder again.
+    await staging.site.folder.remove();
+    return [];
+  }
+  await staging.presence.start();
+  return "commit";
+}
+
+/** The user never sees the hidden folder, so its name would only puzzle. */
+function namingDestination(error: unknown, { site }: Staging, shown: string): unknown {
+  const content = `${site.folder.path}/new`;
+  if (!(error instanceof RestitchError) || !error.file?.startsWith(content)) return error;
+  const { code, reason, tensor, hint, cause } = error;
+  return new RestitchError(code, reason, { file: shown + error.file.slice(content.length), tensor, hint, cause });
+}
