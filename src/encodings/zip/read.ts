@@ -109,14 +109,17 @@ function zip64Values(extra: Buffer): number[] {
   return [];
 }
 
-/** Where an entry's content lies. Only its local header knows, because writers pad there to align the data. */
-export async function locateEntry(archive: ByteRange, entry: ZipEntry): Promise<ByteRange> {
+/**
+ * Where an entry's content lies. Only its local header knows, because writers pad there to align the data. Pass
+ * `lasting`, the same bytes, if the archive's own are good only for now.
+ */
+export async function locateEntry(archive: ByteRange, entry: ZipEntry, lasting = archive.bytes): Promise<ByteRange> {
   const header = await readIn(archive, entry.headerAt, LOCAL_HEADER.length);
   const at = entry.headerAt + LOCAL_HEADER.length + header.readUInt16LE(26) + header.readUInt16LE(28);
   if (header.readUInt32LE(0) !== LOCAL_HEADER.signature || at + entry.storedSize > archive.length) {
     throw damaged(archive, `has a malformed header for ${entry.name}`);
   }
-  const stored = { bytes: archive.bytes, position: archive.position + at, length: entry.storedSize };
+  const stored = { bytes: lasting, position: archive.position + at, length: entry.storedSize };
   if (entry.method === STORED && entry.size === entry.storedSize) return stored;
   if (entry.method !== DEFLATED) throw damaged(archive, `holds ${entry.name} by the unknown method ${entry.method}`);
   return { bytes: decodedBytes(stored, "deflate", entry.size), position: 0, length: entry.size };

@@ -71,14 +71,9 @@ export async function readTorchArchive(
   const storages = new Map<string, StorageRange>();
   const stored = [...records].filter(([name]) => name.startsWith("data/"));
   await mapConcurrently(stored, async ([name, entry]) => {
-    const { bytes, position, length } = await locateEntry(archive, entry);
+    const { bytes, position, length } = await locateEntry(archive, entry, range.bytes);
     // torch writes 0 when it was told not to compute checksums.
-    storages.set(name, {
-      bytes: bytes === headers ? range.bytes : bytes,
-      position,
-      length,
-      crc: entry.crc || undefined,
-    });
+    storages.set(name, { bytes, position, length, crc: entry.crc || undefined });
   });
   const hooks = tensorHooks(
     ({ key }) => {
