@@ -21,7 +21,8 @@ function randomValue(random, depth, made = []) {
   const several = (make) => Array.from({ length: random.int(0, 5) }, make);
   const inner = () => randomValue(random, depth - 1, made);
   const fill = (entries) => {
-    for (const key of several(() => randomValue(random, 0))) entries.set(key, inner());
+    const keys = new Map(several(() => randomValue(random, 0)).map((key) => [spell(key), key]));
+    for (const key of keys.values()) entries.set(key, inner());
     return entries;
   };
   const kept = (container) => made[made.push(container) - 1];

@@ -3,7 +3,7 @@ import fs from "node:fs";
 import path from "node:path";
 import { expect } from "vitest";
 import { execute } from "../../src/engine/execute.ts";
-import { planFiles, totalLength } from "../../src/engine/plan.ts";
+import { planFiles } from "../../src/engine/plan.ts";
 import { RestitchError } from "../../src/errors.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile } from "../../src/formats/dcp/write.ts";
 import { safetensorsFile } from "../../src/formats/safetensors/write.ts";
@@ -14,7 +14,7 @@ import { localStorage } from "../../src/storage/local.ts";
 import { volume, wholeBox } from "../../src/tensor/box.ts";
 import { itemSize } from "../../src/tensor/dtype.ts";
 import { slice } from "../../src/tensor/primitives.ts";
-import { symbolic, Tensor, tensorOver } from "../../src/tensor/tensor.ts";
+import { Tensor, tensorOver } from "../../src/tensor/tensor.ts";
 import { sha256 } from "./fixtures.ts";
 
 export const bytesOf = ({ buffer, byteOffset, byteLength }) => Buffer.from(buffer, byteOffset, byteLength);
@@ -71,10 +71,15 @@ export const saveSafetensors = (file, tensors, metadata = undefined) =>
 
 /** A file of uint8 vectors of these lengths. They are all zeros, and take no room on the disk. */
 export function sparseSafetensors(file, lengths) {
-  const slots = Object.entries(lengths).map(([name, length]) => ({ name, tensor: symbolic(name, "uint8", [length]) }));
-  const segments = safetensorsFile(slots);
-  fs.writeFileSync(file, segments[0]);
-  fs.truncateSync(file, totalLength(segments));
+  const entries = {};
+  let end = 0;
+  for (const [name, length] of Object.entries(lengths)) {
+    entries[name] = { dtype: "U8", shape: [length], data_offsets: [end, end + length] };
+    end += length;
+  }
+  const header = Buffer.from(JSON.stringify(entries));
+  fs.writeFileSync(file, Buffer.concat([bytesOf(BigUint64Array.of(BigInt(header.length))), header]));
+  fs.truncateSync(file, 8 + header.length + end);
   return file;
 }
 
