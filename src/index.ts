@@ -4,11 +4,16 @@
  * @packageDocumentation
  */
 
+export { initProcessGroup } from "./comm/init.ts";
+export { runRanks } from "./comm/local.ts";
+export type { Exchange, ProcessGroup, ProcessGroupOptions, Transfer } from "./comm/process-group.ts";
 export type { Resources } from "./engine/budget.ts";
 export type { Progress } from "./engine/execute.ts";
 export { type ErrorCode, type ErrorDetails, RestitchError } from "./errors.ts";
+export type { Retention } from "./formats/retention.ts";
 export type { OutputFormat } from "./frameworks/registry.ts";
 export type { FormatOptions } from "./frameworks/writer.ts";
+export { type MeshLayout, type MeshPlacement, meshBox } from "./layouts/mesh.ts";
 export type { Rule, RuleOptions, RuleParts } from "./models/rules/rule.ts";
 export { type Checkpoint, type OpenOptions, open } from "./operations/checkpoint.ts";
 export type { CommitOptions } from "./operations/commit.ts";
@@ -16,5 +21,29 @@ export { type ConvertOptions, type ConvertResult, convert } from "./operations/c
 export type { AxisRange, LazyTensor, ReadDataOptions } from "./operations/lazy-tensor.ts";
 export type { Selection } from "./operations/select.ts";
 export type { Omission } from "./state/report.ts";
+export type {
+  ByteSink,
+  CreateOptions,
+  DirectSink,
+  FileInfo,
+  HeldUpload,
+  PartSink,
+  Storage,
+  Uploads,
+} from "./storage/storage.ts";
+export type { Box } from "./tensor/box.ts";
 export type { TensorData, TypedArray } from "./tensor/data.ts";
 export type { DType, FloatDType } from "./tensor/dtype.ts";
+export type { ByteReader, FileAddress, MemoryAddress } from "./tensor/source.ts";
+export { Checkpointer, type CheckpointerOptions, type PendingSave, type SaveOptions } from "./training/checkpointer.ts";
+export type { ExtraStateReport, LoadOptions, LoadResult } from "./training/load/options.ts";
+export type { Communicator, ReshardBatch } from "./training/reshard/communicator.ts";
+export {
+  planReshard,
+  type ReadItem,
+  type ReshardOptions,
+  type ReshardPlan,
+  reshard,
+} from "./training/reshard/reshard.ts";
+export type { State, Stateful } from "./training/state/leaves.ts";
+export { joinShards, type Shard, type ShardLayout, type ShardPart, shard } from "./training/state/shard.ts";

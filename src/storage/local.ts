@@ -95,7 +95,7 @@ export const localStorage: Storage = {
 
   rename: (from, to) => naming(to, () => fs.renameSync(from, to)),
 
-  remove: (path) => naming(path, () => fs.rmSync(path, { recursive: true, force: true })),
+  remove: (path) => naming(path, () => fs.promises.rm(path, { recursive: true, force: true })),
 
   syncFolder: (path) =>
     naming(path, async () => {

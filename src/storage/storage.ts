@@ -1,4 +1,4 @@
-import type { ByteSource, FileAddress, MemoryAddress } from "../tensor/source.ts";
+import type { ByteReader, FileAddress, MemoryAddress } from "../tensor/source.ts";
 
 /** A file or a folder, as a storage describes it. */
 export interface FileInfo {
@@ -33,6 +33,7 @@ export interface PartSink {
   abort(): Promise<void>;
 }
 
+/** A file that is being written. */
 export type ByteSink = DirectSink | PartSink;
 
 /** How a file is created. */
@@ -68,7 +69,7 @@ export interface Storage {
   /** What a folder directly holds, by name. */
   list(path: string): Promise<Map<string, FileInfo>>;
   /** A reader for a file that `stat` or `list` described. It holds nothing open. */
-  open(path: string, info: FileInfo): ByteSource;
+  open(path: string, info: FileInfo): ByteReader;
   /** Starts a file of `size` bytes, and the folders above it. */
   create(path: string, size: number, options: CreateOptions): Promise<ByteSink>;
   /** Moves a file over any that is at `to`, or a folder to a free name, in one step. */

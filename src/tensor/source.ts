@@ -16,8 +16,8 @@ export interface MemoryAddress {
   readonly byteOffset: number;
 }
 
-/** Bytes that can be read at any position. */
-export interface ByteSource {
+/** A file's content, which can be read at any position. */
+export interface ByteReader {
   /** What messages call it: a path or a URL. */
   readonly name: string;
   readonly size: number;
@@ -27,10 +27,14 @@ export interface ByteSource {
   read(into: Uint8Array, position: number): Promise<void>;
   /** Lets the engine read synchronously, on any thread. */
   readonly address?: FileAddress | MemoryAddress;
-  /** Set where reads are cheap only one at a time and in order, as under a decompressor. */
-  readonly serial?: boolean;
   /** Reading across a gap of up to this many bytes is cheaper than a second request. */
   readonly cheapGap?: number;
+}
+
+/** Bytes that are stored, decoded or computed. */
+export interface ByteSource extends ByteReader {
+  /** Set where reads are cheap only one at a time and in order, as under a decompressor. */
+  readonly serial?: boolean;
   /** For bytes that are computed: the tensors they are computed from. */
   readonly inputs?: readonly Tensor[];
 }
