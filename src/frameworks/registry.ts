@@ -2,6 +2,7 @@
 import { deepSpeedReader } from "./deepspeed/reader.ts";
 import { perRankReader } from "./fsdp/reader.ts";
 import { huggingFaceReader } from "./huggingface/reader.ts";
+import { megatronReader, megatronTorchReader } from "./megatron/reader.ts";
 import { paddleFileReader, paddleFolderReader } from "./paddle/readers.ts";
 import { dcpReader, safetensorsReader, shardedSafetensorsReader, torchReader } from "./pytorch/readers.ts";
 import type { FileReader, FolderReader } from "./reader.ts";
@@ -10,6 +11,8 @@ import type { FormatOptions, Writer } from "./writer.ts";
 /** The first that recognizes a folder reads it, so the more specific come first. */
 export const FOLDER_READERS: readonly FolderReader[] = [
   paddleFolderReader,
+  megatronReader,
+  megatronTorchReader,
   dcpReader,
   perRankReader,
   deepSpeedReader,
@@ -72,6 +75,7 @@ export const TARGETS: Record<OutputFormat, Target> = {
 export const CHECKPOINT_FILES: readonly RegExp[] = [
   /\.(distcp|metadata|safetensors)$|\.index\.json$/,
   /^\d+\.metadata\.lock$/,
+  /^(mp_rank_[\d_]+|common\.pt|metadata\.json)$/,
   /^(pytorch_model.*\.bin|extra_state)$/,
   /^zero$|_(model|optim)_states\.pt$|_world_size_\d+_rank_\d+\.pt$/,
 ];

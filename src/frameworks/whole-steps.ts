@@ -15,7 +15,11 @@ export type StepStatus = { readonly iteration: Iteration; readonly folder: Place
 );
 
 /** Throws unless every object was read, every element lies in a file that is long enough, and no rank is skipped. */
-export function assertWhole({ entries, origin, sideFiles }: Snapshot): void {
+export function assertWhole({ entries, origin, sideFiles, checks = [] }: Snapshot): void {
+  for (const check of checks) {
+    const failure = check.equal ? undefined : check.failure("");
+    if (failure && failure.code !== "unsupported") throw failure;
+  }
   for (const entry of entries) {
     if (entry.damage) throw entry.damage;
     if (isTensorEntry(entry)) exactCover(entry.value, entry.name, origin);

@@ -1,7 +1,8 @@
 import { type PyValue, reachableFrom } from "../encodings/pickle/values.ts";
-import { type ReadOptions, readInto } from "../engine/read.ts";
+import { readInto } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
 import { openSnapshot } from "../frameworks/open.ts";
+import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import { findValue } from "../state/find.ts";
 import { toPlain } from "../state/plain.ts";
@@ -11,7 +12,7 @@ import { nest } from "../state/tree.ts";
 import { locateSource } from "../storage/locate.ts";
 import { tensorData } from "../tensor/data.ts";
 import { Tensor } from "../tensor/tensor.ts";
-import { type LazyTensor, type ReadDataOptions, TensorHandle } from "./lazy-tensor.ts";
+import { type GuardedReading, type LazyTensor, type ReadDataOptions, TensorHandle } from "./lazy-tensor.ts";
 
 /** Options of {@link open}. */
 export interface OpenOptions {
@@ -69,7 +70,11 @@ export async function open(
   signal?.throwIfAborted();
   const snapshot = await openSnapshot(await locateSource(path), { iteration, raw, check });
   signal?.throwIfAborted();
-  return new OpenCheckpoint(snapshot, { origin: snapshot.origin, checkShare: check ? 1 : Number.POSITIVE_INFINITY });
+  return new OpenCheckpoint(snapshot, {
+    origin: snapshot.origin,
+    checks: snapshot.checks,
+    checkShare: check ? 1 : Number.POSITIVE_INFINITY,
+  });
 }
 
 class OpenCheckpoint implements Checkpoint {
@@ -79,11 +84,11 @@ class OpenCheckpoint implements Checkpoint {
   readonly tensors: ReadonlyMap<string, LazyTensor>;
   readonly warnings: readonly string[];
   readonly #snapshot: Snapshot;
-  readonly #reading: ReadOptions;
+  readonly #reading: GuardedReading;
   readonly #names: Map<PyValue, string>;
   #objects: Map<string, unknown> | undefined;
 
-  constructor(snapshot: Snapshot, reading: ReadOptions) {
+  constructor(snapshot: Snapshot, reading: GuardedReading) {
     const tensors = snapshot.entries.filter(isTensorEntry);
     this.format = snapshot.format;
     this.path = snapshot.origin;
@@ -124,6 +129,7 @@ class OpenCheckpoint implements Checkpoint {
   async readAll({ signal, onProgress }: ReadDataOptions = {}): Promise<unknown> {
     const { entries, tree } = this.#snapshot;
     for (const { damage } of entries) if (damage) throw damage;
+    await assertChecksPass(checksOf(this.#snapshot.checks, entries), { ...this.#reading, signal });
     const state = nest(entries, tree);
     const tensors = [...reachableFrom(state)].filter((value) => value instanceof Tensor);
     const data = new Map(tensors.map((it) => [it, tensorData(it.dtype, it.shape, new ArrayBuffer(it.byteLength))]));

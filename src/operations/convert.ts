@@ -6,6 +6,7 @@ import { openSnapshot } from "../frameworks/open.ts";
 import { type OutputFormat, TARGETS } from "../frameworks/registry.ts";
 import type { FormatOptions } from "../frameworks/writer.ts";
 import type { RuleOptions } from "../models/rules/rule.ts";
+import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { type Omission, Report } from "../state/report.ts";
 import { locate, locateSource } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
@@ -93,6 +94,7 @@ export async function convertPlaces(
   const report = new Report();
   for (const warning of whole.warnings ?? []) report.warn(warning);
   let snapshot = select(whole, options, report);
+  const selected = snapshot.entries;
   if (options.dtype !== undefined) snapshot = castWeights(snapshot, options.dtype, whole.entries, report);
   if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);
 
@@ -100,6 +102,9 @@ export async function convertPlaces(
   if (options.rules !== undefined || options.reverse) {
     snapshot = await (await import("./rewrite.ts")).applyRules(snapshot, options, { report, reading });
   }
+  // A check that is known to fail is a better error than any that the writer would give.
+  const checks = checksOf(whole.checks, selected);
+  await assertChecksPass(checks.filter(({ equal }) => !equal));
   const output = await write(snapshot, { options, report, reading }).catch((error) => {
     throw withDetails(error, { file: origin });
   });
@@ -108,6 +113,7 @@ export async function convertPlaces(
     origin,
   );
   assertAccountedFor(snapshot, plan, report);
+  if (!options.dryRun) await assertChecksPass(checks, reading);
 
   if (plan.length < worldSize) {
     report.warn(`ranks write whole files, and this output has ${plan.length} for ${worldSize} ranks`);

@@ -1,5 +1,6 @@
 import { numberOf, type PyValue } from "../encodings/pickle/values.ts";
 import { hashTensors, type ReadOptions, readBuffer } from "../engine/read.ts";
+import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { type Entry, isTensorEntry, type TensorEntry } from "../state/entry.ts";
 import { matching } from "../state/patterns.ts";
 import { keyName, namedValuesOf } from "../state/plain.ts";
@@ -43,6 +44,7 @@ export async function inspect(
   for (const { damage } of entries) if (damage) throw damage;
 
   const slots = tensors.map(({ name, value }) => ({ name, tensor: value }));
+  if (hash) await assertChecksPass(checksOf(snapshot.checks, entries), { ...reading, origin });
   const hashes = hash ? await hashTensors(slots, { ...reading, origin }) : [];
   return {
     snapshot,

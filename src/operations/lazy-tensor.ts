@@ -2,6 +2,7 @@ import type { Progress } from "../engine/execute.ts";
 import { canCast } from "../engine/kernels/index.ts";
 import { type ReadOptions, readBuffer } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
+import { assertChecksPass, checksOf, type ValueCheck } from "../state/checks.ts";
 import { formatShape } from "../tensor/box.ts";
 import { narrow, select } from "../tensor/compose.ts";
 import { type TensorData, tensorData } from "../tensor/data.ts";
@@ -38,15 +39,20 @@ export interface LazyTensor {
   read(options?: ReadDataOptions): Promise<TensorData>;
 }
 
+export interface GuardedReading extends ReadOptions {
+  /** The checkpoint's checks. Those that guard a tensor run before it is first read. */
+  readonly checks?: readonly ValueCheck[];
+}
+
 export class TensorHandle implements LazyTensor {
   readonly name: string;
   readonly dtype: DType;
   readonly shape: readonly number[];
   readonly byteLength: number;
   readonly #tensor: Tensor;
-  readonly #reading: ReadOptions;
+  readonly #reading: GuardedReading;
 
-  constructor(name: string, tensor: Tensor, reading: ReadOptions) {
+  constructor(name: string, tensor: Tensor, reading: GuardedReading) {
     this.name = name;
     this.dtype = tensor.dtype;
     this.shape = [...tensor.shape];
@@ -66,6 +72,7 @@ export class TensorHandle implements LazyTensor {
   }
 
   async read({ signal, onProgress }: ReadDataOptions = {}): Promise<TensorData> {
+    await assertChecksPass(checksOf(this.#reading.checks, [this]), { ...this.#reading, signal });
     return tensorData(
       this.dtype,
       this.shape,

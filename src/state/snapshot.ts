@@ -1,5 +1,6 @@
 import type { PyDict, PyValue } from "../encodings/pickle/values.ts";
 import type { ByteSource } from "../tensor/source.ts";
+import type { ValueCheck } from "./checks.ts";
 import type { Entry } from "./entry.ts";
 
 /** What another framework needs, besides the tensors that roles point out, to take over an optimizer. */
@@ -22,6 +23,8 @@ export interface Snapshot {
   /** Other files of the checkpoint, such as a config or per-rank state, by their path inside it. */
   readonly sideFiles: ReadonlyMap<string, ByteSource>;
   readonly optimizer?: OptimizerSettings;
+  /** What only values can prove. A job runs those that guard the entries it reads. */
+  readonly checks?: readonly ValueCheck[];
   /** How many ranks wrote it. */
   readonly ranks?: number;
   /** Which step of a run folder it is. */

@@ -5,6 +5,7 @@ import { openSnapshot } from "../../frameworks/open.ts";
 import type { ReadOptions } from "../../frameworks/reader.ts";
 import { type AxisRange, sliceAsPython } from "../../operations/lazy-tensor.ts";
 import { statistics } from "../../operations/statistics.ts";
+import { assertChecksPass, checksOf } from "../../state/checks.ts";
 import { findValue } from "../../state/find.ts";
 import { repr } from "../../state/repr.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
@@ -30,6 +31,9 @@ export async function run(path: string, requests: string[], flags: Flags): Promi
   const reading = { origin: snapshot.origin, checkShare: check ? 1 : Number.POSITIVE_INFINITY };
   const values = new Map(requests.map((request) => [request, resolve(snapshot, request)]));
   warn(snapshot.warnings);
+  const isShown = ({ name }: { name: string }): boolean =>
+    requests.some((request) => request === name || request.startsWith(`${name}[`) || name.startsWith(`${request}.`));
+  await assertChecksPass(checksOf(snapshot.checks, snapshot.entries.filter(isShown)), reading);
   const results = new Map<string, unknown>();
   for (const [request, value] of values) {
     if (flags.json) results.set(request, await asJson(request, value, stats, reading));

@@ -1,0 +1,165 @@
+// From what a reader found to the logical view, with the checks that prove its naming.
+import { itemsOf, lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
+import { RestitchError } from "../../errors.ts";
+import type { ValueCheck } from "../../state/checks.ts";
+import { type Entry, entryAt } from "../../state/entry.ts";
+import { MASTER } from "../../state/optimizer.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { flatten } from "../../state/tree.ts";
+import { formatShape, sameShape } from "../../tensor/box.ts";
+import { isFloat } from "../../tensor/dtype.ts";
+import { cast, Tensor } from "../../tensor/tensor.ts";
+import { agreedStep } from "../rank-files.ts";
+import type { Args } from "./args.ts";
+import { isQuantizable } from "./buffers.ts";
+import { assignToGroups, dictsWith, groupsIn, mergeGroups } from "./groups.ts";
+import { countOf, EMBEDDING, inRegistrationOrder, layerOf, OUTPUT_LAYER } from "./names.ts";
+
+const WITHOUT_OPTIMIZER = "Pass --weights-only to go without the optimizer state";
+
+export interface FoundOptimizer {
+  /** Whole tensors, by the name of the state and then of the parameter. */
+  readonly states: ReadonlyMap<string, ReadonlyMap<string, Tensor>>;
+  /** What the optimizers saved besides: groups, steps and the loss scaler. */
+  readonly saved: readonly PyValue[];
+  /** Whether some weights were kept in FP8, so that the saved ones are not their masters rounded. */
+  readonly hasFp8: boolean;
+}
+
+export interface FoundModel {
+  readonly args: Args;
+  readonly weights: ReadonlyMap<string, Tensor>;
+  /** The iteration, the scheduler and whatever else all ranks share. */
+  readonly common: PyDict;
+  /** Per-rank and per-module state, under its logical names. */
+  readonly others: readonly Entry[];
+  /** Absent if no optimizer was saved. A failure here spares the weights. */
+  readonly readOptimizer?: () => Promise<FoundOptimizer>;
+}
+
+type View = Pick<Snapshot, "entries" | "optimizer" | "checks" | "warnings">;
+
+export async function logicalView(found: FoundModel, origin: string, weightsOnly = false): Promise<View> {
+  const { weights, common, readOptimizer } = found;
+  const embedding = weights.get(EMBEDDING);
+  const args = found.args.withDefaults({
+    num_layers: countOf(weights.keys(), layerOf),
+    ...(embedding && {
+      padded_vocab_size: embedding.shape[0],
+      hidden_size: embedding.shape[1],
+      untie_embeddings_and_output_weights: weights.has(OUTPUT_LAYER),
+    }),
+  });
+  const names = inRegistrationOrder(weights.keys());
+  const shared = [...common].filter(([key]) => key !== "args" && key !== "optimizer");
+  const others = [entryAt(["args"], args.toNamespace()), ...(shared.length > 0 ? flatten(new Map(shared)) : [])];
+  const entries: Entry[] = [
+    ...names.map((name) => entryAt([name], weights.get(name) as Tensor, { kind: "weight", parameter: name })),
+    ...[...others, ...found.others].map((entry): Entry => ({ ...entry, role: { kind: "other" } })),
+  ];
+  if (!readOptimizer) return { entries };
+  const unread = entryAt(["optimizer"], "not read", { kind: "optimizer" });
+  if (weightsOnly) return { entries: [...entries, unread] };
+  try {
+    const view = await optimizerView(await readOptimizer(), names, weights, args, origin);
+    return { ...view, entries: [...entries, ...view.entries] };
+  } catch (error) {
+    if (!(error instanceof RestitchError) || error.code === "io") throw error;
+    const failure = new RestitchError(error.code, `the optimizer state cannot be read: ${error.reason}`, {
+      file: error.file ?? origin,
+      tensor: error.tensor,
+      hint: WITHOUT_OPTIMIZER,
+    });
+    const checks = [{ guards: [unread.name], failure: () => failure }];
+    return { entries: [...entries, unread], checks, warnings: [failure.message] };
+  }
+}
+
+async function optimizerView(
+  { states, saved, hasFp8 }: FoundOptimizer,
+  names: readonly string[],
+  weights: ReadonlyMap<string, Tensor>,
+  args: Args,
+  origin: string,
+): Promise<View> {
+  const entries: Entry[] = [];
+  const checks: ValueCheck[] = [];
+  const members: { name: string; shape: Tensor["shape"] }[] = [];
+  let unproven = 0;
+  for (const name of names) {
+    const weight = weights.get(name) as Tensor;
+    const own = [...states].flatMap(([state, tensors]) => {
+      const tensor = tensors.get(name);
+      if (tensor && !sameShape(tensor.shape, weight.shape)) {
+        const reason = `its ${state} has shape ${formatShape(tensor.shape)}, not ${formatShape(weight.shape)}`;
+        throw new RestitchError("damaged", reason, { tensor: name });
+      }
+      const role = { kind: "optimizer", parameter: name, state } as const;
+      return tensor ? [entryAt(["optimizer", "state", name, state], tensor, role)] : [];
+    });
+    if (own.length === 0) continue;
+    entries.push(...own);
+    members.push({ name, shape: weight.shape });
+    const master = states.get(MASTER)?.get(name);
+    if (!master) continue;
+    if (master.dtype !== "float32" || !isFloat(weight.dtype) || (hasFp8 && isQuantizable(name, args))) unproven++;
+    else checks.push(namingCheck(name, master, weight, own, origin));
+  }
+
+  const options = mergeGroups(saved.flatMap(groupsIn));
+  const groups = assignToGroups(members, options, args).map((own, index) => ({
+    parameters: own.map(({ name }) => name),
+    options: options[index],
+  }));
+  const step = await findStep(saved);
+  const scaler = saved.flatMap((state) => dictsWith("grad_scaler", state))[0]?.get("grad_scaler");
+  const settings: PyDict = new Map();
+  settings.set(
+    "param_groups",
+    groups.map((group) => new Map([...group.options, ["params", group.parameters]])),
+  );
+  if (step !== undefined) settings.set("step", step);
+  const rest = [
+    ...flatten(settings, ["optimizer"]),
+    ...(scaler ? [entryAt(["optimizer", "grad_scaler"], scaler)] : []),
+  ];
+  for (const entry of rest) entries.push({ ...entry, role: { kind: "optimizer" } });
+  const warning = `${unproven} weights are FP8 or have no float32 master, so only the lengths of their optimizer state can be checked`;
+  return { entries, checks, optimizer: { step, groups }, warnings: unproven > 0 ? [warning] : [] };
+}
+
+function namingCheck(name: string, master: Tensor, weight: Tensor, own: readonly Entry[], file: string): ValueCheck {
+  return {
+    guards: own.map((entry) => entry.name),
+    equal: [cast(master, weight.dtype), weight],
+    failure: (where) =>
+      new RestitchError(
+        "damaged",
+        `its optimizer state is shifted, misnamed or damaged: the master weight, rounded to ${weight.dtype}, ` +
+          `differs from the stored weight ${where}`,
+        { file, tensor: name, hint: WITHOUT_OPTIMIZER },
+      ),
+  };
+}
+
+/** FusedAdam and the distributed optimizer count in each group that has parameters, and torch's Adam in each parameter. */
+function findStep(saved: readonly PyValue[]): Promise<number | undefined> {
+  const inStates = saved
+    .flatMap((optimizer) => dictsWith("param_groups", optimizer))
+    .map((inner) => lookup(inner, "state", "common_step") ?? lookup(inner, "state", 0, "step"));
+  const inGroups = saved
+    .flatMap(groupsIn)
+    .filter((group) => itemsOf(group.get("params"))?.length !== 0)
+    .map((group) => group.get("step"));
+  return agreedStep(inStates.some(Boolean) ? inStates : inGroups);
+}
+
+/** The entry for one rank's random number generators. */
+export function rngName({ tp, pp, ep }: { tp: number; pp: number; ep?: number }): string[] {
+  return ["rng_state", `tp${tp}_pp${pp}${ep ? `_ep${ep}` : ""}`];
+}
+
+/** Whether a module's `_extra_state` holds anything, as it does under FP8. */
+export function holdsExtraState(value: PyValue): boolean {
+  return value !== null && !(value instanceof Tensor && value.count === 0);
+}

@@ -1,0 +1,47 @@
+// How tensor-parallel ranks cut one tensor.
+import { RestitchError } from "../errors.ts";
+import { formatShape, type Shape } from "../tensor/box.ts";
+import { concat, narrow, split } from "../tensor/compose.ts";
+import { assemble } from "../tensor/primitives.ts";
+import type { Tensor } from "../tensor/tensor.ts";
+
+export interface Cut {
+  readonly axis: number;
+  /** The relative lengths of what is fused along the axis: `[1, 1]` for gate and up. Each part is cut on its own. */
+  readonly parts: readonly number[];
+}
+
+function partLengths(shape: Shape, { axis, parts }: Cut): number[] {
+  const total = parts.reduce((sum, part) => sum + part, 0);
+  return parts.map((part) => (shape[axis] * part) / total);
+}
+
+export function canCut(shape: Shape, cut: Cut, ranks: number): boolean {
+  return partLengths(shape, cut).every((length) => length % ranks === 0);
+}
+
+/** One rank's share of every part, end to end. */
+export function shardOf(whole: Tensor, cut: Cut, rank: number, ranks: number): Tensor {
+  if (!canCut(whole.shape, cut, ranks))
+    throw new RestitchError("invalid", `shape ${formatShape(whole.shape)} cannot be cut over ${ranks} ranks`);
+  const shares = split(whole, cut.axis, partLengths(whole.shape, cut)).map((part) => {
+    const length = part.shape[cut.axis] / ranks;
+    return narrow(part, cut.axis, rank * length, length);
+  });
+  return concat(shares, cut.axis);
+}
+
+/** The inverse of `shardOf`, from shards by rank. A rank that is absent leaves a hole. */
+export function joinShards(shards: ReadonlyMap<number, Tensor>, cut: Cut, ranks: number): Tensor {
+  const [{ dtype, shape }] = shards.values();
+  const lengths = partLengths(shape, cut);
+  const placements = [...shards].flatMap(([rank, shard]) => {
+    let partStart = 0;
+    return split(shard, cut.axis, lengths).map((tensor, part) => {
+      const offset = shape.map(() => 0).with(cut.axis, partStart + rank * lengths[part]);
+      partStart += ranks * lengths[part];
+      return { tensor, offset };
+    });
+  });
+  return assemble(dtype, shape.with(cut.axis, shape[cut.axis] * ranks), placements);
+}
