@@ -105,7 +105,7 @@ export async function startS3() {
     try {
       await client.send(new CreateBucketCommand({ Bucket: BUCKET })).catch(() => {});
       await client.send(new PutObjectCommand({ Bucket: BUCKET, Key: "ready", Body: "yes".repeat(1000) }));
-      return { endpoint, stop };
+      return { endpoint, folder, stop };
     } catch (error) {
       if (attempt < 120 && child.exitCode === null) await setTimeout(1000);
       else await stop().then(() => Promise.reject(error));

@@ -1,4 +1,6 @@
-import { spawnSync } from "node:child_process";
+import { spawn, spawnSync } from "node:child_process";
+import { once } from "node:events";
+import { text } from "node:stream/consumers";
 import { fileURLToPath } from "node:url";
 
 export const CLI = fileURLToPath(new URL("../../dist/bin/restitch.cjs", import.meta.url));
@@ -16,3 +18,13 @@ export function restitch(...args) {
 }
 
 export const inspectJson = (target, ...flags) => JSON.parse(restitch("inspect", target, "--json", "--hash", ...flags));
+
+/** Starts the built CLI without blocking, for tests that serve it or kill it meanwhile. */
+export function start(args, env = {}) {
+  const child = spawn(process.execPath, [CLI, ...args.map(String)], { env: { ...process.env, ...env } });
+  const ended = Promise.all([once(child, "close"), text(child.stdout), text(child.stderr)]);
+  return {
+    child,
+    ended: ended.then(([[status, signal], stdout, stderr]) => ({ status: status ?? signal, stdout, stderr })),
+  };
+}
