@@ -14,6 +14,7 @@ export type { Retention } from "./formats/retention.ts";
 export type { OutputFormat } from "./frameworks/registry.ts";
 export type { FormatOptions } from "./frameworks/writer.ts";
 export { type MeshLayout, type MeshPlacement, meshBox } from "./layouts/mesh.ts";
+export type { Naming } from "./models/naming.ts";
 export type { Rule, RuleOptions, RuleParts } from "./models/rules/rule.ts";
 export { type Checkpoint, type OpenOptions, open } from "./operations/checkpoint.ts";
 export type { CommitOptions } from "./operations/commit.ts";

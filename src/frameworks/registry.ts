@@ -1,4 +1,6 @@
 // Every format that is read or written. A new one is a folder of its own and a line here.
+
+import type { Naming } from "../models/naming.ts";
 import { deepSpeedReader } from "./deepspeed/reader.ts";
 import { perRankReader } from "./fsdp/reader.ts";
 import { huggingFaceReader } from "./huggingface/reader.ts";
@@ -30,6 +32,8 @@ export interface Target {
   readonly extensions?: readonly string[];
   /** The options that mean something for it. Any other is refused. */
   readonly options?: readonly (keyof FormatOptions)[];
+  /** The names that it gives a model's weights, if it is bound to some. */
+  readonly naming?: Naming;
   /** Whether, with these options, it holds nothing but weights. */
   readonly weightsOnly?: (options: FormatOptions) => boolean;
   /** `name` is that of the destination. */
@@ -41,19 +45,22 @@ const PADDLE_FILES = [".pdparams", ".pdopt", ".pdtensor"];
 export const TARGETS: Record<OutputFormat, Target> = {
   safetensors: {
     extensions: [".safetensors"],
+    options: ["names"],
     load: async () => (await import("./pytorch/write-safetensors.ts")).writeSafetensors,
   },
   torch: {
     extensions: [".pt", ".pth", ".bin"],
+    options: ["names"],
     load: async () => (await import("./pytorch/write-torch.ts")).writeTorch,
   },
   hf: {
     options: ["config", "maxShardSize"],
+    naming: "hf",
     weightsOnly: () => true,
     load: async () => (await import("./huggingface/write.ts")).writeHuggingFace,
   },
   dcp: {
-    options: ["ranks", "release", "config"],
+    options: ["ranks", "release", "config", "names"],
     weightsOnly: ({ release }) => release === true,
     load: async () => (await import("./pytorch/write-dcp.ts")).writeDcp,
   },
@@ -66,7 +73,7 @@ export const TARGETS: Record<OutputFormat, Target> = {
     },
   },
   deepspeed: {
-    options: ["config"],
+    options: ["config", "names"],
     load: async () => (await import("./deepspeed/write.ts")).writeDeepSpeed,
   },
 };

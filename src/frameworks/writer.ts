@@ -1,5 +1,6 @@
 import type { OutputFile } from "../engine/plan.ts";
 import type { ReadOptions } from "../engine/read.ts";
+import type { Naming } from "../models/naming.ts";
 import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 
@@ -11,6 +12,11 @@ export interface FormatOptions {
   release?: boolean;
   /** A Hugging Face `config.json`, or a folder with one, where the source has none. A tokenizer beside it comes too. */
   config?: string;
+  /**
+   * For formats that take any names: give a known model family's weights and optimizer state these. By default names
+   * are kept, except that `release` and `config` turn Megatron's into those of `transformers`.
+   */
+  names?: Naming;
   /** For `hf`: the most bytes in one file, unless a single tensor is larger. The default is 5 GB. */
   maxShardSize?: number;
 }

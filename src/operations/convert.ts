@@ -12,6 +12,7 @@ import { locate, locateSource } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { assertAccountedFor } from "./account.ts";
+import { adapt } from "./adapt.ts";
 import { castWeights } from "./cast-weights.ts";
 import { type CommitOptions, commitPlan, ranksOf } from "./commit.ts";
 import { type Selection, select, stripPrefix } from "./select.ts";
@@ -99,12 +100,10 @@ export async function convertPlaces(
   if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);
 
   const reading = { signal, memory, threads, origin, checkShare: check ? CHECK_SHARE : Number.POSITIVE_INFINITY };
-  if (options.rules !== undefined || options.reverse) {
-    snapshot = await (await import("./rewrite.ts")).applyRules(snapshot, options, { report, reading });
-  }
   // A check that is known to fail is a better error than any that the writer would give.
   const checks = checksOf(whole.checks, selected);
   await assertChecksPass(checks.filter(({ equal }) => !equal));
+  snapshot = await adapt(snapshot, whole, to, { options, report, reading });
   const output = await write(snapshot, { options, report, reading }).catch((error) => {
     throw withDetails(error, { file: origin });
   });
@@ -138,6 +137,7 @@ function chooseFormat({ name, path }: Place, options: ConvertOptions): OutputFor
   }
   for (const option of formats.flatMap((format) => TARGETS[format].options ?? [])) {
     if (options[option] === undefined || options[option] === false || TARGETS[to].options?.includes(option)) continue;
+    if (option === "config" && options.names) continue;
     const flag = option.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
     const takers = formats.filter((format) => TARGETS[format].options?.includes(option));
     throw new RestitchError("invalid", `--${flag} means nothing for ${to}`, {

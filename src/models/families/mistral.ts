@@ -1,0 +1,18 @@
+import { eachLayer, slidingWindow } from "../architecture.ts";
+import type { Family } from "../family.ts";
+import { decoder, decoderRules, readDecoder, writeDecoder } from "./decoder.ts";
+import { torchtitanRules } from "./torchtitan.ts";
+
+export const mistral: Family = {
+  ...decoder,
+  modelType: "mistral",
+  className: "MistralForCausalLM",
+  defaults: { num_key_value_heads: 8, max_position_embeddings: 131072, rms_norm_eps: 1e-6, sliding_window: 4096 },
+  readConfig(config) {
+    const model = readDecoder(config);
+    config.expect({ layer_types: undefined });
+    return { ...model, window: slidingWindow(config.optionalSize("sliding_window"), eachLayer(model.layers)) };
+  },
+  writeConfig: (model) => ({ ...writeDecoder(model), sliding_window: model.window?.size ?? null }),
+  rules: { megatron: decoderRules, torchtitan: torchtitanRules },
+};

@@ -1,0 +1,39 @@
+import { eachLayer, slidingWindow } from "../architecture.ts";
+import type { Family } from "../family.ts";
+import { decoder, MLP, readDecoder, writeDecoder } from "./decoder.ts";
+import { expertRules } from "./experts.ts";
+import { qwen2 } from "./qwen2.ts";
+
+export const qwen3Moe: Family = {
+  ...decoder,
+  modelType: "qwen3_moe",
+  className: "Qwen3MoeForCausalLM",
+  defaults: { ...qwen2.defaults, num_key_value_heads: 4 },
+  readConfig(config) {
+    const model = readDecoder(config);
+    config.expect({ attention_bias: false, dual_chunk_attention_config: undefined });
+    const size = config.flag("use_sliding_window") ? config.optionalSize("sliding_window") : undefined;
+    const [dense, step] = [config.list("mlp_only_layers"), config.size("decoder_sparse_step", 1)];
+    const experts = {
+      count: config.size("num_local_experts", config.size("num_experts", 128)),
+      perToken: config.size("num_experts_per_tok", 8),
+      ffnSize: config.size("moe_intermediate_size", 768),
+      normalized: config.flag("norm_topk_prob"),
+      layers: eachLayer(model.layers, (layer) => !dense?.includes(layer) && (layer + 1) % step === 0),
+    };
+    return { ...model, qkNorm: true, window: slidingWindow(size, eachLayer(model.layers)), experts };
+  },
+  writeConfig: ({ experts, ...model }) => ({
+    ...writeDecoder(model),
+    attention_bias: false,
+    use_sliding_window: model.window !== undefined,
+    sliding_window: model.window?.size ?? null,
+    num_experts: experts?.count,
+    num_experts_per_tok: experts?.perToken,
+    moe_intermediate_size: experts?.ffnSize,
+    norm_topk_prob: experts?.normalized,
+    decoder_sparse_step: 1,
+    mlp_only_layers: experts?.layers.flatMap((sparse, layer) => (sparse ? [] : [layer])),
+  }),
+  rules: expertRules("mlp", MLP),
+};

@@ -1,0 +1,115 @@
+// Takes a model's parameters from one naming to another, by way of the published names.
+import { RestitchError } from "../errors.ts";
+import { formatShape, type Shape, sameShape } from "../tensor/box.ts";
+import { symbolic } from "../tensor/tensor.ts";
+import { type Model, TRY_RULES } from "./config.ts";
+import { TORCHTITAN_TIDY } from "./families/torchtitan.ts";
+import { HEAD } from "./family.ts";
+import { megatronShapes, megatronTidy } from "./megatron/weights.ts";
+import type { Naming } from "./naming.ts";
+import { type Parameter, weightOf } from "./parameters.ts";
+import type { Rule } from "./rules/rule.ts";
+import { type Findings, runSteps } from "./rules/run.ts";
+import { reversed, type Step, stepsOf } from "./rules/step.ts";
+
+const HEADS = [HEAD, "output_layer.weight", "output.weight"];
+
+/** From the published names. */
+function stepsTo(naming: Naming, { family, architecture }: Model): Step[] {
+  if (naming === "hf") return [];
+  const rules = family.rules[naming]?.(architecture);
+  if (rules || naming === "transformers") return stepsOf(rules ?? []);
+  throw new RestitchError("unsupported", `${naming}'s names are not known for ${family.modelType}`, {
+    hint: TRY_RULES,
+  });
+}
+
+const optional = (rules: readonly Rule[]): Step[] => stepsOf(rules.map((rule) => ({ ...rule, optional: true })));
+
+/** Every weight that the model has under this naming. */
+export function shapesOf(model: Model, naming: Naming): Map<string, Shape> {
+  const shapes = megatronShapes(model.architecture);
+  if (naming === "megatron") return shapes;
+  const parameters = Array.from(shapes, ([name, shape]): Parameter => {
+    const facet = { kind: "weight", value: symbolic(name, "float32", shape), position: 0 } as const;
+    return { name, facets: new Map([["weight", facet]]) };
+  });
+  const named = runSteps([...reversed(stepsTo("megatron", model)), ...stepsTo(naming, model)], parameters);
+  return new Map(named.map((parameter) => [parameter.name, weightOf(parameter)?.shape as Shape]));
+}
+
+/** Refuses weights that the model does not have, or has in another shape. If `whole`, none may be missing either. */
+function assertShapes(parameters: readonly Parameter[], model: Model, naming: Naming, whole: boolean): void {
+  const expected = shapesOf(model, naming);
+  const found = new Map(parameters.map((parameter) => [parameter.name, weightOf(parameter)?.shape]));
+  const subject = `this ${model.family.modelType} model`;
+  const missing = [...expected.keys()].filter(
+    (name) => !found.get(name) && !(model.architecture.tied && HEADS.includes(name)),
+  );
+  const strays = [...found.keys()].filter((name) => !expected.has(name));
+  const andOthers = (names: readonly string[]): string => (names.length > 1 ? ` (and ${names.length - 1} more)` : "");
+  if (strays.length > 0) {
+    const lacking = whole && missing.length > 0 ? `, and lacks ${JSON.stringify(missing[0])}${andOthers(missing)}` : "";
+    throw new RestitchError("invalid", `${subject} has no such tensor${andOthers(strays)}${lacking}`, {
+      tensor: strays[0],
+      hint: "Rename it with --rules, or leave it out with --exclude",
+    });
+  }
+  if (whole && missing.length > 0) {
+    const reason = `${subject} needs it${andOthers(missing)}, and it is missing`;
+    throw new RestitchError("not-found", reason, {
+      tensor: missing[0],
+      hint: "Check the config, or supply it with --rules",
+    });
+  }
+  for (const [name, shape] of found) {
+    const wanted = expected.get(name) as Shape;
+    if (!shape || sameShape(shape, wanted)) continue;
+    const reason = `its shape is ${formatShape(shape)}, and ${subject} needs ${formatShape(wanted)}`;
+    throw new RestitchError("invalid", reason, { tensor: name, hint: "Check that the config is this model's" });
+  }
+}
+
+/** Between the two Hugging Face namings only experts change, so a model may have other tensors of its own. */
+export function translateExperts(
+  parameters: readonly Parameter[],
+  model: Model,
+  from: Naming,
+  to: Naming,
+  findings: Findings,
+): readonly Parameter[] {
+  assertShapes(
+    parameters.filter(({ name }) => /^model\.layers\..*experts\./.test(name)),
+    model,
+    from,
+    false,
+  );
+  const steps = from === to ? [] : [...reversed(stepsTo(from, model)), ...stepsTo(to, model)];
+  return runSteps(
+    steps.map((step) => ({ ...step, optional: true })),
+    parameters,
+    findings,
+  );
+}
+
+export function translate(
+  parameters: readonly Parameter[],
+  model: Model,
+  from: Naming,
+  to: Naming,
+  findings: Findings,
+): readonly Parameter[] {
+  const { family, architecture } = model;
+  const tidy = from === "megatron" ? megatronTidy(architecture) : from === "torchtitan" ? TORCHTITAN_TIDY : family.tidy;
+  const tidied = runSteps(optional(tidy), parameters, findings);
+  assertShapes(tidied, model, from, true);
+
+  const untie = architecture.tied ? reversed(optional([{ copy: family.embedding, to: HEAD }])) : [];
+  const published = [...runSteps([...reversed(stepsTo(from, model)), ...untie], tidied, findings)];
+  // A state dict lists a tied weight under both its names, and an optimizer under the first.
+  if (architecture.tied && (to === "transformers" || to === "torchtitan")) {
+    const { facets } = published.find(({ name }) => name === family.embedding) as Parameter;
+    published.push({ name: HEAD, facets: new Map([...facets].filter(([, { kind }]) => kind === "weight")) });
+  }
+  return runSteps(stepsTo(to, model), published, findings);
+}

@@ -1,0 +1,154 @@
+// The step of a conversion that gives a model the names, fusions and config that the target wants.
+import { RestitchError } from "../errors.ts";
+import { CONFIG_FILE, gatherModelFiles, readConfig } from "../frameworks/huggingface/model-files.ts";
+import { modelWeights } from "../frameworks/huggingface/weights.ts";
+import { resumable } from "../frameworks/pytorch/resumable.ts";
+import { familyOf, type Model, modelOfConfig, TRY_RULES } from "../models/config.ts";
+import { Fields } from "../models/fields.ts";
+import { assertTranslatable, identify } from "../models/identify.ts";
+import { unrestoredFlags, writeArgs } from "../models/megatron/args.ts";
+import { MEGATRON_EMBEDDING } from "../models/megatron/weights.ts";
+import type { Naming } from "../models/naming.ts";
+import { type Parameter, regroup, weightOf } from "../models/parameters.ts";
+import { Findings } from "../models/rules/run.ts";
+import { translate, translateExperts } from "../models/translate.ts";
+import { type Entry, entryAt } from "../state/entry.ts";
+import { toPlain } from "../state/plain.ts";
+import { Report } from "../state/report.ts";
+import { parameterOf } from "../state/roles.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { memoryBytes } from "../storage/bytes.ts";
+import { isJsonObject, type JsonObject } from "../storage/json.ts";
+import { type RewriteContext, settle } from "./rewrite.ts";
+
+export interface Renaming {
+  readonly from: Naming;
+  readonly to: Naming;
+  /** The `--config` path. */
+  readonly config?: string;
+  /** The source's `args`, which a selection of weights leaves out. */
+  readonly args?: Entry;
+  /** Whether to arrange Megatron's state as torch's `get_state_dict` does. */
+  readonly forTorch: boolean;
+}
+
+export async function renameModel(source: Snapshot, renaming: Renaming, context: RewriteContext): Promise<Snapshot> {
+  const { from, to } = renaming;
+  const sideFiles = await gatherModelFiles(source, renaming.config);
+  const config = await readConfig(sideFiles);
+  const file = sideFiles.get(CONFIG_FILE)?.name ?? source.origin;
+  const snapshot = { ...source, sideFiles };
+
+  if (isHuggingFace(from) && isHuggingFace(to)) return regroupExperts(snapshot, config, file, renaming, context);
+  if (from === to)
+    return familyOf(config)
+      ? withArgs(snapshot, forMegatron(modelOfConfig(config as JsonObject, file), file), context)
+      : snapshot;
+  if (from === "megatron")
+    return fromMegatron(snapshot, config && forMegatron(modelOfConfig(config, file), file), renaming, context);
+  if (!config) {
+    throw new RestitchError(
+      "invalid",
+      `it has no ${CONFIG_FILE}, without which ${from} names cannot become ${to} names`,
+      {
+        hint: `Pass --config. ${TRY_RULES} if the model is of no known family`,
+      },
+    );
+  }
+  const model = to === "megatron" ? forMegatron(modelOfConfig(config, file), file) : modelOfConfig(config, file);
+  const renamed = await rewritten(snapshot, context, (parameters, findings) =>
+    translate(parameters, model, from, to, findings),
+  );
+  return to === "megatron" ? withArgs(renamed, model, context) : renamed;
+}
+
+function isHuggingFace(naming: Naming): boolean {
+  return naming === "hf" || naming === "transformers";
+}
+
+function forMegatron(model: Model, file: string): Model {
+  assertTranslatable(model, file, "Megatron");
+  return model;
+}
+
+/** transformers loads either form of experts from a folder, so where the family is unknown they stay as they are. */
+async function regroupExperts(
+  snapshot: Snapshot,
+  config: JsonObject | undefined,
+  file: string,
+  { from, to }: Renaming,
+  context: RewriteContext,
+): Promise<Snapshot> {
+  if (!config || !familyOf(config)?.rules.transformers || config.quantization_config) {
+    const why = config
+      ? `this ${config.model_type} model's other form is not known`
+      : "there is no config (pass --config)";
+    if (from !== to) context.report.warn(`experts were left ${from === "hf" ? "separate" : "fused"}, because ${why}`);
+    return snapshot;
+  }
+  const model = modelOfConfig(config, file);
+  return rewritten(snapshot, context, (parameters, findings) =>
+    translateExperts(parameters, model, from, to, findings),
+  );
+}
+
+async function fromMegatron(
+  snapshot: Snapshot,
+  configured: Model | undefined,
+  { to, args, forTorch }: Renaming,
+  context: RewriteContext,
+): Promise<Snapshot> {
+  const { report } = context;
+  const embedding = modelWeights(snapshot, new Report()).get(MEGATRON_EMBEDDING)?.value;
+  if (!embedding) {
+    const reason = "Megatron-Core's GPT model needs it, and it is missing";
+    throw new RestitchError("not-found", reason, { tensor: MEGATRON_EMBEDDING, hint: TRY_RULES });
+  }
+  if (args?.damage) throw args.damage;
+  const values = args && toPlain(args.value, () => null);
+  const fields =
+    isJsonObject(values) && "num_layers" in values ? new Fields(values, snapshot.origin, "args.") : undefined;
+  const model = identify(fields, configured, embedding, report);
+  let renamed = await rewritten(snapshot, context, (parameters, findings) =>
+    translate(parameters, model, "megatron", to, findings),
+  );
+  if (model.text !== undefined) {
+    const bytes = memoryBytes(new TextEncoder().encode(model.text), CONFIG_FILE);
+    renamed = { ...renamed, sideFiles: new Map(renamed.sideFiles).set(CONFIG_FILE, bytes) };
+  }
+  if (renamed.optimizer && embedding.shape[0] > model.architecture.vocabulary) {
+    report.warn(
+      "the vocabulary's padding took part in Megatron's softmax and is now cut off, so the loss will shift a little",
+    );
+  }
+  return forTorch ? resumable(renamed, renamed.optimizer ?? { groups: [] }, report) : renamed;
+}
+
+function withArgs(snapshot: Snapshot, { architecture }: Model, { report }: RewriteContext): Snapshot {
+  const flags = unrestoredFlags(architecture);
+  if (flags.length > 0) {
+    report.warn(`start Megatron with ${flags.join(" ")}, which --use-checkpoint-args does not restore`);
+  }
+  const entries = report.keep(snapshot.entries, ({ path }) => path[0] === "args" && "replaced by the config's");
+  return { ...snapshot, entries: [...entries, entryAt(["args"], writeArgs(architecture), { kind: "other" })] };
+}
+
+/** Runs `change` on the parameters, under the names that the model itself gives them. */
+async function rewritten(
+  snapshot: Snapshot,
+  context: RewriteContext,
+  change: (parameters: readonly Parameter[], findings: Findings) => readonly Parameter[],
+): Promise<Snapshot> {
+  const names = new Map(
+    Array.from(modelWeights(snapshot, new Report()), ([name, entry]) => [parameterOf(entry), name]),
+  );
+  const regrouped = regroup(snapshot);
+  // A group may still list a weight that the selection left out.
+  const parameters = regrouped.parameters
+    .filter((parameter) => weightOf(parameter) || [...parameter.facets.values()].some(({ kind }) => kind !== "label"))
+    .map((parameter) => ({ ...parameter, name: names.get(parameter.name) ?? parameter.name }));
+  const findings = new Findings();
+  const changed = change(parameters, findings);
+  await settle(findings, regrouped, "not a trained weight: the model makes its own", context);
+  return regrouped.restore(changed);
+}
