@@ -123,7 +123,7 @@ export async function readWeights(
   return weights;
 }
 
-/** The owner of each alias. Where `shared_params` does not say, as in old saves, a shared storage does. */
+/** The owner of each alias. Old saves and other nodes' copies lack `shared_params`, but show ties by a shared storage. */
 function ownersOf(
   { saved }: ModelStates,
   module: ReadonlyMap<string, PyValue>,
@@ -131,11 +131,10 @@ function ownersOf(
 ): Map<string, string> {
   const recorded = saved.get("shared_params");
   const pairs = entriesOf(recorded) ?? itemsOf(recorded)?.map((pair) => itemsOf(pair) ?? []);
-  if (pairs)
-    return new Map(Array.from<PyValue[], [string, string]>(pairs, ([alias, owner]) => [String(alias), String(owner)]));
   const owners = new Map<string, string>();
+  for (const [alias, owner] of pairs ?? []) owners.set(String(alias), String(owner));
   for (const [alias, tensor] of module) {
-    if (parameters.has(alias) || !(tensor instanceof Tensor) || tensor.count <= 1) continue;
+    if (parameters.has(alias) || owners.has(alias) || !(tensor instanceof Tensor) || tensor.count <= 1) continue;
     for (const owner of parameters.keys()) {
       const other = module.get(owner);
       if (other instanceof Tensor && sameElements(tensor, other)) owners.set(alias, owner);

@@ -1,12 +1,12 @@
 // One tag folder, native or Universal, under the names that torch gives a model and its optimizer.
 import { lookup, type PyDict } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
-import { type Entry, entryAt } from "../../state/entry.ts";
+import { type Entry, entryAt, type Path } from "../../state/entry.ts";
 import { commonStep } from "../../state/optimizer.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
 import { optimizerEntries, weightEntry } from "../pytorch/resumable.ts";
-import { type RankFolder, readAllSaved } from "../rank-files.ts";
+import { type RankFolder, readSaved } from "../rank-files.ts";
 import { MODEL_FILE, OPTIMIZER_FILE, STATES_FILE, stage3ModelFile, UNIVERSAL_FOLDER } from "./files.ts";
 import { namedGroups, type Trained } from "./groups.ts";
 import { LAYOUT_KEYS, type ModelStates, readModelStates, readWeights, unsupported } from "./model-states.ts";
@@ -94,9 +94,16 @@ function clientEntries(saved: PyDict): Entry[] {
   }));
 }
 
-/** The content of each states file, under the file's name. */
-async function storedEntries(source: RankFolder): Promise<Entry[]> {
-  const names = [...source.listing.keys()].filter((name) => STATES_FILE.test(name));
-  const files = await readAllSaved(source, names);
-  return files.flatMap((file, index) => flatten(file, [names[index].slice(0, -".pt".length)]));
+/** The content of each file, under the file's path. */
+async function storedEntries(source: RankFolder, prefix: Path = []): Promise<Entry[]> {
+  const entries: Entry[][] = [];
+  for (const [name, { kind }] of source.listing) {
+    if (kind === "folder" && (prefix.length > 0 || name === UNIVERSAL_FOLDER)) {
+      const folder = source.folder.child(name);
+      entries.push(await storedEntries({ ...source, folder, listing: await folder.list() }, [...prefix, name]));
+    } else if (prefix.length > 0 ? name.endsWith(".pt") : STATES_FILE.test(name)) {
+      entries.push(flatten(await readSaved(source, name), [...prefix, name.slice(0, -".pt".length)]));
+    }
+  }
+  return entries.flat();
 }

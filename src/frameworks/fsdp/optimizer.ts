@@ -86,7 +86,8 @@ export async function nameOptimizer(
     const shapes = names.map((name) => weights.get(name)?.tensor.shape as Shape);
     for (const name of names) states.set(name, new Map());
     for (const [field, value] of slot.state) {
-      const parts = isMoment(field, value) && slot.slices ? unflatten(value, shapes, slot.slices) : undefined;
+      // The slices are joined already, so their padding makes the one length a multiple of their number.
+      const parts = isMoment(field, value) && slot.slices ? cutTogether(slot.slices)([value], shapes) : undefined;
       for (const [at, name] of names.entries())
         states.get(name)?.set(field, parts?.[at] ?? (field === "step" ? (step ?? value) : value));
     }
@@ -97,11 +98,6 @@ export async function nameOptimizer(
   }));
   const step = await commonStep([...states.values()].map((state) => state.get("step") ?? null));
   return { states, settings: { step, groups } };
-}
-
-function unflatten(flat: Tensor, shapes: readonly Shape[], ranks: number): Tensor[] {
-  // Padding to a multiple of `ranks` in one partition is the same as cutting into that many.
-  return cutTogether(ranks)([flat], shapes);
 }
 
 async function inferNames(slots: readonly StoredSlot[], weights: ReadonlyMap<string, Joined>): Promise<Naming> {
