@@ -8,6 +8,8 @@ export interface Input {
   make(folder: string): Promise<unknown>;
   /** Too big to keep: removed when its job ends. */
   temporary?: boolean;
+  /** Its data files are holes, so only its index is read into the page cache. */
+  sparse?: boolean;
 }
 
 export interface Paths {
@@ -53,4 +55,6 @@ export interface Job {
   maxRuns?: number;
   /** Throws unless our output is right. Called after our first run. */
   check(paths: Paths, sample: Sample): Promise<unknown>;
+  /** Stops whatever its contenders started. */
+  cleanUp?(): Promise<unknown>;
 }

@@ -48,7 +48,7 @@ async function runOnce(job: Job, contender: Contender, folder: string, check: bo
   const paths = { folder, source: path.join(folder, "checkpoint"), output: path.join(outputs, "output") };
   try {
     execFileSync("sync"); // or this run would pay for writing back the last one's pages
-    warm(paths.source);
+    warm(job.input.sparse ? path.join(paths.source, ".metadata") : paths.source);
     const sample = await contender.run(paths);
     if (check) await job.check(paths, sample);
     return sample;
@@ -72,6 +72,7 @@ export async function measure(job: Job, { runs, peerRuns, dir }: Settings): Prom
       }
     }
   } finally {
+    await job.cleanUp?.();
     if (job.input.temporary) remove(folder);
   }
   return { job, samples };

@@ -146,8 +146,8 @@ describe("convert", () => {
 
 it("holds a Checkpointer's run, with retention, across rank counts", async () => {
   const run = fresh();
-  const stateOf = ({ rank, worldSize }, value) => {
-    const rows = 6 / worldSize;
+  const stateOf = ({ rank, size }, value) => {
+    const rows = 6 / size;
     const data = Float32Array.from({ length: rows * 2 }, (_, index) => value * (rank * rows * 2 + index));
     return {
       data,
