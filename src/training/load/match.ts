@@ -4,7 +4,9 @@ import type { RestitchError } from "../../errors.ts";
 import { readConfig } from "../../frameworks/huggingface/model-files.ts";
 import { restoreTies } from "../../frameworks/huggingface/ties.ts";
 import { modelWeights } from "../../frameworks/huggingface/weights.ts";
-import { type Entry, entryAt, isTensorEntry, pathWithout } from "../../state/entry.ts";
+import { optimizerEntries } from "../../frameworks/pytorch/resumable.ts";
+import { type Entry, isTensorEntry, pathWithout } from "../../state/entry.ts";
+import { MASTER } from "../../state/optimizer.ts";
 import { Report } from "../../state/report.ts";
 import { isWeight } from "../../state/roles.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
@@ -110,24 +112,36 @@ async function catalogOf(snapshot: Snapshot, stored: Entry[], wanted: Wanted): P
     }
   }
 
-  const byRole = new Map<string, Entry | undefined>();
-  for (const entry of stored) {
-    if (entry.role?.kind !== "optimizer" || !entry.role.parameter || !entry.role.state) continue;
-    const name = `optimizer.state.${entry.role.parameter}.${entry.role.state}`;
-    // Two optimizers with one parameter name leave it unclear which is meant.
-    byRole.set(name, byRole.has(name) ? undefined : entry);
+  const states = optimizerStates(stored);
+  for (const [parameter, state] of states) {
+    for (const [key, entry] of state) offer(`optimizer.state.${parameter}.${key}`, entry);
+    // A job that trains in the master's precision wants the master, and not its rounded copy.
+    const [name, master] = [`model.${parameter}`, state.get(MASTER)];
+    const [type, weight] = [wanted.get(name), catalog.get(name)?.value];
+    const suits = (value: PyValue | undefined): boolean =>
+      value instanceof Tensor && typeof type === "object" && value.dtype === type.dtype;
+    if (master && suits(master.value) && !suits(weight)) catalog.set(name, master);
   }
-  for (const [name, entry] of byRole) if (entry) offer(name, entry);
-  for (const [index, { parameters, options }] of snapshot.optimizer?.groups.entries() ?? []) {
-    const group = flatten(new Map([...options, ["params", [...parameters]]]), ["optimizer", "param_groups", index]);
-    for (const entry of group) offer(entry.name, entry);
-    const { step } = snapshot.optimizer ?? {};
-    for (const parameter of step === undefined ? [] : parameters) {
-      const entry = entryAt(["optimizer", "state", parameter, "step"], step as number);
-      offer(entry.name, entry);
-    }
+  if (snapshot.optimizer) {
+    const values = (state: Map<string, Entry>): Map<string, PyValue> =>
+      new Map(Array.from(state, ([key, { value }]) => [key, value]));
+    const byParameter = new Map(Array.from(states, ([parameter, state]) => [parameter, values(state)]));
+    for (const entry of optimizerEntries(byParameter, snapshot.optimizer)) offer(entry.name, entry);
   }
   return catalog;
+}
+
+/** Each parameter's optimizer state, by roles. With two optimizers for one name, none: it is unclear which is meant. */
+function optimizerStates(stored: readonly Entry[]): Map<string, Map<string, Entry>> {
+  const states = new Map<string, Map<string, Entry>>();
+  for (const entry of stored) {
+    const { role } = entry;
+    if (role?.kind !== "optimizer" || !role.parameter || !role.state) continue;
+    const state = states.get(role.parameter) ?? new Map<string, Entry>();
+    if (state.has(role.state)) return new Map();
+    states.set(role.parameter, state.set(role.state, entry));
+  }
+  return states;
 }
 
 /** For each wanted value, the stored values inside it: a list that was empty at the start may have held dicts. */

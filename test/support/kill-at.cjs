@@ -1,0 +1,18 @@
+// Preloaded into a job: sends it SIGKILL just before its KILL_AT-th change to the file system.
+const fs = require("node:fs");
+
+const { KILL_AT, KILL_RANK, OMPI_COMM_WORLD_RANK } = process.env;
+let left = KILL_RANK === OMPI_COMM_WORLD_RANK ? Number(KILL_AT) : Number.POSITIVE_INFINITY;
+
+function count(owner, name, changes = () => true) {
+  const original = owner[name];
+  owner[name] = (...args) => {
+    if (changes(...args) && --left === 0) process.kill(process.pid, "SIGKILL");
+    return original(...args);
+  };
+}
+
+count(fs, "openSync", (_, flags) => /^w/.test(flags));
+count(fs, "writeSync", (descriptor) => descriptor > 2);
+count(fs, "renameSync");
+count(fs.promises, "rm");

@@ -1,0 +1,254 @@
+import fs from "node:fs";
+import path from "node:path";
+import fc from "fast-check";
+import { describe, expect, test } from "vitest";
+import { Checkpointer, runRanks, shard } from "../../src/index.ts";
+import { localStorage } from "../../src/storage/local.ts";
+import { scratch } from "../support/scratch.ts";
+import { CUTS, counting, failure, job } from "./support.ts";
+
+const READERS = ["all", "first", "any"];
+
+async function saved(ranks, stateOn) {
+  const run = scratch();
+  await job(ranks, run, (checkpointer, group) => checkpointer.save(stateOn(group), { iteration: 3 }));
+  return run;
+}
+
+/** The file system, as a storage that tells of each read and hides what `sees` denies. */
+function restricted({ onRead = () => {}, sees = () => true }) {
+  return {
+    ...localStorage,
+    stat: async (file) => (sees(file) ? localStorage.stat(file) : undefined),
+    list: async (folder) =>
+      new Map([...(await localStorage.list(folder))].filter(([name]) => sees(`${folder}/${name}`))),
+    open(file, info) {
+      const source = localStorage.open(file, info);
+      const read = (into, position) => {
+        onRead(file, into.length);
+        return source.read(into, position);
+      };
+      return { name: source.name, size: source.size, read };
+    },
+  };
+}
+
+test("any sharding loads into any other, whichever ranks read", async () => {
+  const side = fc.record({ ranks: fc.integer({ min: 1, max: 5 }), cut: fc.constantFrom(...Object.keys(CUTS)) });
+  const shapes = fc.array(fc.array(fc.nat(7), { maxLength: 3 }), { minLength: 1, maxLength: 3 });
+  const property = fc.asyncProperty(
+    shapes,
+    side,
+    side,
+    fc.constantFrom(...READERS),
+    async (shapes, from, to, readers) => {
+      const stateOf = (cut, group, first?) => ({ model: shapes.map((shape) => counting(shape, cut, group, first)) });
+      const run = await saved(from.ranks, (group) => stateOf(from.cut, group, 10));
+      const load = async (checkpointer, group) => {
+        const state = stateOf(to.cut, group);
+        expect(await checkpointer.load(state, { readers })).toMatchObject({ iteration: 3, missing: [], unused: [] });
+        expect(state).toEqual(stateOf(to.cut, group, 10));
+      };
+      await job(to.ranks, run, load, { memory: 1024 });
+    },
+  );
+  await fc.assert(property, { seed: 3, numRuns: 40 });
+});
+
+test.each(READERS)("values, containers and stateful objects come back as they were (%s)", async (readers) => {
+  class Counter {
+    constructor(public n) {}
+    stateDict = () => ({ n: this.n });
+    loadStateDict = async ({ n }) => Object.assign(this, { n });
+  }
+  const stateOf = (n) => ({
+    plain: { text: `t${n}`, none: n ? null : 1, big: 2n ** 70n * BigInt(n), small: BigInt(n), huge: 1e300 * n },
+    bytes: Buffer.from([n]),
+    history: n ? [{ loss: 0.5 }, { loss: Number.NaN }] : [],
+    byNumber: new Map([[7, { dtype: "bfloat16", shape: [1, 2], data: Uint16Array.of(n, n) }]]),
+    counters: [new Counter(n)],
+    extraState: {
+      scheduler: new Counter(n),
+      seen: new Map(n ? [[1, 2]] : [[3, 4]]),
+      rng: BigUint64Array.of(BigInt(n)),
+    },
+  });
+  const run = await saved(2, () => stateOf(5));
+  await job(2, run, async (checkpointer) => {
+    const state = stateOf(0);
+    const { rng, scheduler } = state.extraState;
+    expect((await checkpointer.load(state, { readers })).unused).toEqual([]);
+    const comparable = ({ counters, extraState, ...rest }) => [rest, counters[0].n, extraState.seen];
+    expect(comparable(state)).toEqual(comparable(stateOf(5)));
+    expect([rng[0], scheduler.n]).toEqual([5n, 5]);
+  });
+});
+
+describe("which bytes a rank reads", () => {
+  const shape = [512, 512];
+  const stateOf = (group, first?) => ({
+    model: { w: counting(shape, "rows", group, first) },
+    lr: first ?? 0,
+    extraState: first ? group.rank : -1,
+  });
+  const loadWith = (ranks, run, storageOf, options, memory?) =>
+    runRanks(ranks, async (group) => {
+      await using checkpointer = new Checkpointer(run, { group, memory, storage: storageOf(group.rank) });
+      const state = stateOf(group);
+      expect(await checkpointer.canResume()).toBe(true);
+      await checkpointer.load(state, options);
+      const expected = stateOf(group, 1);
+      expect(
+        Buffer.from(state.model.w.parts[0].data.buffer).equals(Buffer.from(expected.model.w.parts[0].data.buffer)),
+      ).toBe(true);
+      expect([state.lr, state.extraState]).toEqual([1, group.rank < 3 ? group.rank : -1]);
+    });
+
+  test("only its own, and a few headers", async () => {
+    const run = await saved(3, (group) => stateOf(group, 1));
+    const read = [0, 0, 0, 0];
+    await loadWith(4, run, (rank) => restricted({ onRead: (_, bytes) => (read[rank] += bytes) }));
+    for (const bytes of read) expect(bytes - 2 ** 18).toBeGreaterThanOrEqual(0);
+    for (const bytes of read) expect(bytes - 2 ** 18).toBeLessThan(16_000);
+  });
+
+  test("none, when rank 0 reads for all and sends it in bounded batches", async () => {
+    const run = await saved(3, (group) => stateOf(group, 1));
+    const held = [];
+    const communicator = (group, { send, receive }) => {
+      held.push([...send, ...receive].reduce((sum, { bytes }) => sum + bytes.length, 0));
+      return group.exchange({ send: send.map(({ ranks: [rank], bytes }) => ({ rank, bytes })), receive });
+    };
+    await loadWith(
+      4,
+      run,
+      (rank) => restricted({ sees: () => rank === 0 }),
+      { readers: "first", communicator },
+      2 ** 17,
+    );
+    expect(Math.max(...held)).toBeGreaterThan(0);
+    expect(Math.max(...held)).toBeLessThanOrEqual(2 ** 17);
+  });
+
+  test("those that it sees, when each file is on one other rank's disk", async () => {
+    const run = await saved(3, (group) => stateOf(group, 1));
+    const ownerOf = (file) => (/(?:__|rank_)(\d)/.test(file) ? 2 - Number(/(?:__|rank_)(\d)/.exec(file)[1]) : 1);
+    const sees = (rank) => (file) =>
+      rank < 3 && (!fs.statSync(file, { throwIfNoEntry: false })?.isFile() || ownerOf(path.basename(file)) === rank);
+    await loadWith(4, run, (rank) => restricted({ sees: sees(rank) }), { readers: "any", communicator: "broadcast" });
+    const withoutOne = loadWith(2, run, (rank) => restricted({ sees: sees(rank) }), { readers: "any" });
+    await expect(withoutOne).rejects.toThrow(/no rank can read \[0:171, 0:512\].*__0_0.distcp/);
+  });
+});
+
+describe.each(READERS)("checks, with readers: %s", (readers) => {
+  const stateOf = (group, first?) => ({
+    model: { a: counting([4, 3], "rows", group, first), b: counting([4, 3], "rows", group, first) },
+    step: first ?? -1,
+  });
+
+  async function refused(run, change, options = {}) {
+    const errors = await job(2, run, async (checkpointer, group) => {
+      const state = stateOf(group);
+      change(state, group);
+      const error = await failure(checkpointer.load(state, { readers, ...options }));
+      expect([state.model.a, state.step]).toEqual([stateOf(group).model.a, -1]);
+      return error.message;
+    });
+    expect(errors[1]).toBe(errors[0]);
+    return errors[0];
+  }
+
+  test("a wrong shape, dtype or name on one rank changes nothing on any", async () => {
+    const run = await saved(2, (group) => stateOf(group, 1));
+    const message = await refused(run, ({ model }, { rank }) => {
+      model.b = shard(new Float64Array(12), { shape: [4, 3] });
+      if (rank === 1) model.c = new Float32Array(1);
+    });
+    expect(message).toContain("has float32 [4, 3], and the state wants float64 [4, 3]");
+    expect(message).toContain('"model.c": the checkpoint does not have it');
+    const smaller = ({ model }) => Object.assign(model, { b: shard(new Float32Array(9), { shape: [3, 3] }) });
+    expect(await refused(run, smaller, { strict: false })).toContain("wants float32 [3, 3]");
+  });
+
+  test("damage in one rank's bytes changes nothing on any", async () => {
+    const run = await saved(2, (group) => stateOf(group, 1));
+    const file = `${run}/iter_0000003/__1_0.distcp`;
+    const bytes = fs.readFileSync(file);
+    bytes[bytes.lastIndexOf(Buffer.from(Float32Array.of(11, 12).buffer))] ^= 1;
+    fs.writeFileSync(file, bytes);
+    expect(await refused(run, () => {}, { verify: true })).toMatch(/"model.b".*fail their checksum/);
+    fs.writeFileSync(file, bytes.fill(0, bytes.length / 2));
+    expect(await refused(run, () => {})).toContain('"model.b"');
+  });
+
+  test("a partial load lists what is missing and unused, and casts on request", async () => {
+    const run = await saved(2, (group) => stateOf(group, 1));
+    await job(2, run, async (checkpointer, { rank }) => {
+      const b = new Float64Array(12);
+      const model = rank === 0 ? { b: shard(b, { shape: [4, 3] }) } : { c: new Float32Array(1) };
+      const result = await checkpointer.load({ model }, { readers, strict: false, cast: true });
+      expect(result).toMatchObject({ missing: ["model.c"], unused: ["model.a", "step"] });
+      expect(b[11]).toBe(rank === 0 ? 12 : 0);
+    });
+  });
+
+  test("extra state from 2 ranks: the result says what could not follow to 1 or 3", async () => {
+    const run = await saved(2, ({ rank }) => ({ a: 1, extraState: { position: 10 + rank } }));
+    const resume = async (checkpointer) => {
+      const state = { extraState: { position: 0 } };
+      const { extraState, warnings } = await checkpointer.load(state, { readers });
+      expect(warnings).toEqual([expect.stringContaining("saved by 2 ranks")]);
+      return { ...extraState, ...state.extraState };
+    };
+    expect(await job(1, run, resume)).toEqual([{ loaded: true, position: 10, missingRanks: [], unusedRanks: [1] }]);
+    expect(await job(3, run, resume)).toEqual(
+      [10, 11, 0].map((position) => ({ loaded: position > 0, position, missingRanks: [2], unusedRanks: [] })),
+    );
+    const more = (checkpointer) => checkpointer.load({ extraState: { epoch: 0 } }, { readers });
+    await expect(job(2, run, more)).rejects.toThrow("extraState.epoch");
+  });
+});
+
+describe("which step", () => {
+  async function twoSteps() {
+    const run = scratch();
+    await job(2, run, async (checkpointer, group) => {
+      for (const step of [1, 2])
+        await checkpointer.save({ w: counting([4], "rows", group, 0), step, extraState: 0 }, { iteration: step });
+    });
+    return run;
+  }
+  const stepOf = async (run, options?) => {
+    const state = { step: 0 };
+    await job(2, run, (checkpointer) => checkpointer.load(state, options));
+    return state.step;
+  };
+
+  test("a given iteration, a step's own folder, or the newest when no tracker was written yet", async () => {
+    const run = await twoSteps();
+    expect(await stepOf(run, { iteration: 1 })).toBe(1);
+    expect(await stepOf(scratch(), { from: `${run}/iter_0000001` })).toBe(1);
+    await expect(stepOf(run, { iteration: 7 })).rejects.toThrow("no iteration 7");
+    fs.rmSync(`${run}/latest_checkpointed_iteration.txt`);
+    expect([await new Checkpointer(run).canResume(), await stepOf(run)]).toEqual([true, 2]);
+  });
+
+  test("there is none in a new run, and looking creates nothing", async () => {
+    const run = path.join(scratch(), "run");
+    expect(await new Checkpointer(run).canResume()).toBe(false);
+    await expect(stepOf(run)).rejects.toMatchObject({ code: "not-found" });
+    expect(fs.existsSync(run)).toBe(false);
+  });
+
+  test.each([
+    ["a data file cut short", (run) => fs.truncateSync(`${run}/iter_0000002/__1_0.distcp`, 100)],
+    ["a rank's extra state gone", (run) => fs.rmSync(`${run}/iter_0000002/extra_state/extra_state_rank_0.pt`)],
+    ["the step gone", (run) => fs.rmSync(`${run}/iter_0000002`, { recursive: true })],
+  ])("with %s, the error names the newest whole step, and fallback loads it", async (_, damage) => {
+    const run = await twoSteps();
+    damage(run);
+    await expect(stepOf(run)).rejects.toThrow("The newest whole step is iter_0000001");
+    expect(await stepOf(run, { fallback: true })).toBe(1);
+  });
+});
