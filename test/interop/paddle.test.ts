@@ -13,7 +13,7 @@ afterAll(paddle.close);
 test("we read what Paddle writes today", async () => {
   const root = scratch();
   await paddle.call("make", { folder: root });
-  expect(fs.readdirSync(root).map((name) => `paddle/${name}`)).toEqual(casesOf("paddle"));
+  expect(fs.readdirSync(root).map((name) => `paddle/${name}`)).toEqual(casesOf("paddle").filter((name) => !name.includes("release-")));
   for (const name of fs.readdirSync(root)) {
     const expected = JSON.parse(fs.readFileSync(path.join(root, name, "expected.json"), "utf8"));
     expect(inspectJson(path.join(root, name, expected.path)).tensors, name).toMatchObject(expected.tensors);

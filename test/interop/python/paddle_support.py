@@ -7,7 +7,6 @@ import socket
 
 import numpy as np
 import paddle
-from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeight
 
 
 def describe(tensor):
@@ -39,7 +38,7 @@ def shard(key, whole, *cuts, flat=None):
     cuts = [*cuts, *((0, length) for length in whole.shape[len(cuts) :])]
     box = np.array(whole)[tuple(slice(*cut) for cut in cuts)]
     data = box.reshape(-1)[slice(*flat)] if flat else box
-    return ShardedWeight(
+    return paddle.distributed.ShardedWeight(
         key,
         paddle.to_tensor(data.copy()).view(whole.dtype) if "float8" in str(whole.dtype) else paddle.to_tensor(data),
         box.shape,
