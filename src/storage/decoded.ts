@@ -100,6 +100,8 @@ export function decodedBytes(range: ByteRange, codec: Codec, size: number): Byte
         cursor.start += cursor.chunk.length;
         cursor.chunk = next.value;
       }
+      if (cursor.start + cursor.chunk.length > size)
+        throw new RestitchError("damaged", `the ${codec} data is longer than ${size} bytes`, { file: source.name });
       if (position + into.length < size) cursors.set(source, cursor);
       if (cursors.size > MAX_LIVE_DECODERS) cursors.delete(cursors.keys().next().value as ByteSource);
     },

@@ -70,8 +70,8 @@ describe("a paddle.save file", () => {
     expect(bytesOf((await tensor.read()).data).equals(bytes)).toBe(true);
   });
 
-  test.each([1500, 2500])("of protocol 2 is refused if an array of 2000 bytes has %i", async (length) => {
-    const file = saveBytes("a.pdparams", textPickle([2000], Buffer.alloc(length, 200)));
+  test.each([1500, 2100, 4500])("of protocol 2 is refused if an array of 2000 bytes has %i", async (length) => {
+    const file = saveBytes("a.pdparams", textPickle([2000], Buffer.alloc(length, Buffer.of(65, 200))));
     expect((await refusal(toSafetensors(file))).code).toBe("damaged");
   });
 
@@ -106,7 +106,9 @@ describe("a paddle.save file", () => {
   });
 
   test("in the binary format is refused by name", async () => {
-    expect((await refusal(open(saveBytes("a.pdtensor", Buffer.alloc(40))))).message).toMatch(/use_binary_format/);
+    expect(
+      (await refusal(open(saveBytes("weight", Buffer.from(`${"00".repeat(16)}0400000008051001`, "hex"))))).message,
+    ).toMatch(/use_binary_format/);
   });
 
   test("keeps its internal names when it is written again", async () => {
@@ -149,7 +151,10 @@ describe("a distributed folder", () => {
   ])("is refused if its metadata has another %s than its data", async (_, change, message) => {
     const folder = copyOfFixture("paddle/splits");
     rewriteMetadata(folder, (it) => (it.name === "replicated" ? { ...it, pieces: it.pieces.map(change) } : it));
-    expect(await refusal(toSafetensors(folder))).toMatchObject({ tensor: "replicated", reason: expect.stringMatching(message) });
+    expect(await refusal(toSafetensors(folder))).toMatchObject({
+      tensor: "replicated",
+      reason: expect.stringMatching(message),
+    });
   });
 
   test("warns of tensors that its metadata does not list", async () => {
@@ -168,7 +173,9 @@ describe("a distributed folder", () => {
 
 describe("optimizer state", () => {
   const rolesIn = async (name) =>
-    Object.fromEntries((await openSnapshot(await locate(fixture(name).source))).entries.map((it) => [it.name, it.role]));
+    Object.fromEntries(
+      (await openSnapshot(await locate(fixture(name).source))).entries.map((it) => [it.name, it.role]),
+    );
 
   test("is told from weights when sharded", async () => {
     expect(await rolesIn("paddle/flattened")).toMatchObject({
@@ -177,6 +184,22 @@ describe("optimizer state", () => {
       "linear.weight.moment2_0": { kind: "optimizer", parameter: "linear.weight", state: "exp_avg_sq" },
       "linear.weight.beta1_pow_acc_0": { kind: "optimizer" },
     });
+  });
+
+  test("follows its weight through rules", async () => {
+    const { source } = fixture("paddle/flattened");
+    const output = path.join(scratch(), "out");
+    const rules = [{ transpose: "linear.weight", to: "fc.weight" }];
+    expect((await convert(source, output, { to: "paddle", rules, sync })).warnings).toEqual([]);
+    const shapes = Object.entries(await describeTensors(output)).map(([name, { shape }]) => `${name} ${shape}`);
+    expect(shapes.sort()).toEqual([
+      "cube 3,4,5",
+      "fc.weight 6,5",
+      "fc.weight.beta1_pow_acc_0 1",
+      "fc.weight.moment1_0 6,5",
+      "fc.weight.moment2_0 6,5",
+      "fc.weight.w_0 6,5",
+    ]);
   });
 
   test("is all that a .pdopt file holds", async () => {

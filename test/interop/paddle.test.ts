@@ -2,6 +2,7 @@ import fs from "node:fs";
 import path from "node:path";
 import { afterAll, expect, test } from "vitest";
 import { convert } from "../../src/index.ts";
+import { counting, saveTorch } from "../support/checkpoints.ts";
 import { inspectJson } from "../support/cli.ts";
 import { scratch } from "../support/scratch.ts";
 import { casesOf, fixture } from "./support/fixtures.ts";
@@ -13,7 +14,9 @@ afterAll(paddle.close);
 test("we read what Paddle writes today", async () => {
   const root = scratch();
   await paddle.call("make", { folder: root });
-  expect(fs.readdirSync(root).map((name) => `paddle/${name}`)).toEqual(casesOf("paddle").filter((name) => !name.includes("release-")));
+  expect(fs.readdirSync(root).map((name) => `paddle/${name}`)).toEqual(
+    casesOf("paddle").filter((name) => !name.includes("release-")),
+  );
   for (const name of fs.readdirSync(root)) {
     const expected = JSON.parse(fs.readFileSync(path.join(root, name, "expected.json"), "utf8"));
     expect(inspectJson(path.join(root, name, expected.path)).tensors, name).toMatchObject(expected.tensors);
@@ -69,4 +72,14 @@ test("training resumes with the same losses after a trip through DCP", async () 
     await convert(`${folder}/${ending}`, `${folder}/back.${ending}`);
   }
   expect(await paddle.call("train", { steps: 3, load: `${folder}/back` })).toEqual(uninterrupted.slice(2));
+});
+
+test("a Linear layer of torch gives the same outputs in Paddle, once a rule transposes it", async () => {
+  const folder = scratch();
+  const source = await saveTorch(`${folder}/linear.pt`, { weight: counting([2, 2]), bias: counting([2], 10) });
+  await convert(source, `${folder}/linear.pdparams`, { rules: [{ transpose: "weight" }] });
+  // torch computes x · Wᵀ + b.
+  expect(await paddle.call("apply_linear", { path: `${folder}/linear.pdparams`, inputs: [1, 100] })).toEqual([
+    110, 313,
+  ]);
 });

@@ -20,11 +20,14 @@ function spread(name, nodes = 4) {
 
 const output = () => path.join(scratch(), "out.safetensors");
 
-test.each(["paddle/splits", "dcp/mesh-2d-tiles", "run-dir/two-iterations"])("%s converts from 4 folders", async (name) => {
-  const file = output();
-  await convert(spread(name), file, { sync: false });
-  expectTensors(await describeTensors(file), fixture(name).tensors);
-});
+test.each(["paddle/splits", "dcp/mesh-2d-tiles", "run-dir/two-iterations"])(
+  "%s converts from 4 folders",
+  async (name) => {
+    const file = output();
+    await convert(spread(name), file, { sync: false });
+    expectTensors(await describeTensors(file), fixture(name).tensors);
+  },
+);
 
 test("the command line takes several sources", async () => {
   const file = output();

@@ -12,3 +12,8 @@ export const SLICE_TABLE = "UnpackBigParamInfor@@";
 export function startsAsPickle(head: Buffer): boolean {
   return head[0] === 0x80 && head[1] >= 2 && head[1] <= 5;
 }
+
+/** `use_binary_format=True`: two versions and a count, all zero, then a tensor's description with its length. */
+export function startsAsBinaryTensor(head: Buffer): boolean {
+  return /^\0{16}[^\0]\0{3}\cH/.test(head.toString("latin1"));
+}

@@ -1,5 +1,11 @@
 import { RestitchError } from "../../errors.ts";
-import { DATA_FILE, METADATA_FILE, SAVED_FILE, startsAsPickle } from "../../formats/paddle/names.ts";
+import {
+  DATA_FILE,
+  METADATA_FILE,
+  SAVED_FILE,
+  startsAsBinaryTensor,
+  startsAsPickle,
+} from "../../formats/paddle/names.ts";
 import { startsAsSafetensors } from "../../formats/safetensors/read.ts";
 import { startsAsTorch } from "../../formats/torch/read.ts";
 import { flatten } from "../../state/tree.ts";
@@ -7,8 +13,10 @@ import { type FileReader, type FolderReader, type Listing, openSideFiles } from 
 import { withOptimizerRoles } from "./roles.ts";
 
 export const paddleFileReader: FileReader = {
-  recognizes: (head, name) =>
-    !startsAsTorch(head) && (SAVED_FILE.test(name) || (startsAsPickle(head) && !startsAsSafetensors(head))),
+  recognizes(head, name) {
+    if (startsAsTorch(head)) return false;
+    return SAVED_FILE.test(name) || startsAsBinaryTensor(head) || (startsAsPickle(head) && !startsAsSafetensors(head));
+  },
 
   async read(bytes, { raw }, file) {
     const { readPaddleFile } = await import("../../formats/paddle/read-file.ts");
