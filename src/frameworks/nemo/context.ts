@@ -76,6 +76,10 @@ function argsOf(config: Record<string, unknown>): PyDict {
   const scalesRope = typeof config.scale_factor === "number";
   return dict({
     ...fields,
+    // Megatron has no such arguments. They keep what NeMo says by naming a class or a function.
+    nemo_config: String(config._target_).replace(/.*\./, ""),
+    nemo_activation: activation,
+    bias_gelu_fusion: config.bias_activation_fusion === true,
     swiglu: gated && activation === "silu",
     squared_relu: activation === "squared_relu",
     openai_gelu: activation === "openai_gelu",

@@ -1,6 +1,14 @@
 // Megatron's `args`, to an architecture and from one.
 import { dict, float, instance, PyGlobal, type PyObject, tuple } from "../../encodings/pickle/values.ts";
-import { type Architecture, type Experts, eachLayer, type Rope, slidingWindow, type Window } from "../architecture.ts";
+import {
+  type Architecture,
+  type Experts,
+  eachLayer,
+  LLAMA3_SCALING,
+  type Rope,
+  slidingWindow,
+  type Window,
+} from "../architecture.ts";
 import type { Fields } from "../fields.ts";
 
 const off = (names: string): Record<string, false> => Object.fromEntries(names.split(/\s+/).map((it) => [it, false]));
@@ -40,6 +48,7 @@ export function readArgs(args: Fields, vocabulary: number): Architecture {
   const ffnSize = args.size("ffn_hidden_size");
   const bias = args.flag("add_bias_linear", true) ? "all" : args.flag("add_qkv_bias") ? "qkv" : "none";
   args.expect(NEUTRAL);
+  if (args.has("nemo_config")) checkNemo(args);
   return {
     layers,
     hiddenSize,
@@ -61,6 +70,16 @@ export function readArgs(args: Fields, vocabulary: number): Architecture {
   };
 }
 
+/** Some of NeMo's classes, such as Gemma's and Baichuan's, change the computation in code. */
+function checkNemo(args: Fields): void {
+  const name = String(args.get("nemo_config"));
+  if (!/^(GPT|(Code)?Llama([23]\d?)?|Mistral(NeMo)?|Mixtral|Qwen[23]\d?(MoE)?)Config/.test(name)) {
+    args.reject("nemo_config");
+  }
+  if (/^Llama3\d/.test(name) && !args.has("scale_factor")) args.reject("scale_factor", `in a ${name}`);
+  args.expect({ nemo_activation: args.flag("gated_linear_unit") ? "silu" : "gelu" });
+}
+
 /** The fused kernel, which is the default, computes the tanh form. */
 function readGelu(args: Fields): Architecture["activation"] {
   args.expect({ use_te_activation_func: false });
@@ -76,7 +95,11 @@ function readRope(args: Fields): Rope | undefined {
   const base = args.number("rotary_base", 10000);
   const interpolation = "rotary_seq_len_interpolation_factor";
   if (args.flag("use_rope_scaling")) {
-    args.expect({ [interpolation]: 1 });
+    args.expect({
+      ...LLAMA3_SCALING,
+      old_context_len: LLAMA3_SCALING.original_max_position_embeddings,
+      [interpolation]: 1,
+    });
     return { base, scaling: { type: "llama3", factor: args.number("rope_scaling_factor", 8) } };
   }
   return {
