@@ -72,6 +72,15 @@ describe("a folder of per-rank files", () => {
     expect((await refusal(converted(folder, { to: "hf" }))).message).toMatch(/no stored piece covers/);
   });
 
+  test("refuses a tensor that is also cut outside its mesh", async () => {
+    // Only the MLPs of this case have the tensor-parallel dimension in their mesh.
+    const folder = copyOfFixture("per-rank/fsdp2-tp-frozen");
+    await editTorchFile(fileOf(folder, "model", 1), (saved) =>
+      fieldsOf(saved.get("model.norm.weight")).set("_local_tensor", counting([4])),
+    );
+    expect(await messageOf(folder)).toMatch(/norm.weight": rank 1 and a lower one hold different values/);
+  });
+
   test("refuses partial sums", async () => {
     const folder = copyOfFixture(FSDP2);
     const partial = new PyObject("new", new PyGlobal("torch.distributed.tensor.placement_types", "Partial"), []);
@@ -119,6 +128,12 @@ describe("names for an optimizer's numbers", () => {
     ["a shape is not the model's", [[EMBED, W, B, W, [3]]]],
   ])("are refused when %s", (_, groups) => {
     expect(nameParameters(slots(...groups), shapes)).toBeUndefined();
+  });
+
+  test("skip the frozen units around LoRA weights", () => {
+    const lora = new Map([...shapes, ["layers.1.lora_A.weight", [1, 2]], ["layers.1.lora_B.weight", [3, 1]]]);
+    const units = nameUnits(slots([undefined, undefined, undefined, [2], [4]]), lora, 2);
+    expect(units).toEqual([[], [], [], ["layers.1.lora_A.weight"], ["layers.1.lora_B.weight"]]);
   });
 
   test("follow whichever wrapping has the units' lengths", () => {

@@ -49,17 +49,10 @@ export function joinSlots(files: readonly PyValue[], weights: ReadonlyMap<string
       for (const field of new Set(ofRanks.flatMap((stored) => Array.from(stored?.keys() ?? [], String)))) {
         const values = ofRanks.map((stored) => stored?.get(field));
         const first = values.find((value) => value !== undefined) as PyValue;
+        const isSlice = isMoment(field, first) && first.shape.length === 1;
+        if (isSlice) slices = holders?.length;
         try {
-          const isSlice = isMoment(field, first) && first.shape.length === 1;
-          if (isSlice && !holders)
-            throw new RestitchError("unsupported", "it is a flat slice of tensor-parallel shards", { hint: HINT });
-          // With `use_orig_params`, a rank has no state for a parameter of which it holds nothing.
-          const parts = isSlice ? holders?.map((rank) => values[rank]).filter((it) => it instanceof Tensor) : undefined;
-          if (parts) slices = holders?.length;
-          state.set(
-            field,
-            parts ? concat(parts.length > 0 ? parts : [first as Tensor], 0) : (joinShards(values)?.tensor ?? first),
-          );
+          state.set(field, isSlice ? joinSlices(values, holders) : (joinShards(values)?.tensor ?? first));
         } catch (error) {
           throw withDetails(error, { tensor: `optim.state.${key}.${field}` });
         }
@@ -70,6 +63,14 @@ export function joinSlots(files: readonly PyValue[], weights: ReadonlyMap<string
       return { key, group, name: typeof name === "string" ? name : undefined, state, steps, shape, slices };
     }),
   );
+}
+
+function joinSlices(ofRanks: readonly (PyValue | undefined)[], holders: readonly number[] | undefined): Tensor {
+  // With `use_orig_params`, a rank has no state for a parameter of which it holds nothing.
+  const parts = holders?.map((rank) => ofRanks[rank]).filter((part) => part instanceof Tensor);
+  if (parts?.length) return concat(parts, 0);
+  const reason = "it is a flat slice of a layout that the weights do not show, as with FSDP1 over tensor parallelism";
+  throw new RestitchError("unsupported", reason, { hint: HINT });
 }
 
 export async function nameOptimizer(

@@ -138,6 +138,7 @@ function placeOnMesh(wrappers: readonly Wrapper[]): Placed {
     placements: cuts.map(({ axis }) => ({ shard: axis })),
   };
   const holders: number[] = [];
+  const byCoordinate = new Map<string, Tensor>();
   const parts = members.map(({ self, shape, rank, coordinate }) => {
     const shard = cuts.reduce((index, { dimension }) => index * mesh[dimension] + coordinate[dimension], 0);
     const { offset, size } = meshBox(shape, { ...layout, rank: shard });
@@ -146,6 +147,14 @@ function placeOnMesh(wrappers: readonly Wrapper[]): Placed {
       const reason = `rank ${rank} holds ${formatShape(tensor.shape)}, and its place in the mesh gives it ${formatShape(size)}`;
       throw new RestitchError("damaged", reason, { hint: "Files from different saves may be mixed" });
     }
+    const twin = byCoordinate.get(String(coordinate)) ?? tensor;
+    if (differ([twin, tensor])) {
+      const reason = `rank ${rank} and a lower one hold different values for the same place in their meshes`;
+      throw new RestitchError("unsupported", reason, {
+        hint: "The files do not record a cut outside the mesh, such as expert parallelism",
+      });
+    }
+    byCoordinate.set(String(coordinate), twin);
     holders[shard] ??= rank;
     return { tensor, offset };
   });
