@@ -59,7 +59,8 @@ CASES = [
         "ranks": 3,
         "seed": 6,
         "zero": {"round_robin_gradients": True},
-        "about": "Stage 2 with round_robin_gradients: param_shapes gives the true order, param_slice_mappings does not.",
+        "about": "Stage 2 with round_robin_gradients: param_shapes gives the true order, "
+        "param_slice_mappings does not.",
     },
     {
         "name": "zero3_fp32_dp3",
