@@ -22,6 +22,8 @@ export interface Snapshot {
   readonly tree?: PyValue;
   /** Other files of the checkpoint, such as a config or per-rank state, by their path inside it. */
   readonly sideFiles: ReadonlyMap<string, ByteSource>;
+  /** What the writer of a safetensors file noted in its header, such as a LoRA's training settings. */
+  readonly notes?: ReadonlyMap<string, string>;
   readonly optimizer?: OptimizerSettings;
   /** What only values can prove. A job runs those that guard the entries it reads. */
   readonly checks?: readonly ValueCheck[];

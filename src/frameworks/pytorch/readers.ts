@@ -1,6 +1,7 @@
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
 import { isDcpDataFile, isDcpIndexFile, readDcp } from "../../formats/dcp/read.ts";
+import { CHECKSUMS_KEY } from "../../formats/safetensors/checksums.ts";
 import { readSafetensors, startsAsSafetensors } from "../../formats/safetensors/read.ts";
 import { readTorchFile, startsAsTorch } from "../../formats/torch/read.ts";
 import { entryAt } from "../../state/entry.ts";
@@ -18,7 +19,8 @@ export const safetensorsReader: FileReader = {
     const warnings = metadata.has(SHARDING_KEY)
       ? ["this file holds one rank's shards, not whole tensors: its folder holds those"]
       : [];
-    return { format: "safetensors", origin: bytes.name, entries, sideFiles: new Map(), warnings };
+    const notes = new Map([...metadata].filter(([key]) => key !== CHECKSUMS_KEY && key !== SHARDING_KEY));
+    return { format: "safetensors", origin: bytes.name, entries, sideFiles: new Map(), notes, warnings };
   },
 };
 

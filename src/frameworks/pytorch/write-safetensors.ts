@@ -4,10 +4,11 @@ import { assertDistinctNames } from "../../state/entry.ts";
 import type { Writer } from "../writer.ts";
 import { tensorsOnly } from "./tensors-only.ts";
 
-export const writeSafetensors: Writer = async ({ entries, sideFiles, origin }, { report }) => {
+export const writeSafetensors: Writer = async ({ entries, sideFiles, origin, notes = [] }, { report }) => {
   const tensors = tensorsOnly(entries, report, origin);
   if (tensors.length === 0) throw new RestitchError("invalid", "there are no tensors to write", { file: origin });
   assertDistinctNames(tensors, origin);
   for (const name of sideFiles.keys()) report.omitFile(name, "the output is a single file");
-  return { kind: "file", segments: safetensorsFile(tensors.map(({ name, value }) => ({ name, tensor: value }))) };
+  const slots = tensors.map(({ name, value }) => ({ name, tensor: value }));
+  return { kind: "file", segments: safetensorsFile(slots, { format: "pt", ...Object.fromEntries(notes) }) };
 };
