@@ -9,6 +9,7 @@ export { runRanks } from "./comm/local.ts";
 export type { Exchange, ProcessGroup, ProcessGroupOptions, Transfer } from "./comm/process-group.ts";
 export type { Resources } from "./engine/budget.ts";
 export type { Progress } from "./engine/execute.ts";
+export type { Tolerance } from "./engine/probes.ts";
 export { type ErrorCode, type ErrorDetails, RestitchError } from "./errors.ts";
 export type { Retention } from "./formats/retention.ts";
 export type { OutputFormat } from "./frameworks/registry.ts";
@@ -19,8 +20,21 @@ export type { Rule, RuleOptions, RuleParts } from "./models/rules/rule.ts";
 export { type Checkpoint, type OpenOptions, open } from "./operations/checkpoint.ts";
 export type { CommitOptions } from "./operations/commit.ts";
 export { type ConvertOptions, type ConvertResult, convert } from "./operations/convert.ts";
+export type { Difference, GreatestDifference } from "./operations/diff/difference.ts";
+export { type DiffOptions, type DiffResult, diff } from "./operations/diff.ts";
+export {
+  type ExplainedStep,
+  type LatestOptions,
+  type LatestResult,
+  latest,
+  type RunStep,
+} from "./operations/latest.ts";
 export type { AxisRange, LazyTensor, ReadDataOptions } from "./operations/lazy-tensor.ts";
+export { type PruneOptions, type PruneResult, prune } from "./operations/prune.ts";
+export { type RepairOptions, type RepairResult, repair } from "./operations/repair.ts";
 export type { Selection } from "./operations/select.ts";
+export type { Finding, FindingKind } from "./operations/verify/findings.ts";
+export { type VerifyOptions, type VerifyResult, verify } from "./operations/verify.ts";
 export type { Omission } from "./state/report.ts";
 export type {
   ByteSink,

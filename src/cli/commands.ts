@@ -1,6 +1,7 @@
 // The command line. Each command's code loads only when it runs, which keeps start-up short.
 import type { Command } from "commander";
 import { collect, iterationOption, parseCount, parseDType, parseSize } from "./arguments.ts";
+import { CARE_COMMANDS } from "./care-commands.ts";
 
 function inspect(program: Command): Command {
   return program
@@ -76,4 +77,4 @@ function convert(program: Command): Command {
   );
 }
 
-export const COMMANDS: readonly ((program: Command) => Command)[] = [inspect, show, convert];
+export const COMMANDS: readonly ((program: Command) => Command)[] = [inspect, show, convert, ...CARE_COMMANDS];

@@ -2,6 +2,8 @@ import { constants } from "node:os";
 import { RestitchError } from "../errors.ts";
 import { printable, say } from "./output.ts";
 
+/** The command did its job, and found damage or a difference. */
+export const EXIT_FOUND = 1;
 /** The command could not do its job. */
 export const EXIT_FAILED = 2;
 

@@ -8,6 +8,7 @@ import type { FormatOptions } from "../frameworks/writer.ts";
 import type { RuleOptions } from "../models/rules/rule.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { type Omission, Report } from "../state/report.ts";
+import { isWeight } from "../state/roles.ts";
 import { locate, locateSource } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
@@ -16,6 +17,7 @@ import { adapt } from "./adapt.ts";
 import { castWeights } from "./cast-weights.ts";
 import { type CommitOptions, commitPlan, ranksOf } from "./commit.ts";
 import { type Selection, select, stripPrefix } from "./select.ts";
+import { refuseEvidentDamage } from "./verify/evident.ts";
 
 /** Options of {@link convert}. */
 export interface ConvertOptions extends Selection, RuleOptions, FormatOptions, CommitOptions, Resources {
@@ -103,6 +105,10 @@ export async function convertPlaces(
   // A check that is known to fail is a better error than any that the writer would give.
   const checks = checksOf(whole.checks, selected);
   await assertChecksPass(checks.filter(({ equal }) => !equal));
+  if (check) {
+    const wanted = weightsOnly ? selected.filter(isWeight) : selected;
+    for (const warning of await refuseEvidentDamage(whole, wanted, source.storage, reading)) report.warn(warning);
+  }
   snapshot = await adapt(snapshot, whole, to, { options, report, reading });
   const output = await write(snapshot, { options, report, reading }).catch((error) => {
     throw withDetails(error, { file: origin });

@@ -42,8 +42,8 @@ export function unwrap(value: PyValue): { array: PyValue; name?: string } | unde
   return array === undefined ? undefined : { array };
 }
 
-/** A numeric array as a lazy tensor. A numpy scalar, such as a learning rate, is not one. */
-export function tensorOf(value: PyValue): Tensor | undefined {
+/** A numeric array as a lazy tensor. A numpy scalar, such as a learning rate, is not one. `crcs` go by position. */
+export function tensorOf(value: PyValue, crcs?: ReadonlyMap<number, number>): Tensor | undefined {
   const array = value instanceof PyObject && !value.type.endsWith(".scalar") ? numpyArrayOf(value) : undefined;
   if (!array) return undefined;
   const { dtype, shape, strides, bigEndian, payload } = array;
@@ -53,7 +53,7 @@ export function tensorOf(value: PyValue): Tensor | undefined {
     const found = range ? `, and has ${range.length}` : "";
     throw new RestitchError("damaged", `an array of ${dtype} ${formatShape(shape)} needs ${length} bytes${found}`);
   }
-  const source: Source = { kind: "stored", dtype, ...range };
+  const source: Source = { kind: "stored", dtype, ...range, crc: crcs?.get(range.position) };
   return tensorOver(bigEndian ? converted(source, "swap-bytes") : source, shape, 0, strides);
 }
 

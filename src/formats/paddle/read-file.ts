@@ -9,6 +9,7 @@ import type { ByteSource } from "../../tensor/source.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { readSafetensors, startsAsSafetensors } from "../safetensors/read.ts";
 import { asPaddleReads, internalNames, tensorOf, unwrap } from "./arrays.ts";
+import { readChecksums } from "./checksums.ts";
 import { NAME_TABLE, SLICE_TABLE, startsAsPickle } from "./names.ts";
 
 export interface PaddleFileOptions {
@@ -16,6 +17,8 @@ export interface PaddleFileOptions {
   raw?: boolean;
   /** Nothing but its content says that the file is Paddle's, so it may be any pickle. */
   doubtful?: boolean;
+  /** Whether to check stored checksums. The default is true. */
+  check?: boolean;
 }
 
 /** The saved value, with lazy tensors in it. */
@@ -23,10 +26,13 @@ export async function readPaddleFile(bytes: ByteSource, options: PaddleFileOptio
   try {
     const head = await readRange(bytes, 0, Math.min(bytes.size, 9));
     if (startsAsSafetensors(head)) {
-      const { tensors } = await readSafetensors(bytes);
+      const { tensors } = await readSafetensors(bytes, 0, options);
       return new Map(Array.from(tensors, ([name, tensor]) => [name, asPaddleReads(tensor)]));
     }
-    if (startsAsPickle(head)) return await unpickleInPlace(bytes, (value) => interpret(value, options));
+    if (startsAsPickle(head)) {
+      const crcs = options.check === false ? undefined : await readChecksums(bytes);
+      return await unpickleInPlace(bytes, (value) => interpret(value, options, crcs));
+    }
     if (head.length < 2) throw cutShort(bytes.name, 2, bytes.size);
     throw new RestitchError(
       "unsupported",
@@ -38,13 +44,13 @@ export async function readPaddleFile(bytes: ByteSource, options: PaddleFileOptio
   }
 }
 
-function interpret(root: PyValue, { raw, doubtful }: PaddleFileOptions): PyValue {
+function interpret(root: PyValue, { raw, doubtful }: PaddleFileOptions, crcs?: ReadonlyMap<number, number>): PyValue {
   const state = entriesOf(root);
   const names = entriesOf(state?.get(NAME_TABLE));
   let found = 0;
   const value = replaceInContainers(root, (each) => {
     const wrapped = unwrap(each);
-    const stored = tensorOf(wrapped?.array ?? each);
+    const stored = tensorOf(wrapped?.array ?? each, crcs);
     if (!stored) return undefined;
     found++;
     const tensor = doubtful && !names && !wrapped ? stored : asPaddleReads(stored);

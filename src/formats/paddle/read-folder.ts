@@ -33,6 +33,7 @@ export async function readPaddleFolder(
   folder: Place,
   listing: ReadonlyMap<string, FileInfo>,
   id: number,
+  check?: boolean,
 ): Promise<PaddleFolder> {
   const tensors = await readMetadata(folder, listing, `${id}.metadata`);
   const names = [...new Set(tensors.flatMap(({ pieces }) => pieces.flatMap(({ files }) => files)))];
@@ -41,7 +42,7 @@ export async function readPaddleFolder(
   const files: RankFiles = new Map(
     await mapConcurrently(names, async (name) => {
       const info = listing.get(name);
-      return [name, info ? await readRank(folder.child(name), info) : missing] as const;
+      return [name, info ? await readRank(folder.child(name), info, check) : missing] as const;
     }),
   );
 
@@ -76,9 +77,9 @@ async function readMetadata(
   }
 }
 
-async function readRank(file: Place, info: FileInfo): Promise<PyDict | RestitchError> {
+async function readRank(file: Place, info: FileInfo, check?: boolean): Promise<PyDict | RestitchError> {
   try {
-    const arrays = entriesOf(await readPaddleFile(await file.open(info)));
+    const arrays = entriesOf(await readPaddleFile(await file.open(info), { check }));
     return arrays ?? new RestitchError("damaged", "it holds no dict of tensors", { file: file.path });
   } catch (error) {
     if (error instanceof RestitchError && error.code !== "io") return error;

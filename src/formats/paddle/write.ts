@@ -3,6 +3,7 @@ import { pickleInline } from "../../encodings/pickle/write.ts";
 import type { Segment } from "../../engine/plan.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { internalNames, spellArray } from "./arrays.ts";
+import { withChecksums } from "./checksums.ts";
 import { NAME_TABLE } from "./names.ts";
 
 /** What `paddle.save` would write for `value`. `names` says what errors call its tensors. */
@@ -19,7 +20,7 @@ export function paddleFile(value: PyValue, names: ReadonlyMap<Tensor, string>): 
   const parts = isFlat
     ? pickleInline(new Map([...state, [NAME_TABLE, table]]), array)
     : pickleInline(value, (tensor) => tuple(internalName(tensor), array(tensor)));
-  return parts.map((part) => (part instanceof Tensor ? { name: nameOf(part), tensor: part } : part));
+  return withChecksums(parts.map((part) => (part instanceof Tensor ? { name: nameOf(part), tensor: part } : part)));
 }
 
 function holdsTensors(value: PyValue): boolean {

@@ -18,9 +18,9 @@ export const paddleFileReader: FileReader = {
     return SAVED_FILE.test(name) || startsAsBinaryTensor(head) || (startsAsPickle(head) && !startsAsSafetensors(head));
   },
 
-  async read(bytes, { raw }, file) {
+  async read(bytes, { raw, check }, file) {
     const { readPaddleFile } = await import("../../formats/paddle/read-file.ts");
-    const tree = await readPaddleFile(bytes, { raw, doubtful: !SAVED_FILE.test(file.name) });
+    const tree = await readPaddleFile(bytes, { raw, check, doubtful: !SAVED_FILE.test(file.name) });
     const entries = withOptimizerRoles(flatten(tree));
     return { format: "paddle", origin: bytes.name, entries, tree, sideFiles: new Map() };
   },
@@ -31,13 +31,13 @@ const isPaddleFile = (name: string): boolean => DATA_FILE.test(name) || METADATA
 export const paddleFolderReader: FolderReader = {
   recognizes: (listing) => [...listing.keys()].some(isPaddleFile),
 
-  async read(folder, listing, { iteration }) {
+  async read(folder, listing, { iteration, check }) {
     const ids = idsIn(listing);
     const id = ids.find((each) => each === (iteration ?? ids.at(-1)));
     if (id === undefined)
       throw new RestitchError("not-found", `it has no save with id ${iteration}, only ${ids.join(", ")}`);
     const { readPaddleFolder } = await import("../../formats/paddle/read-folder.ts");
-    const { entries, ranks, warnings } = await readPaddleFolder(folder, listing, id);
+    const { entries, ranks, warnings } = await readPaddleFolder(folder, listing, id, check);
     if (ids.length > 1 && iteration === undefined)
       warnings.push(`it holds saves with ids ${ids.join(", ")}, of which ${id} is read: --iteration chooses another`);
     const isSideFile = (name: string): boolean => !isPaddleFile(name.replace(/\.lock$/, "")) && !name.startsWith(".");

@@ -1,0 +1,81 @@
+// The commands that check checkpoints and look after a run folder.
+import { type Command, InvalidArgumentError } from "commander";
+import { iterationOption, parseCount, parseSize } from "./arguments.ts";
+
+const CHECKPOINT = "a file, a checkpoint folder or a run folder";
+
+function parseTolerance(text: string): number {
+  if (!/^(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i.test(text))
+    throw new InvalidArgumentError("Give a number such as 0.001 or 1e-5.");
+  return Number(text);
+}
+
+function withResources(command: Command): Command {
+  return command
+    .option("--memory <size>", "the most tensor data to hold at once (default: 64MiB)", parseSize)
+    .option("--threads <n>", "the most threads (default: one for each core, up to 8)", parseCount);
+}
+
+function verify(program: Command): Command {
+  const command = program
+    .command("verify")
+    .summary("look for damage; exit 1 if there is any")
+    .argument("<path>", CHECKPOINT)
+    .addOption(iterationOption())
+    .option("--values", "also look for NaN and infinity");
+  return withResources(command).action(async (path, flags) => (await import("./commands/verify.ts")).run(path, flags));
+}
+
+function diff(program: Command): Command {
+  const command = program
+    .command("diff")
+    .summary("compare two checkpoints by value; exit 1 if they differ")
+    .argument("<a>", CHECKPOINT)
+    .argument("<b>", "another, in any format")
+    .argument("[patterns...]", "compare only the names that match; * also matches dots")
+    .addOption(iterationOption())
+    .option("--atol <x>", "values are equal when |a - b| <= atol + rtol * |b|", parseTolerance)
+    .option("--rtol <x>", "with either tolerance, floating dtypes may differ", parseTolerance)
+    .option("--weights-only", "compare the weights alone, as convert --to hf would write them")
+    .option("--no-check", "do not check stored checksums");
+  return withResources(command).action(async (a, b, patterns, flags) =>
+    (await import("./commands/diff.ts")).run(a, b, patterns, flags),
+  );
+}
+
+function latest(program: Command): Command {
+  const command = program
+    .command("latest")
+    .summary("print the path of a run's newest whole step")
+    .argument("<run>", "a run folder")
+    .option("--verify", "read steps in full, and take only one that passes verify")
+    .option("--values", "as --verify, and pass over steps with NaN or infinity");
+  return withResources(command).action(async (run, flags) => (await import("./commands/latest.ts")).run(run, flags));
+}
+
+function prune(program: Command): Command {
+  return program
+    .command("prune")
+    .summary("remove a run's old steps")
+    .argument("<run>", "a run folder")
+    .requiredOption("--keep <n>", "keep this many whole steps, counting back from the tracker's", parseCount)
+    .option("--keep-every <n>", "also keep each step whose iteration is a multiple of this", parseCount)
+    .option("--dry-run", "say what would be removed, and remove nothing")
+    .action(async (run, flags) => (await import("./commands/prune.ts")).run(run, flags));
+}
+
+function repair(program: Command): Command {
+  const command = program
+    .command("repair")
+    .summary("rebuild a lost DCP index from a sibling step, into a new folder")
+    .argument("<source>", "the folder whose .metadata is lost")
+    .argument("<destination>", "the folder to write")
+    .requiredOption("--index-from <sibling>", "another step of the same run")
+    .option("--overwrite", "replace the destination, once the new one is whole")
+    .option("--no-sync", "do not wait until the output is on disk");
+  return withResources(command).action(async (source, destination, flags) =>
+    (await import("./commands/repair.ts")).run(source, destination, flags),
+  );
+}
+
+export const CARE_COMMANDS: readonly ((program: Command) => Command)[] = [verify, diff, latest, prune, repair];

@@ -1,0 +1,59 @@
+import { type ExecuteOptions, examine } from "../../engine/execute.ts";
+import { Comparison, type Peak, type Tolerance } from "../../engine/probes.ts";
+import { openContainers } from "../../engine/unpack.ts";
+import { formatShape, sameShape } from "../../tensor/box.ts";
+import { isFloat } from "../../tensor/dtype.ts";
+import type { Tensor } from "../../tensor/tensor.ts";
+import type { Findings } from "../verify/findings.ts";
+import { readableCover, unravel } from "../verify/pieces.ts";
+import { checkCoverage, checkPieces } from "../verify/structure.ts";
+import type { Difference, GreatestDifference } from "./difference.ts";
+import type { Walk } from "./objects.ts";
+
+function wholeOrReport(name: string, tensor: Tensor, findings: Findings): Tensor | undefined {
+  const whole = readableCover(tensor);
+  if (whole) return whole;
+  checkPieces({ name, tensor }, findings);
+  checkCoverage({ name, tensor }, findings);
+  return undefined;
+}
+
+/** Compares pairs of tensors in one pass. `damage` takes what is wrong with each side. */
+export async function compareTensors(
+  pairs: Walk["tensors"],
+  damage: readonly [Findings, Findings],
+  tolerance: Tolerance,
+  options: ExecuteOptions,
+): Promise<Difference[]> {
+  const differences: Difference[] = [];
+  const alike = pairs.filter(({ name, a, b }) => {
+    // Whoever gives a tolerance expects rounding.
+    const isRounding = (tolerance.atol ?? tolerance.rtol) !== undefined && isFloat(a.dtype) && isFloat(b.dtype);
+    if (a.dtype !== b.dtype && !isRounding) differences.push({ name, kind: "dtype", a: a.dtype, b: b.dtype });
+    if (sameShape(a.shape, b.shape)) return true;
+    differences.push({ name, kind: "shape", a: formatShape(a.shape), b: formatShape(b.shape) });
+    return false;
+  });
+  await openContainers(alike.flatMap(({ a, b }) => [a, b]));
+  const probes = alike.flatMap(({ name, a, b }) => {
+    const [left, right] = [wholeOrReport(name, a, damage[0]), wholeOrReport(name, b, damage[1])];
+    return left && right ? new Comparison({ name, tensor: left }, { name, tensor: right }, tolerance) : [];
+  });
+  await examine({ ...options, probes, onDamage: (error) => damage[0].addError("checksum", error) }).catch((error) =>
+    damage[0].catch(error),
+  );
+  for (const { slots, count, absolute, relative } of probes) {
+    if (count === 0) continue;
+    const [{ name, tensor }] = slots;
+    const located = ({ value, index }: Peak): GreatestDifference => ({ value, at: unravel(tensor.shape, index) });
+    differences.push({
+      name,
+      kind: "values",
+      count,
+      total: tensor.count,
+      absolute: located(absolute),
+      relative: located(relative),
+    });
+  }
+  return differences;
+}

@@ -1,0 +1,76 @@
+import { RestitchError } from "../errors.ts";
+import { type Iteration, stepsIn } from "../formats/run-folder.ts";
+import { stepOfTag } from "../frameworks/deepspeed/files.ts";
+import type { Listing } from "../frameworks/reader.ts";
+import { locate } from "../storage/locate.ts";
+import type { Place } from "../storage/place.ts";
+import { findingAsError } from "./verify/findings.ts";
+import { faultOfStep } from "./verify/step-status.ts";
+import { type VerifyOptions, verifyPlace } from "./verify.ts";
+
+/** Options of {@link latest}. */
+export interface LatestOptions extends Omit<VerifyOptions, "iteration"> {
+  /** Read each candidate in full, and take only one that passes {@link verify}. `values` implies it. */
+  verify?: boolean;
+}
+
+/** A step of a run folder. */
+export interface RunStep {
+  /** Its number, or `release`. */
+  readonly iteration: number | "release";
+  /** Its folder. */
+  readonly path: string;
+}
+
+/** A step, and why a job treated it as it did. */
+export interface ExplainedStep extends RunStep {
+  /** Why it was passed over, or kept. */
+  readonly reason: string;
+}
+
+/** What {@link latest} found. `iteration` and `path` are missing if no step is whole. */
+export interface LatestResult extends Partial<RunStep> {
+  /** The newer steps that are not whole, newest first. */
+  readonly skipped: readonly ExplainedStep[];
+}
+
+/**
+ * Finds the newest step of a run folder that is whole, whatever the tracker says.
+ *
+ * @example
+ * ```ts
+ * const { path, skipped } = await latest("runs/llama");
+ * ```
+ */
+export async function latest(run: string, options: LatestOptions = {}): Promise<LatestResult> {
+  const folder = await locate(run);
+  const skipped: ExplainedStep[] = [];
+  for (const [iteration, name] of [...(await stepsOfRun(folder))].reverse()) {
+    const step = folder.child(name);
+    let fault = await faultOfStep(step, iteration, options.signal);
+    if (!fault && (options.verify || options.values)) {
+      const [finding] = (await verifyPlace(step, options)).findings;
+      fault = finding && findingAsError(finding);
+    }
+    if (!fault) return { iteration, path: step.path, skipped };
+    skipped.push({ iteration, path: step.path, reason: fault.message });
+  }
+  return { skipped };
+}
+
+/** The folder name of each step, oldest first. */
+export async function stepsOfRun(run: Place): Promise<Map<Iteration, string>> {
+  const info = await run.stat();
+  if (!info) throw new RestitchError("not-found", "no such folder", { file: run.path });
+  const listing: Listing = info.kind === "folder" ? await run.list() : new Map();
+  const tags = [...listing].flatMap(([name, { kind }]) => {
+    const iteration = stepOfTag(name);
+    return kind === "folder" && name === `global_step${iteration}` ? [[iteration as number, name] as const] : [];
+  });
+  const steps = [stepsIn(listing), new Map(tags.sort(([a], [b]) => a - b))].find(({ size }) => size > 0);
+  if (steps) return steps;
+  throw new RestitchError("not-found", "it holds no steps of a run", {
+    file: run.path,
+    hint: "Give the folder that holds iter_0000100 or global_step100 and their like",
+  });
+}

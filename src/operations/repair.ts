@@ -1,0 +1,113 @@
+import type { Resources } from "../engine/budget.ts";
+import type { Progress } from "../engine/execute.ts";
+import { copiedFile, planBytes, planFiles } from "../engine/plan.ts";
+import { isStagingName } from "../engine/staging.ts";
+import { RestitchError } from "../errors.ts";
+import { INDEX_FILE } from "../formats/dcp/index-file.ts";
+import { isDcpDataFile } from "../formats/dcp/read.ts";
+import { openSnapshot } from "../frameworks/open.ts";
+import { memoryBytes } from "../storage/bytes.ts";
+import { locate } from "../storage/locate.ts";
+import { Place } from "../storage/place.ts";
+import { filesUnder } from "../storage/walk.ts";
+import type { ByteSource } from "../tensor/source.ts";
+import { commitPlan } from "./commit.ts";
+import { indexFromSibling, MISMATCH_HINT } from "./repair/index-from-sibling.ts";
+import { folderOfFiles } from "./repair/virtual-folder.ts";
+import { findingAsError } from "./verify/findings.ts";
+import { MANIFEST_FILE } from "./verify/manifest.ts";
+import { verifyPlace } from "./verify.ts";
+
+/** Options of {@link repair}. */
+export interface RepairOptions extends Resources {
+  /** Another step of the same run, whose index is whole. */
+  indexFrom: string;
+  /** Replace an existing destination, once the new one is whole. */
+  overwrite?: boolean;
+  /** Whether to wait until the output is on disk. The default is true. */
+  sync?: boolean;
+  /** Stops the repair, and leaves the destination as it was. */
+  signal?: AbortSignal;
+  /** Called as bytes are checked, and again as they are written. */
+  onProgress?: (progress: Progress) => void;
+}
+
+/** What {@link repair} wrote. */
+export interface RepairResult {
+  /** How many stored items the new index lists. */
+  readonly items: number;
+  /** The size of the new folder. */
+  readonly bytes: number;
+  /** What else the user should know. */
+  readonly warnings: readonly string[];
+}
+
+/** Megatron writes this after the index, and the same at every step. */
+const BACKEND_FILE = "metadata.json";
+
+/**
+ * Rebuilds the lost index of a DCP folder from that of a sibling step, into a new folder. It writes nothing unless the
+ * result passes {@link verify}, and changes neither the source nor the sibling.
+ *
+ * @example
+ * ```ts
+ * await repair("run/iter_0000200", "rescued", { indexFrom: "run/iter_0000100" });
+ * ```
+ */
+export async function repair(source: string, destination: string, options: RepairOptions): Promise<RepairResult> {
+  const { overwrite = false, sync = true, signal, memory, threads, onProgress } = options;
+  const [folder, target, given] = await Promise.all(
+    [source, destination, options.indexFrom ?? ""].map((path) => locate(path)),
+  );
+  const files = await dataFolder(folder);
+  const sibling = await folderWithIndex(given);
+  const { index, items } = await indexFromSibling(folder, await sibling.child(INDEX_FILE).open());
+
+  const warnings = files.delete(MANIFEST_FILE)
+    ? [`${MANIFEST_FILE} was left out, since it holds the lost index's hash`]
+    : [];
+  const backend = sibling.child(BACKEND_FILE);
+  if (!files.has(BACKEND_FILE) && (await backend.stat())) files.set(BACKEND_FILE, await backend.open());
+  files.set(INDEX_FILE, memoryBytes(index, folder.child(INDEX_FILE).path));
+  for (const name of (await filesUnder(sibling)).keys()) {
+    if (!files.has(name) && !isDcpDataFile(name) && name !== MANIFEST_FILE)
+      warnings.push(`the sibling has ${name}, and this step does not`);
+  }
+
+  const output = { kind: "folder", files: Array.from(files, ([name, bytes]) => copiedFile(name, bytes)) } as const;
+  const plan = planFiles(output.files);
+  const running = { signal, memory, threads, onProgress };
+  const commit = (dryRun: boolean): Promise<unknown> =>
+    commitPlan(target, output, plan, [sibling, folder], { ...running, overwrite, sync, dryRun });
+  // A destination that cannot be used is refused before the long check.
+  await commit(true);
+  const verified = await verifyPlace(folderOfFiles(folder.path, files), running);
+  if (!verified.ok) throw findingAsError({ ...verified.findings[0], hint: undefined }, MISMATCH_HINT);
+  await commit(false);
+  return { items, bytes: planBytes(plan), warnings: [...warnings, ...verified.warnings] };
+}
+
+/** All that the folder holds, but for any remains of its index. */
+async function dataFolder(folder: Place): Promise<Map<string, ByteSource>> {
+  const info = await folder.stat();
+  if (!info) throw new RestitchError("not-found", "no such folder", { file: folder.path });
+  const found = info.kind === "folder" ? [...(await filesUnder(folder))] : [];
+  if (!found.some(([name]) => isDcpDataFile(name) && !name.includes("/"))) {
+    throw new RestitchError("invalid", "it holds no .distcp files", {
+      file: folder.path,
+      hint: "Give the folder of the step whose index is lost",
+    });
+  }
+  const kept = found.filter(([name]) => !name.startsWith(INDEX_FILE) && !isStagingName(name));
+  return new Map(
+    await Promise.all(kept.map(async ([name, file]) => [name, await folder.child(name).open(file)] as const)),
+  );
+}
+
+async function folderWithIndex(given: Place): Promise<Place> {
+  if (given.name === INDEX_FILE) return given.parent;
+  if (await given.child(INDEX_FILE).stat()) return given;
+  const step = new Place(given.storage, (await openSnapshot(given, { raw: true })).origin);
+  if (await step.child(INDEX_FILE).stat()) return step;
+  throw new RestitchError("invalid", `it has no ${INDEX_FILE} to go by`, { file: given.path, hint: MISMATCH_HINT });
+}

@@ -1,0 +1,46 @@
+// Opens a checkpoint for a job to which damage is a result, and not a failure.
+import { readDirectory } from "../../encodings/zip/read.ts";
+import { RestitchError } from "../../errors.ts";
+import { type Iteration, iterationOf, TRACKER_FILE } from "../../formats/run-folder.ts";
+import { LATEST, LATEST_UNIVERSAL, stepOfTag } from "../../frameworks/deepspeed/files.ts";
+import { openSnapshot } from "../../frameworks/open.ts";
+import type { ReadOptions } from "../../frameworks/reader.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { wholeRange } from "../../storage/bytes.ts";
+import { Place } from "../../storage/place.ts";
+
+/** The checkpoint, or the damage that keeps it from opening. A path that is no checkpoint at all is thrown. */
+export async function openOrExplain(place: Place, options: ReadOptions): Promise<Snapshot | RestitchError> {
+  try {
+    return await openSnapshot(place, options);
+  } catch (error) {
+    if (error instanceof RestitchError && (await showsDamage(error, place, options))) return error;
+    throw error;
+  }
+}
+
+async function showsDamage({ code, file }: RestitchError, place: Place, { iteration }: ReadOptions): Promise<boolean> {
+  if (code === "damaged") return true;
+  const info = await place.stat();
+  if (code === "unsupported") return info?.kind === "file" && hasLostItsHead(place);
+  if (code !== "not-found" || info?.kind !== "folder") return false;
+  const listing = await place.list();
+  const stepOf = (name: string): Iteration | undefined => iterationOf(name) ?? stepOfTag(name);
+  if (iteration !== undefined) return [...listing.keys()].some((name) => stepOf(name) === iteration);
+  const isTracked = [TRACKER_FILE, LATEST, LATEST_UNIVERSAL].some((name) => listing.get(name)?.kind === "file");
+  return (
+    isTracked ||
+    stepOf(place.name) !== undefined ||
+    (file !== undefined && !(await new Place(place.storage, file).stat()))
+  );
+}
+
+/** Whether a file's name or its end shows a format that its first bytes do not. */
+async function hasLostItsHead(file: Place): Promise<boolean> {
+  const bytes = await file.open();
+  const head = Buffer.alloc(Math.min(bytes.size, 9));
+  await bytes.read(head, 0);
+  if (file.name.endsWith(".safetensors")) return head[8] !== 0x7b || head.readUInt32LE(4) !== 0;
+  const records = head.includes("PK\x03\x04") ? [] : await readDirectory(wholeRange(bytes)).catch(() => []);
+  return records.some(({ name }) => name.endsWith("/data.pkl"));
+}

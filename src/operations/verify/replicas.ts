@@ -1,0 +1,91 @@
+import { Comparison } from "../../engine/probes.ts";
+import type { Entry, TensorEntry } from "../../state/entry.ts";
+import { sameShape, volume } from "../../tensor/box.ts";
+import { groupReplicas } from "../../tensor/cover.ts";
+import { itemSize } from "../../tensor/dtype.ts";
+import { rootOf } from "../../tensor/source.ts";
+import { type Piece, Tensor } from "../../tensor/tensor.ts";
+import { examples, type Findings } from "./findings.ts";
+import { contentOf, damageOf, fileOf } from "./pieces.ts";
+
+export function hasReplicas({ value }: TensorEntry): boolean {
+  return value.pieces.reduce((count, { size }) => count + volume(size), 0) > value.count;
+}
+
+/** The recorded CRC of a piece that fills its stored range, with the order of its elements there. */
+function signature(piece: Piece): { crc: number; order: string } | undefined {
+  const [root, content] = [rootOf(piece.source), contentOf(piece)];
+  const inner = root.kind === "packed" ? root.content : undefined;
+  if (content.kind !== "stored" || content.crc === undefined || root !== piece.source) return undefined;
+  if ((inner && inner.source !== content) || volume(piece.size) * itemSize(content.dtype) !== content.length)
+    return undefined;
+  return { crc: content.crc, order: [piece.start, piece.strides, inner?.start, inner?.strides].join(" ") };
+}
+
+function isSameView(a: Piece, b: Piece): boolean {
+  return a.source === b.source && a.start === b.start && sameShape(a.strides, b.strides);
+}
+
+interface Pair {
+  readonly entry: Entry;
+  readonly pieces: readonly [Piece, Piece];
+  /** Missing where the recorded CRCs already show a difference. */
+  readonly comparison?: Comparison;
+}
+
+/** Holds each copy of some elements to the first. Recorded CRCs decide where they can, and values elsewhere. */
+export class ReplicaCheck {
+  readonly #pairs: Pair[] = [];
+
+  /** Containers must be open. Pieces over `maxBytes` are not compared by value. */
+  constructor(entries: readonly TensorEntry[], maxBytes = Number.POSITIVE_INFINITY) {
+    for (const entry of entries.filter(hasReplicas)) {
+      const { dtype, shape, pieces } = entry.value;
+      const readable = pieces.filter((piece) => !damageOf(piece));
+      for (const [first, ...others] of groupReplicas(shape, readable)) {
+        const fits = volume(first.size) * itemSize(dtype) <= maxBytes;
+        for (const other of others) {
+          const [one, two] = [signature(first), signature(other)];
+          const isDecided = one !== undefined && one.order === two?.order;
+          if (isDecided ? one.crc === two.crc : !fits || isSameView(first, other)) continue;
+          const [a, b] = [first, other].map((piece) => ({
+            name: entry.name,
+            tensor: new Tensor(dtype, piece.size, [{ ...piece, offset: shape.map(() => 0) }]),
+          }));
+          this.#pairs.push({ entry, pieces: [first, other], comparison: fits ? new Comparison(a, b) : undefined });
+        }
+      }
+    }
+  }
+
+  get probes(): Comparison[] {
+    return this.#pairs.flatMap(({ comparison }) => comparison ?? []);
+  }
+
+  report(findings: Findings, isLearned: (entry: Entry) => boolean): void {
+    const perRank = new Set<string>();
+    for (const { entry, pieces, comparison } of this.#pairs) {
+      if (comparison?.count === 0) continue;
+      if (!isLearned(entry)) {
+        perRank.add(entry.name);
+        continue;
+      }
+      const [first, other] = pieces.map((piece) => fileOf(piece)?.name);
+      const isStep = entry.role?.kind === "optimizer" && entry.role.state === "step";
+      const extent = comparison ? `, by up to ${comparison.absolute.value.toPrecision(3)}` : "";
+      findings.add({
+        kind: isStep ? "mixed-steps" : "replicas",
+        reason: `${isStep ? "the files are from mixed steps: " : ""}its replicas differ, here and in ${first}${extent}`,
+        file: other,
+        tensor: entry.name,
+        region: pieces[1],
+        hint: "The files may be from different saves, or the ranks had drifted apart",
+      });
+    }
+    if (perRank.size > 0) {
+      findings.warnings.add(
+        `ranks hold different values, as they may for buffers, of ${examples([...perRank])}; the first rank's are used`,
+      );
+    }
+  }
+}

@@ -1,0 +1,51 @@
+import { NonFiniteScan } from "../../engine/probes.ts";
+import type { Entry, TensorEntry } from "../../state/entry.ts";
+import { isComplex } from "../../tensor/dtype.ts";
+import { examples, type Findings } from "./findings.ts";
+import { locateElement } from "./pieces.ts";
+
+/** Masks hold negative infinity by design. */
+const MASK = /mask|causal|alibi|bias$/i;
+/** So does, or its opposite, whatever tracks an extreme and has seen nothing yet. */
+const EXTREME = /(^|[._])(best|kth|min|max)([._]|$)/i;
+
+/** Looks for NaN and infinity in whole tensors. */
+export class NonFiniteCheck {
+  readonly #entries = new Map<NonFiniteScan, Entry>();
+
+  constructor(entries: readonly TensorEntry[]) {
+    for (const entry of entries) {
+      const { dtype } = entry.value;
+      const canHoldThem = isComplex(dtype) || /^b?float(?!4)/.test(dtype);
+      if (canHoldThem) this.#entries.set(new NonFiniteScan({ name: entry.name, tensor: entry.value }), entry);
+    }
+  }
+
+  get probes(): NonFiniteScan[] {
+    return [...this.#entries.keys()];
+  }
+
+  report(findings: Findings, isLearned: (entry: Entry) => boolean): void {
+    const excused: string[] = [];
+    for (const [{ slots, nan, positive, negative }, entry] of this.#entries) {
+      const [{ name, tensor }] = slots;
+      if (nan.count + positive.count + negative.count === 0) continue;
+      const isMetric = entry.role?.kind === "other" && tensor.count === 1;
+      const isByDesign = isMetric || EXTREME.test(name) || (positive.count === 0 && MASK.test(name));
+      if (nan.count === 0 && isByDesign && !isLearned(entry)) {
+        excused.push(name);
+        continue;
+      }
+      const counts = Object.entries({ NaN: nan.count, infinite: positive.count + negative.count });
+      const found = counts.flatMap(([what, count]) => (count > 0 ? `${count} ${what}` : []));
+      findings.add({
+        kind: "non-finite",
+        reason: `it has ${found.join(" and ")} among ${tensor.count} values, the first here`,
+        tensor: name,
+        ...locateElement(tensor, Math.min(nan.first, positive.first, negative.first)),
+        hint: "Training may have diverged; try an earlier step",
+      });
+    }
+    if (excused.length > 0) findings.warnings.add(`infinities were taken as meant in ${examples(excused)}`);
+  }
+}
