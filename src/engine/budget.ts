@@ -13,6 +13,19 @@ const MIN_MEMORY = 1 * KiB;
 /** Shared among threads, this leaves room under `ulimit -n 128`. */
 const OPEN_FILES = 48;
 
+/** What a copy needs beside the tile that it builds. */
+export const WORK_AREAS = 3;
+/** What each formula, nested in another, adds: its operands, and the work areas for reading them. */
+export const AREAS_PER_FORMULA = 3 + WORK_AREAS;
+
+/** The room that a job's computed sources need. */
+export interface FormulaNeeds {
+  /** How deeply they nest; 0 if there are none. */
+  readonly depth: number;
+  /** The longest sum in a matrix product, whose terms must fit in a work area. */
+  readonly rank: number;
+}
+
 /** How much of the machine a job may use. */
 export interface Resources {
   /** The most bytes of tensor data to hold at once. The default is 64 MiB. */
@@ -21,7 +34,7 @@ export interface Resources {
   threads?: number;
 }
 
-/** The layout of one thread's arena: the tile being built, then three work areas. */
+/** The layout of one thread's arena: the tile being built, then the work areas. */
 export interface ArenaLayout {
   /** An ordinary tile, and each work area. Tiles of this size stay in the processor's cache. */
   readonly tileBytes: number;
@@ -43,10 +56,16 @@ export function threadCount({ threads, memory = DEFAULT_MEMORY }: Resources, job
 }
 
 /** Lays out `arenas` arenas within `memory` bytes in all. */
-export function arenaLayout(memory: number, arenas: number): ArenaLayout {
+export function arenaLayout(
+  memory: number,
+  arenas: number,
+  { depth, rank }: FormulaNeeds = { depth: 0, rank: 0 },
+): ArenaLayout {
+  const areas = WORK_AREAS + depth * AREAS_PER_FORMULA;
   const share = 2 ** Math.floor(Math.log2(memory / arenas));
-  const tileBytes = Math.max(64, Math.min(512 * KiB, share / 8));
+  const affordable = 2 ** Math.floor(Math.log2(share / 2 / areas));
+  const tileBytes = Math.max(64, 2 ** Math.ceil(Math.log2(4 * rank)), Math.min(512 * KiB, affordable));
   const wideTileBytes = Math.max(tileBytes, Math.min(16 * MiB, share / 2));
   const openFiles = Math.max(2, Math.floor(OPEN_FILES / arenas));
-  return { tileBytes, wideTileBytes, arenaBytes: wideTileBytes + 3 * tileBytes, openFiles };
+  return { tileBytes, wideTileBytes, arenaBytes: wideTileBytes + areas * tileBytes, openFiles };
 }

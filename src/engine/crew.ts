@@ -3,7 +3,7 @@ import { REQUESTS_IN_FLIGHT } from "../concurrency.ts";
 import type { Address } from "../storage/descriptors.ts";
 import type { ByteSink } from "../storage/storage.ts";
 import { type Batch, isPrivate } from "./batch.ts";
-import { type ArenaLayout, arenaLayout, DEFAULT_MEMORY, type Resources } from "./budget.ts";
+import { type ArenaLayout, arenaLayout, DEFAULT_MEMORY, type FormulaNeeds, type Resources } from "./budget.ts";
 import type { BatchSize } from "./compile.ts";
 import type { Assignment } from "./file-writer.ts";
 import { Machine } from "./machine.ts";
@@ -30,6 +30,7 @@ export interface JobTraits {
   readonly remote: boolean;
   /** Some source must be read in order. */
   readonly serial: boolean;
+  readonly formulas?: FormulaNeeds;
   readonly sink?: ByteSink;
 }
 
@@ -62,7 +63,7 @@ export class Crew {
       const affordable = Math.floor(memory / (WAITING_LANE_BYTES + (partSize ?? 0)));
       const count = traits.serial ? 1 : Math.max(1, Math.min(REQUESTS_IN_FLIGHT, affordable));
       for (let seat = 0; seat < count; seat++) this.#lanes.push({ seat });
-      this.layout = arenaLayout(memory / 4, count);
+      this.layout = arenaLayout(memory / 4, count, traits.formulas);
       this.#bufferBytes = Math.min(BATCH_BYTES, Math.ceil(memory / count / (partSize === undefined ? 2 : 4)));
       this.filesAtOnce = Math.min(count, 4);
       return;
@@ -71,7 +72,7 @@ export class Crew {
       for (let depth = 0; depth < QUEUE_DEPTH; depth++) this.#lanes.push({ seat: seat + 1, thread });
     }
     if (!background || threads.length === 0) this.#lanes.push({ seat: 0 });
-    this.layout = arenaLayout(memory, threads.length + 1);
+    this.layout = arenaLayout(memory, threads.length + 1, traits.formulas);
     this.#bufferBytes = Math.min(BATCH_BYTES, 8 * this.layout.tileBytes);
     this.filesAtOnce = threads.length + 1;
   }

@@ -8,6 +8,7 @@ import { type Check, chooseChecks, type Tally } from "./checksums.ts";
 import { compileChecks, compileFile } from "./compile.ts";
 import { Crew, type Supply } from "./crew.ts";
 import { FileWriter } from "./file-writer.ts";
+import { formulaNeeds, type Inputs, openInputs } from "./inputs.ts";
 import { type Plan, type PlannedFile, planBytes, type Slot } from "./plan.ts";
 import { compileProbes, type Probe } from "./probes.ts";
 import { Thread } from "./threads.ts";
@@ -67,7 +68,8 @@ export async function execute(
   const threads = Array.from({ length: wanted }, Thread.borrow).filter((thread) => thread !== undefined);
   const job = new Job(plan, createSink, options);
   try {
-    const checksums = await job.run(await storedTensors(slots), threads);
+    const tensors = await storedTensors(slots);
+    const checksums = await job.run(tensors, await openInputs(tensors), threads);
     await Promise.all(threads.splice(0).map((thread) => thread.giveBack()));
     return checksums;
   } catch (error) {
@@ -109,9 +111,10 @@ class Job {
     this.#options = options;
   }
 
-  async run(tensors: Map<Slot, Tensor>, threads: Thread[]): Promise<Map<Slot, number>> {
+  async run(tensors: Map<Slot, Tensor>, inputs: Inputs, threads: Thread[]): Promise<Map<Slot, number>> {
     const { checkShare = 1, maxGap = DEFAULT_MAX_GAP, onProgress, onDamage, probes = [] } = this.#options;
     const named = Array.from(tensors, ([slot, tensor]) => [slot.name, tensor] as const);
+    for (const [{ name }, operands] of inputs) for (const operand of operands) named.push([name, operand]);
     const checks = checkShare > 1 ? new Map<StoredSource, Check>() : chooseChecks(named, checkShare);
     this.#checksOf = ({ covers }) =>
       [...covers.keys()].flatMap((slot) =>
@@ -127,7 +130,7 @@ class Job {
     const crew = new Crew(
       threads,
       this.#options,
-      { ...sourceTraits(tensors.values()), sink: firstSink },
+      { ...sourceTraits(named.map(([, tensor]) => tensor)), formulas: formulaNeeds(inputs), sink: firstSink },
       (batch, outcome) => {
         batch.settle(outcome, (error, check) => {
           if (!onDamage) throw error;
@@ -138,7 +141,7 @@ class Job {
         if (bytes > 0) onProgress?.({ bytesDone, bytesTotal });
       },
     );
-    const context = { layout: crew.layout, checks, maxGap, tensors, tallies: this.#tallies };
+    const context = { layout: crew.layout, checks, maxGap, tensors, inputs, tallies: this.#tallies };
     const start = async (file: PlannedFile): Promise<FileWriter> => {
       const sink = firstSink && file === this.#plan[0] ? firstSink : await this.#createSink(file);
       this.#sinks.add(sink);
@@ -234,7 +237,7 @@ function sourceTraits(tensors: Iterable<Tensor>): { remote: boolean; serial: boo
     for (const piece of pieces) {
       const { bytes } = rootOf(piece.source) as StoredSource;
       if (bytes.serial) traits.serial = true;
-      else if (!bytes.address) traits.remote = true;
+      else if (!bytes.address && !bytes.formula) traits.remote = true;
     }
   }
   return traits;

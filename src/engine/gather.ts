@@ -1,9 +1,12 @@
 // Compiles the move of one strided block, from its source to its place in a tile.
+import { rowMajorStrides } from "../tensor/box.ts";
 import { DTYPES, itemSize } from "../tensor/dtype.ts";
-import { type ConvertedSource, rootOf, type Source, type StoredSource } from "../tensor/source.ts";
+import { type ByteSource, type ConvertedSource, rootOf, type Source, type StoredSource } from "../tensor/source.ts";
+import type { Tensor } from "../tensor/tensor.ts";
 import type { Batch } from "./batch.ts";
 import type { ArenaLayout } from "./budget.ts";
 import type { Check } from "./checksums.ts";
+import { gatherComputed } from "./formula.ts";
 import { CONVERSIONS, CONVERT, COPY } from "./program.ts";
 
 /** An axis of a block, with its strides in elements on both sides. */
@@ -16,6 +19,8 @@ export interface Axis {
 export interface GatherContext {
   readonly layout: ArenaLayout;
   readonly checks: ReadonlyMap<StoredSource, Check>;
+  /** For each source with a formula: its inputs, in terms of stored sources. */
+  readonly inputs: ReadonlyMap<ByteSource, readonly Tensor[]>;
   /** The most unwanted bytes to read through, rather than make another call. */
   readonly maxGap: number;
 }
@@ -30,7 +35,19 @@ export function gather(
   at: number,
 ): void {
   if (source.kind === "converted") gatherConverted(batch, context, source, start, simplify(axes), at);
-  else gatherStored(batch, context, source as StoredSource, start, simplify(axes), at);
+  else if ((source as StoredSource).bytes.formula) {
+    gatherComputed(batch, context, gatherWhole, (source as StoredSource).bytes, { start, axes: simplify(axes), at });
+  } else gatherStored(batch, context, source as StoredSource, start, simplify(axes), at);
+}
+
+/** Puts a whole tensor, packed, at arena address `at`. */
+function gatherWhole(batch: Batch, context: GatherContext, { dtype, shape, pieces }: Tensor, at: number): void {
+  const packed = rowMajorStrides(shape);
+  for (const { offset, size, source, start, strides } of pieces) {
+    const axes = size.map((length, axis) => ({ length, from: strides[axis], to: packed[axis] }));
+    const place = offset.reduce((sum, index, axis) => sum + index * packed[axis], 0);
+    gather(batch, context, source, start, axes, at + place * itemSize(dtype));
+  }
 }
 
 /** Reads into a work area, packed; converts there; and spreads the result out if its place is not contiguous. */

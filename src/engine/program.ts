@@ -19,9 +19,13 @@ export const CONVERT = 4;
 export const COMPARE = 5;
 /** dtype, arena address, count; appends to the results */
 export const SCAN = 6;
+/** the arguments of `Kernels.addProduct` */
+export const ADD_PRODUCT = 7;
+/** the arguments of `Kernels.scaleBlocks` */
+export const SCALE_BLOCKS = 8;
 
 /** The length of each instruction, its opcode included. */
-export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7, 10, 4];
+export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7, 10, 4, 8, 9];
 export const CONVERSIONS: readonly Conversion[] = ["cast", "swap-bytes", "negate", "conjugate"];
 
 export interface Program {
@@ -79,6 +83,12 @@ export function runProgram({ code, endpoints }: Program, kernels: Kernels, files
           crcs.push(...measureGaps(kernels, left, right, count, atol, rtol, { at: workAt, length }));
           break;
         }
+        case ADD_PRODUCT:
+          kernels.addProduct(a, b, code[at + 3], code[at + 4], code[at + 5], code[at + 6], code[at + 7]);
+          break;
+        case SCALE_BLOCKS:
+          kernels.scaleBlocks(a, b, code[at + 3], code[at + 4], code[at + 5], code[at + 6], code[at + 7], code[at + 8]);
+          break;
         case SCAN:
           crcs.push(...measureNonFinite(kernels, { dtype: DTYPES[a], at: b }, code[at + 3]));
           break;

@@ -31,12 +31,26 @@ export interface ByteReader {
   readonly cheapGap?: number;
 }
 
+/** How a float32 matrix follows from its inputs, the first of which has its shape. */
+export type Formula =
+  /** `inputs[0] + scale · inputs[1] @ inputs[2]` */
+  | { readonly kind: "add-product"; readonly scale: number }
+  /** Each block of `inputs[0]`, times its element of `inputs[1]`. */
+  | { readonly kind: "scale-blocks"; readonly block: readonly number[] };
+
 /** Bytes that are stored, decoded or computed. */
 export interface ByteSource extends ByteReader {
   /** Set where reads are cheap only one at a time and in order, as under a decompressor. */
   readonly serial?: boolean;
   /** For bytes that are computed: the tensors they are computed from. */
   readonly inputs?: readonly Tensor[];
+  /** Lets the engine compute them itself, on any thread. */
+  readonly formula?: Formula;
+  /**
+   * For a remote file that has a place in a local cache: brings it there whole, after which it has an `address`.
+   * `onBytes` is told how many of its bytes have arrived so far.
+   */
+  download?(options: { signal?: AbortSignal; onBytes?: (bytes: number) => void }): Promise<void>;
 }
 
 export interface ByteRange {

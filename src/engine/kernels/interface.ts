@@ -25,4 +25,30 @@ export interface Kernels {
 
   /** Converts `count` packed elements into a range that does not overlap them. Only a cast changes the dtype. */
   convert(conversion: Conversion, from: DType, to: DType, target: number, source: number, count: number): void;
+
+  /** `target += scale * (left @ right)`, on packed float32 matrices. `left` is `rows` by `rank`. */
+  addProduct(
+    target: number,
+    left: number,
+    right: number,
+    rows: number,
+    columns: number,
+    rank: number,
+    scale: number,
+  ): void;
+
+  /**
+   * Multiplies each block of a packed float32 matrix by its scale. The matrix begins `firstRow` rows and `firstColumn`
+   * columns into its first block, and `scales` is packed too.
+   */
+  scaleBlocks(
+    target: number,
+    scales: number,
+    rows: number,
+    columns: number,
+    blockRows: number,
+    blockColumns: number,
+    firstRow: number,
+    firstColumn: number,
+  ): void;
 }

@@ -1,4 +1,5 @@
 import { crc32 } from "node:zlib";
+import { plainArithmetic } from "./arithmetic.ts";
 import { convertElements } from "./convert.ts";
 import type { Kernels } from "./interface.ts";
 
@@ -11,6 +12,7 @@ export function createPlainKernels(arenaBytes: number): Kernels {
   const view = new DataView(arena.buffer);
   return {
     arena,
+    ...plainArithmetic(view),
 
     crc32(at, length): number {
       return crc32(arena.subarray(at, at + length));

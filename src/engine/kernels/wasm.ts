@@ -5,7 +5,7 @@ import type { Kernels } from "./interface.ts";
 import { WASM_BASE64 } from "./wasm.generated.ts";
 
 /** What kernels/index.ts exports. Its addresses count from the start of the memory. */
-interface Exports extends Pick<Kernels, "crc32" | "copyGrid"> {
+interface Exports extends Pick<Kernels, "crc32" | "copyGrid" | "addProduct" | "scaleBlocks"> {
   ARENA: { value: number };
   LOOKUP_TABLE: { value: number };
   cast(from: number, to: number, target: number, source: number, count: number): void;
@@ -31,8 +31,8 @@ export function createWasmKernels(arenaBytes: number): Kernels {
   compiled ??= new WebAssembly.Module(Buffer.from(WASM_BASE64, "base64"));
   const pages = RESERVED_PAGES + Math.ceil(arenaBytes / PAGE_BYTES);
   const memory = new WebAssembly.Memory({ initial: pages, maximum: pages });
-  const { ARENA, LOOKUP_TABLE, crc32, copyGrid, cast, lookUp } = new WebAssembly.Instance(compiled, { env: { memory } })
-    .exports;
+  const { exports } = new WebAssembly.Instance(compiled, { env: { memory } });
+  const { ARENA, LOOKUP_TABLE, crc32, copyGrid, cast, lookUp, addProduct, scaleBlocks } = exports;
   const base = ARENA.value;
   const view = new DataView(memory.buffer, base, arenaBytes);
   let tabulated = "";
@@ -55,6 +55,14 @@ export function createWasmKernels(arenaBytes: number): Kernels {
     copyGrid(target, source, run, rows, targetRowStride, sourceRowStride, columns, targetStep, sourceStep): void {
       const to = base + target;
       copyGrid(to, base + source, run, rows, targetRowStride, sourceRowStride, columns, targetStep, sourceStep);
+    },
+
+    addProduct(target, left, right, ...sizes): void {
+      addProduct(base + target, base + left, base + right, ...sizes);
+    },
+
+    scaleBlocks(target, scales, ...sizes): void {
+      scaleBlocks(base + target, base + scales, ...sizes);
     },
 
     convert(conversion, from, to, target, source, count): void {

@@ -1,0 +1,120 @@
+// Compiles computed sources into the same programs as copies, so that they run on every thread, and their inputs are
+// checked as they pass.
+import type { Box } from "../tensor/box.ts";
+import { slice } from "../tensor/primitives.ts";
+import type { ByteSource, Formula } from "../tensor/source.ts";
+import type { Tensor } from "../tensor/tensor.ts";
+import type { Batch } from "./batch.ts";
+import { AREAS_PER_FORMULA, WORK_AREAS } from "./budget.ts";
+import type { Axis, GatherContext } from "./gather.ts";
+import { ADD_PRODUCT, COPY, SCALE_BLOCKS } from "./program.ts";
+
+const FLOAT = 4;
+const UNIT: Axis = { length: 1, from: 0, to: 0 };
+
+/** Emits instructions that put a whole tensor, packed, at arena address `at`. */
+export type Load = (batch: Batch, context: GatherContext, tensor: Tensor, at: number) => void;
+
+/** A box of the result, and where it goes: an arena address, and strides in elements. */
+interface Block {
+  readonly row: number;
+  readonly column: number;
+  readonly rows: number;
+  readonly columns: number;
+  readonly at: number;
+  readonly rowStride: number;
+  readonly columnStride: number;
+}
+
+/** `gather`, for the float32 matrix that `bytes` computes. */
+export function gatherComputed(
+  batch: Batch,
+  context: GatherContext,
+  load: Load,
+  bytes: ByteSource,
+  view: { start: number; axes: readonly Axis[]; at: number },
+): void {
+  const inputs = context.inputs.get(bytes) as readonly Tensor[];
+  const formula = bytes.formula as Formula;
+  const { tileBytes, wideTileBytes } = context.layout;
+  // The caller's work areas are in use, so the operands lie beyond them, and beyond those the inputs' own work areas.
+  const areas = inputs.map((_, index) => wideTileBytes + (WORK_AREAS + index) * tileBytes);
+  const layout = { ...context.layout, wideTileBytes: wideTileBytes + AREAS_PER_FORMULA * tileBytes };
+  const inner = { ...context, layout };
+  const rank = formula.kind === "add-product" ? inputs[1].shape[1] : 1;
+
+  for (const whole of blocks(inputs[0].shape[1], view.start, view.axes, view.at)) {
+    for (const block of fitting(whole, tileBytes / FLOAT, rank)) {
+      const { row, column, rows, columns, at, rowStride, columnStride } = block;
+      const isPacked = (columns === 1 || columnStride === 1) && (rows === 1 || rowStride === columns);
+      const target = isPacked ? at : areas[0];
+      const operand = (index: number, box: Box): number => {
+        load(batch, inner, slice(inputs[index], box), index === 0 ? target : areas[index]);
+        return areas[index];
+      };
+      operand(0, { offset: [row, column], size: [rows, columns] });
+      if (formula.kind === "add-product") {
+        const left = operand(1, { offset: [row, 0], size: [rows, rank] });
+        const right = operand(2, { offset: [0, column], size: [rank, columns] });
+        batch.code.push(ADD_PRODUCT, target, left, right, rows, columns, rank, formula.scale);
+      } else {
+        const [height, width] = formula.block;
+        const [firstRow, firstColumn] = [row % height, column % width];
+        const scales = operand(1, {
+          offset: [Math.floor(row / height), Math.floor(column / width)],
+          size: [Math.ceil((firstRow + rows) / height), Math.ceil((firstColumn + columns) / width)],
+        });
+        batch.code.push(SCALE_BLOCKS, target, scales, rows, columns, height, width, firstRow, firstColumn);
+      }
+      if (isPacked) continue;
+      const grid = [rows, rowStride * FLOAT, columns * FLOAT, columns, columnStride * FLOAT, FLOAT];
+      batch.code.push(COPY, at, target, FLOAT, ...grid);
+    }
+  }
+}
+
+/** Cuts any strided view of a matrix that is `width` wide into boxes of it. */
+function* blocks(width: number, start: number, axes: readonly Axis[], at: number): Generator<Block> {
+  const across = axes.find(({ from }) => from === 1) ?? UNIT;
+  const [row, column] = [Math.floor(start / width), start % width];
+  const wraps = column + across.length > width;
+  const down = (wraps ? undefined : axes.find((axis) => axis !== across && axis.from === width)) ?? UNIT;
+  const other = axes.find((axis) => axis !== across && axis !== down);
+  const columnStride = across.to;
+  if (other) {
+    const rest = axes.filter((axis) => axis !== other);
+    for (let index = 0; index < other.length; index++) {
+      yield* blocks(width, start + index * other.from, rest, at + index * other.to * FLOAT);
+    }
+  } else if (!wraps) {
+    yield { row, column, rows: down.length, columns: across.length, at, rowStride: down.to, columnStride };
+  } else {
+    // The end of a row, whole rows, and the start of a row.
+    for (let done = 0; done < across.length; ) {
+      const columns = Math.min(width - ((start + done) % width), across.length - done);
+      const rows = columns === width ? Math.floor((across.length - done) / width) : 1;
+      const corner = { row: Math.floor((start + done) / width), column: (start + done) % width };
+      const place = { at: at + done * columnStride * FLOAT, rowStride: width * columnStride, columnStride };
+      yield { ...corner, rows, columns, ...place };
+      done += rows * columns;
+    }
+  }
+}
+
+/** Cuts a block until it, and its two factors of this rank, each have at most `limit` elements. */
+function* fitting(block: Block, limit: number, rank: number): Generator<Block> {
+  const width = Math.ceil(block.columns / Math.ceil(block.columns / Math.floor(limit / rank)));
+  const height = Math.floor(limit / Math.max(width, rank));
+  for (let row = 0; row < block.rows; row += height) {
+    for (let column = 0; column < block.columns; column += width) {
+      yield {
+        ...block,
+        row: block.row + row,
+        column: block.column + column,
+        rows: Math.min(height, block.rows - row),
+        columns: Math.min(width, block.columns - column),
+        at: block.at + (row * block.rowStride + column * block.columnStride) * FLOAT,
+      };
+    }
+  }
+}

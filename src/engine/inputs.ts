@@ -1,0 +1,48 @@
+// What a job's computed sources are computed from.
+import { exactCover } from "../tensor/cover.ts";
+import { type ByteSource, rootOf } from "../tensor/source.ts";
+import { Tensor } from "../tensor/tensor.ts";
+import type { FormulaNeeds } from "./budget.ts";
+import type { Slot } from "./plan.ts";
+import { assertUndamaged, openContainers, unpacked } from "./unpack.ts";
+
+/** For each source with a formula, at any depth: its inputs, with exactly one stored piece for every element. */
+export type Inputs = ReadonlyMap<ByteSource, readonly Tensor[]>;
+
+function computedIn(tensors: Iterable<Tensor>): ByteSource[] {
+  const found = new Set<ByteSource>();
+  for (const { pieces } of tensors) {
+    for (const piece of pieces) {
+      const root = rootOf(piece.source);
+      if (root.kind === "stored" && root.bytes.formula) found.add(root.bytes);
+    }
+  }
+  return [...found];
+}
+
+export async function openInputs(tensors: ReadonlyMap<Slot, Tensor>): Promise<Inputs> {
+  const opened = new Map<ByteSource, Tensor[]>();
+  for (let level = computedIn(tensors.values()); level.length > 0; ) {
+    const covers = level.map(({ name, inputs = [] }) =>
+      inputs.map((input) => new Tensor(input.dtype, input.shape, exactCover(input, name))),
+    );
+    await openContainers(covers.flat());
+    for (const [index, bytes] of level.entries()) {
+      const stored = covers[index].map(unpacked);
+      for (const input of stored) assertUndamaged(input, bytes.name);
+      opened.set(bytes, stored);
+    }
+    level = computedIn(covers.flat()).filter((bytes) => !opened.has(bytes));
+  }
+  return opened;
+}
+
+export function formulaNeeds(inputs: Inputs): FormulaNeeds {
+  const depthOf = (bytes: ByteSource): number => 1 + Math.max(0, ...computedIn(inputs.get(bytes) ?? []).map(depthOf));
+  let [depth, rank] = [0, 0];
+  for (const [bytes, operands] of inputs) {
+    depth = Math.max(depth, depthOf(bytes));
+    if (bytes.formula?.kind === "add-product") rank = Math.max(rank, operands[1].shape[1]);
+  }
+  return { depth, rank };
+}

@@ -1,0 +1,33 @@
+import type { Kernels } from "./interface.ts";
+
+const { fround } = Math;
+
+/** The arithmetic kernels in plain JavaScript. Every step is rounded to float32. */
+export function plainArithmetic(view: DataView): Pick<Kernels, "addProduct" | "scaleBlocks"> {
+  const get = (matrix: number, index: number): number => view.getFloat32(matrix + 4 * index, true);
+  const set = (matrix: number, index: number, value: number): void => view.setFloat32(matrix + 4 * index, value, true);
+  return {
+    addProduct(target, left, right, rows, columns, rank, scale): void {
+      for (let row = 0, index = 0; row < rows; row++) {
+        for (let column = 0; column < columns; column++, index++) {
+          let sum = 0;
+          for (let step = 0; step < rank; step++) {
+            sum = fround(sum + fround(get(left, row * rank + step) * get(right, step * columns + column)));
+          }
+          set(target, index, get(target, index) + fround(sum * fround(scale)));
+        }
+      }
+    },
+
+    scaleBlocks(target, scales, rows, columns, blockRows, blockColumns, firstRow, firstColumn): void {
+      const scalesInRow = Math.ceil((firstColumn + columns) / blockColumns);
+      for (let row = 0, index = 0; row < rows; row++) {
+        const first = scalesInRow * Math.floor((firstRow + row) / blockRows);
+        for (let column = 0; column < columns; column++, index++) {
+          const scale = get(scales, first + Math.floor((firstColumn + column) / blockColumns));
+          set(target, index, get(target, index) * scale);
+        }
+      }
+    },
+  };
+}

@@ -1,0 +1,80 @@
+import { crc32 } from "node:zlib";
+import fc from "fast-check";
+import { expect, test } from "vitest";
+import { plusProduct, timesBlockScales } from "../../src/engine/computed.ts";
+import { createPlainKernels } from "../../src/engine/kernels/plain.ts";
+import { createWasmKernels } from "../../src/engine/kernels/wasm.ts";
+import { readBuffer } from "../../src/engine/read.ts";
+import { memoryBytes, readRange } from "../../src/storage/bytes.ts";
+import { concat, narrow, reshape, split } from "../../src/tensor/compose.ts";
+import { permute } from "../../src/tensor/primitives.ts";
+import { cast, tensorOver } from "../../src/tensor/tensor.ts";
+
+const { fround } = Math;
+const wave = (count, seed) => Float32Array.from({ length: count }, (_, index) => Math.sin(seed + 1.7 * index));
+const length = fc.integer({ min: 1, max: 19 });
+
+function over(data, shape, extra = {}, remote = false) {
+  const bytes = { ...memoryBytes(data), ...(remote && { address: undefined }) };
+  return tensorOver({ kind: "stored", dtype: "float32", bytes, position: 0, length: bytes.size, ...extra }, shape);
+}
+
+const read = async (tensor, options = {}) => new Float32Array(await readBuffer("x", tensor, options));
+
+const VIEWS = [
+  (tensor) => tensor,
+  (tensor) => permute(tensor, [1, 0]),
+  (tensor) => narrow(tensor, 1, tensor.shape[1] >> 1, Math.ceil(tensor.shape[1] / 2)),
+  (tensor) => narrow(reshape(tensor, [tensor.count]), 0, tensor.count >> 2, Math.ceil(tensor.count / 2)),
+  (tensor) => permute(reshape(tensor, tensor.shape.toReversed()), [1, 0]),
+  (tensor) => concat([tensor, tensor], 1),
+  (tensor) => cast(cast(permute(tensor, [1, 0]), "bfloat16"), "float32"),
+];
+
+test("any view of a product added to scaled blocks equals the same view of the plain result", async () => {
+  const shape = { rows: length, columns: length, rank: length, height: length, width: length };
+  const job = { view: fc.constantFrom(...VIEWS), memory: fc.constantFrom(1024, 8192, 2 ** 20), remote: fc.boolean() };
+  const property = fc.asyncProperty(fc.record({ ...shape, ...job }), async (it) => {
+    const { rows, columns, rank, height, width, view, memory, remote } = it;
+    const grid = [Math.ceil(rows / height), Math.ceil(columns / width)];
+    const [base, scales, left, right] = [rows * columns, grid[0] * grid[1], rows * rank, rank * columns].map(wave);
+    const expected = base.map((value, index) => {
+      const [row, column] = [Math.floor(index / columns), index % columns];
+      let sum = 0;
+      for (let k = 0; k < rank; k++) sum = fround(sum + fround(left[k * rows + row] * right[k * columns + column]));
+      const scale = scales[Math.floor(row / height) * grid[1] + Math.floor(column / width)];
+      return fround(value * scale) + fround(sum * fround(0.3));
+    });
+    const sharded = concat(split(over(base, [rows, columns], {}, remote), 1, [columns >> 1, (columns + 1) >> 1]), 1);
+    const scaled = timesBlockScales("x", sharded, over(scales, grid), [height, width]);
+    const factors = [permute(over(left, [rank, rows]), [1, 0]), over(right, [rank, columns])];
+    const merged = plusProduct("x", scaled, factors[0], factors[1], 0.3);
+    expect(await read(view(merged), { memory })).toEqual(await read(view(over(expected, [rows, columns]))));
+    const { bytes } = merged.pieces[0].source;
+    expect(await readRange(bytes, 1, bytes.size - 2)).toEqual(Buffer.from(expected.buffer, 1, bytes.size - 2));
+  });
+  await fc.assert(property, { seed: 5, numRuns: 40 });
+});
+
+test.each([0, 1, 2])("the stored checksum of input %i is checked", async (damaged) => {
+  const inputs = [0, 1, 2].map((index) => {
+    const data = wave(64, index);
+    const crc = crc32(new Uint8Array(data.buffer));
+    if (index === damaged) data[63] = 0;
+    return over(data, [8, 8], { crc });
+  });
+  await expect(read(plusProduct("x", inputs[0], inputs[1], inputs[2], 1))).rejects.toThrow(/fail their checksum/);
+});
+
+test("the plain kernels and the SIMD ones agree bit for bit, at any alignment", () => {
+  const both = [createPlainKernels(8192), createWasmKernels(8192)];
+  const property = fc.property(length, length, length, length, fc.nat(3), (rows, columns, rank, block, at) => {
+    for (const kernels of both) {
+      kernels.arena.set(new Uint8Array(wave(2000, rows).buffer), at);
+      kernels.addProduct(at, at + 2000, at + 4000, rows, columns, rank, 0.7);
+      kernels.scaleBlocks(at, at + 6000, rows, columns, block, rank, block - 1, rank >> 1);
+    }
+    expect(Buffer.compare(both[0].arena, both[1].arena)).toBe(0);
+  });
+  fc.assert(property, { seed: 6, numRuns: 200 });
+});
