@@ -34,7 +34,7 @@ export function initialWeights(): Weights {
   );
 }
 
-function sample(index: number): { input: number[]; target: number[] } {
+export function sample(index: number): { input: number[]; target: number[] } {
   const input = Array.from({ length: INPUTS }, (_, axis) => noise(100 + axis, index));
   const target = Array.from({ length: OUTPUTS }, (_, row) =>
     Math.sin(input.reduce((sum, value, axis) => sum + value * noise(200 + row, axis), 0)),

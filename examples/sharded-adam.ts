@@ -2,6 +2,18 @@
 import { meshBox, type ProcessGroup, type Stateful, shard } from "../src/index.ts";
 import { forEachParameter, type Gradients, lengthOf, NAMES, SHAPES, type Weights } from "./network.ts";
 
+/** What torch.optim.Adam can do and this one does not. A strict `dcp.load` wants them all listed. */
+const TURNED_OFF = {
+  weight_decay: 0,
+  decoupled_weight_decay: false,
+  amsgrad: false,
+  maximize: false,
+  capturable: false,
+  differentiable: false,
+  foreach: null,
+  fused: null,
+};
+
 export class ShardedAdam implements Stateful {
   #options = { lr: 0.01, betas: [0.9, 0.999], eps: 1e-8 };
   #step = 0;
@@ -28,7 +40,7 @@ export class ShardedAdam implements Stateful {
       const layout = { shape: SHAPES[name], range };
       return { step: this.#step, exp_avg: shard(mean, layout), exp_avg_sq: shard(square, layout) };
     });
-    return { state, param_groups: [{ ...this.#options, params: NAMES }] };
+    return { state, param_groups: [{ ...this.#options, ...TURNED_OFF, params: NAMES }] };
   }
 
   /** The moments were filled in place, so only the plain values are left to take. */
