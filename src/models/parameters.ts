@@ -1,5 +1,6 @@
 // A snapshot regrouped by parameter, so that whatever is done to a weight is done to its optimizer state too.
 import type { PyValue } from "../encodings/pickle/values.ts";
+import { RestitchError } from "../errors.ts";
 import { assertDistinctNames, type Entry, isTensorEntry, nameOf, type Path, stepName } from "../state/entry.ts";
 import { isWeight, parameterOf } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
@@ -58,7 +59,13 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
   );
   const found = new Map<string, Map<string, Facet>>();
   const add = (name: string, key: string, facet: Facet): void => {
-    found.set(name, (found.get(name) ?? new Map()).set(key, facet));
+    const facets = found.get(name) ?? new Map<string, Facet>();
+    const [earlier, later] = [facets.get(key), facet].map((it) => it?.home?.entry.name);
+    if (earlier !== undefined) {
+      const reason = `it and ${JSON.stringify(earlier)} cannot be told apart by name`;
+      throw new RestitchError("invalid", reason, { file: origin, tensor: later, hint: "Leave one out with --exclude" });
+    }
+    found.set(name, facets.set(key, facet));
   };
   const addMembers = (names: readonly string[], key: string, value: PyValue): void => {
     for (const [position, name] of names.entries()) add(name, key, { kind: "label", value, position });

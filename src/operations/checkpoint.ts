@@ -2,10 +2,12 @@ import { type PyValue, reachableFrom } from "../encodings/pickle/values.ts";
 import { readInto } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
 import { openSnapshot } from "../frameworks/open.ts";
+import type { RuleOptions } from "../models/rules/rule.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import { findValue } from "../state/find.ts";
 import { toPlain } from "../state/plain.ts";
+import { Report } from "../state/report.ts";
 import { repr } from "../state/repr.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { nest } from "../state/tree.ts";
@@ -15,7 +17,7 @@ import { Tensor } from "../tensor/tensor.ts";
 import { type GuardedReading, type LazyTensor, type ReadDataOptions, TensorHandle } from "./lazy-tensor.ts";
 
 /** Options of {@link open}. */
-export interface OpenOptions {
+export interface OpenOptions extends RuleOptions {
   /** Which step of a run folder. By default, the one its tracker names. */
   iteration?: number | "release";
   /** Give keys as they are stored, rather than whole tensors under their logical names. */
@@ -65,10 +67,14 @@ export interface Checkpoint extends AsyncDisposable {
  */
 export async function open(
   path: string | readonly string[],
-  { iteration, raw, check = true, signal }: OpenOptions = {},
+  { iteration, raw, check = true, signal, rules, reverse }: OpenOptions = {},
 ): Promise<Checkpoint> {
   signal?.throwIfAborted();
-  const snapshot = await openSnapshot(await locateSource(path), { iteration, raw, check });
+  let snapshot = await openSnapshot(await locateSource(path), { iteration, raw, check });
+  if (rules !== undefined || reverse) {
+    const context = { report: new Report(), reading: { origin: snapshot.origin, signal } };
+    snapshot = await (await import("./rewrite.ts")).applyRules(snapshot, { rules, reverse }, context);
+  }
   signal?.throwIfAborted();
   return new OpenCheckpoint(snapshot, {
     origin: snapshot.origin,

@@ -23,7 +23,10 @@ export async function applyRules(snapshot: Snapshot, options: RuleOptions, conte
   await settle(findings, regrouped, "dropped by a rule", context);
   const result = regrouped.restore(parameters);
   if (result.entries.length === 0) throw new RestitchError("invalid", "the rules leave nothing to write");
-  return result;
+  // Checks guard entries by name, and what a rule made may come from any of them.
+  const names = new Map(snapshot.entries.map(({ name, value }) => [name, value]));
+  const made = result.entries.filter(({ name, value }) => names.get(name) !== value).map(({ name }) => name);
+  return { ...result, checks: snapshot.checks?.map((check) => ({ ...check, guards: [...check.guards, ...made] })) };
 }
 
 async function loadSteps({ rules, reverse }: RuleOptions): Promise<Step[]> {

@@ -158,6 +158,21 @@ describe("optimizer state", () => {
   });
 });
 
+describe("open", () => {
+  test("gives slices of what rules made", async () => {
+    const source = writeTensors(path.join(scratch(), "in.safetensors"), { a: vector(1, 2), b: vector(3, 4) });
+    const checkpoint = await open(source, { rules: [{ concat: ["a", "b"], to: "c" }] });
+    expect([...(await checkpoint.tensor("c").slice([1, 3]).read()).data]).toEqual([2, 3]);
+  });
+
+  test("a renamed tensor is still guarded by its reader's checks", async () => {
+    const rules = [{ rename: "*", to: "x.*" }];
+    const checkpoint = await open(sourceOf("megatron/dist-dp2-fully-reshardable-shifted"), { rules });
+    const moment = checkpoint.tensor("optimizer.state.x.embedding.word_embeddings.weight.exp_avg");
+    await expect(moment.read()).rejects.toThrow(/master|shift/);
+  });
+});
+
 describe("rule files", () => {
   test.each([
     ["- drop: a\n- rename: a\n", /f:2: rename needs to/],
