@@ -1,6 +1,8 @@
 // Decides whether a conversion must rewrite tensors, and only then loads the code that does.
+
 import { RestitchError, withDetails } from "../errors.ts";
 import { withoutWrappers } from "../frameworks/huggingface/weights.ts";
+import { warnOfOrientation } from "../frameworks/paddle/orientation.ts";
 import { type OutputFormat, TARGETS } from "../frameworks/registry.ts";
 import type { WriteContext } from "../frameworks/writer.ts";
 import { NAMINGS, type Naming, namingOf } from "../models/naming.ts";
@@ -24,6 +26,7 @@ export async function adapt(
   let snapshot = selected;
   if (hasRules)
     snapshot = await (await import("./rewrite.ts")).applyRules(needed(snapshot, to, context), options, context);
+  else warnOfOrientation(snapshot, to, context.report);
 
   const names = snapshot.entries.filter(isWeight).map((entry) => withoutWrappers(parameterOf(entry)));
   const from = (hasRules ? undefined : boundNaming(source, names)) ?? namingOf(names);

@@ -6,8 +6,6 @@ import { pickleMetadata, type StoredTensor } from "../../formats/paddle/metadata
 import { paddleFile } from "../../formats/paddle/write.ts";
 import { shardLengths } from "../../layouts/rows.ts";
 import { assertDistinctNames, type Entry, isTensorEntry, nameOf, stepName } from "../../state/entry.ts";
-import type { Report } from "../../state/report.ts";
-import type { Snapshot } from "../../state/snapshot.ts";
 import { nest } from "../../state/tree.ts";
 import { split } from "../../tensor/compose.ts";
 import { exactCover } from "../../tensor/cover.ts";
@@ -35,7 +33,6 @@ export const writePaddleFile: Writer = async (snapshot, { options, report }) => 
     });
   }
   for (const name of snapshot.sideFiles.keys()) report.omitFile(name, "the output is a single file");
-  warnOfOrientation(snapshot, report);
   const names = new Map(tensors.map(({ name, value }) => [value, name]));
   return { kind: "file", segments: paddleFile(nest(entries, snapshot.tree), names) };
 };
@@ -49,7 +46,6 @@ export const writePaddleFolder: Writer = async (snapshot, { options, report }) =
   const entries = tensorsOnly(snapshot.entries, report, origin);
   if (entries.length === 0) throw new RestitchError("invalid", "there are no tensors to write", { file: origin });
   assertDistinctNames(entries, origin);
-  warnOfOrientation(snapshot, report);
 
   const shares = Array.from({ length: ranks }, () => new Map<string, Tensor>());
   const stored = entries.map(({ name, path, value: whole }): StoredTensor => {
@@ -84,9 +80,4 @@ function dataFileName(rank: number): string {
 
 function needsTorch({ value }: Entry): boolean {
   return [...reachableFrom(value)].some((each) => each instanceof PyGlobal && /^torch(\.|$)/.test(each.module));
-}
-
-function warnOfOrientation({ format, entries }: Snapshot, report: Report): void {
-  if (format === "paddle" || !entries.some(({ value }) => value instanceof Tensor && value.shape.length === 2)) return;
-  report.warn("Paddle's Linear weights are [in, out] and torch's are [out, in]: only --rules transposes them");
 }
