@@ -96,6 +96,9 @@ export async function convertPlaces(
 
   const report = new Report();
   for (const warning of whole.warnings ?? []) report.warn(warning);
+  if (to !== "safetensors" && [...(whole.notes?.keys() ?? [])].some((key) => key !== "format")) {
+    report.omitted.push({ name: "__metadata__", kind: "object", reason: "only a single safetensors file keeps it" });
+  }
   let snapshot = select(whole, options, report);
   const selected = snapshot.entries;
   if (options.dtype !== undefined) snapshot = castWeights(snapshot, options.dtype, whole.entries, report);

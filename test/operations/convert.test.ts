@@ -211,11 +211,12 @@ test("selection reports everything that it leaves out", async () => {
   expect(warnings).toEqual(["--exclude typo matches no name"]);
 });
 
-test("a safetensors file's own metadata is kept", async () => {
+test("a safetensors file's own metadata is kept, or reported", async () => {
   const notes = { format: "mlx", ss_network_alpha: "16" };
   const source = await saveSafetensors(temporary("in.safetensors"), { w: counting([2]) }, notes);
   const { output, omitted } = await converted(source, "out.safetensors", { dtype: "float16" });
   expect([parseSafetensors(output).metadata, omitted]).toMatchObject([notes, []]);
+  expect((await converted(source, "out.pt")).omitted).toMatchObject([{ name: "__metadata__" }]);
 });
 
 test("with checks off, damaged data is copied as it is", async () => {

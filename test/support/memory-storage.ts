@@ -21,7 +21,7 @@ export function memoryStorage({ before, partSize = 2 ** 20 }: MemoryStorageOptio
     return under(path).length > 0 ? { kind: "folder", size: 0 } : undefined;
   };
   const namesIn = (path: string): string[] =>
-    path === "." ? [...files.keys()] : under(path).map((name) => name.slice(path.length + 1));
+    path === "." ? [...files.keys()] : under(path).flatMap((name) => name.slice(path.length + 1) || []);
 
   return {
     async stat(path) {
