@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import paddle
 from paddle.distributed.flex_checkpoint.dcp.load_state_dict import merge_sharded_state_dict
-from paddle_support import describe, on_ranks, shard
 from safetensors.numpy import load_file
+
+from paddle_support import describe, on_ranks, shard
 
 RANKS = 4
 TENSORS = 30

@@ -2,6 +2,7 @@
 
 import paddle
 from paddle.distributed import load_state_dict
+
 from paddle_fixtures import make  # noqa: F401  (the tests call it)
 from paddle_support import describe_state, on_ranks, shard
 

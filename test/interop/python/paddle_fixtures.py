@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 from paddle.distributed import save_state_dict
+
 from paddle_support import describe_state, on_ranks, shard
 
 RANKS = 4

@@ -7,15 +7,20 @@ from pathlib import Path
 import numpy as np
 import paddle
 import paddle.distributed as dist
+
 from paddle_support import describe_state, on_ranks
 
 
 def work(rank):
     random = np.random.default_rng(0).random
-    wholes = {key: paddle.to_tensor(random(shape, "float32")) for key, shape in {"rows": (4, 3), "columns": (3, 6)}.items()}
+    wholes = {
+        key: paddle.to_tensor(random(shape, "float32")) for key, shape in {"rows": (4, 3), "columns": (3, 6)}.items()
+    }
     shared = {"half": paddle.to_tensor(random(5, "float32")).astype("bfloat16"), "scalar": paddle.to_tensor(2.5)}
     mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
-    parts = {key: dist.shard_tensor(whole, mesh, [dist.Shard(axis)]) for axis, (key, whole) in enumerate(wholes.items())}
+    parts = {
+        key: dist.shard_tensor(whole, mesh, [dist.Shard(axis)]) for axis, (key, whole) in enumerate(wholes.items())
+    }
     folder = Path(sys.argv[1]) / f"release-{paddle.__version__}"
     dist.save_state_dict(parts | shared, str(folder / "checkpoint"))
     if rank == 0:
