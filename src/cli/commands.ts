@@ -35,7 +35,7 @@ function withConvertOptions(command: Command): Command {
   return command
     .option(
       "--to <format>",
-      "safetensors, torch, hf, dcp or paddle; implied by .safetensors, .pt, .pth, .bin and .pdparams",
+      "safetensors, torch, hf, dcp, megatron, megatron-torch or paddle; implied by .safetensors, .pt, .pth, .bin and .pdparams",
     )
     .addOption(iterationOption())
     .optionsGroup("Choosing and changing:")
@@ -52,6 +52,13 @@ function withConvertOptions(command: Command): Command {
     .option("--max-shard-size <size>", "hf: the largest file (default: 5GB)", parseSize)
     .option("--ranks <n>", "dcp, paddle: cut tensors by rows for this many ranks (default: as the source)", parseCount)
     .option("--release", "dcp: a run folder with the weights alone, to start training from")
+    .optionsGroup("For megatron and megatron-torch (default: as the source):")
+    .option("--tp <n>", "the tensor-parallel degree", parseCount)
+    .option("--pp <n>", "the pipeline-parallel degree", parseCount)
+    .option("--vpp <n>", "virtual stages on each pipeline rank", parseCount)
+    .option("--ep <n>", "the expert-parallel degree", parseCount)
+    .option("--dp <n>", "the data-parallel degree", parseCount)
+    .option("--spec <spec>", "te or local: whose names for the norms to write")
     .optionsGroup("Running:")
     .option("--dry-run", "say what would be written, and write nothing")
     .option("--overwrite", "replace the destination, once the new one is whole")

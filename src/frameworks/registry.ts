@@ -25,7 +25,8 @@ export const FOLDER_READERS: readonly FolderReader[] = [
 export const FILE_READERS: readonly FileReader[] = [paddleFileReader, safetensorsReader, torchReader];
 
 /** A format that `convert` writes. */
-export type OutputFormat = "safetensors" | "torch" | "hf" | "dcp" | "paddle" | "deepspeed";
+export type OutputFormat =
+  "safetensors" | "torch" | "hf" | "dcp" | "megatron" | "megatron-torch" | "paddle" | "deepspeed";
 
 export interface Target {
   /** Endings of a destination's name that imply this format. */
@@ -36,10 +37,13 @@ export interface Target {
   readonly naming?: Naming;
   /** Whether, with these options, it holds nothing but weights. */
   readonly weightsOnly?: (options: FormatOptions) => boolean;
+  /** The names of objects that describe the model, which it needs even where only weights are asked for. */
+  readonly needs?: readonly string[];
   /** `name` is that of the destination. */
   readonly load: (name: string) => Promise<Writer>;
 }
 
+const MEGATRON = { options: ["tp", "pp", "vpp", "ep", "dp", "spec", "config"], needs: ["args"] } as const;
 const PADDLE_FILES = [".pdparams", ".pdopt", ".pdtensor"];
 
 export const TARGETS: Record<OutputFormat, Target> = {
@@ -64,6 +68,8 @@ export const TARGETS: Record<OutputFormat, Target> = {
     weightsOnly: ({ release }) => release === true,
     load: async () => (await import("./pytorch/write-dcp.ts")).writeDcp,
   },
+  megatron: { ...MEGATRON, load: async () => (await import("./megatron/write-dist.ts")).writeMegatron },
+  "megatron-torch": { ...MEGATRON, load: async () => (await import("./megatron/write-ranks.ts")).writeMegatronTorch },
   paddle: {
     extensions: PADDLE_FILES,
     options: ["ranks"],

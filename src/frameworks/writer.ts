@@ -19,6 +19,18 @@ export interface FormatOptions {
   names?: Naming;
   /** For `hf`: the most bytes in one file, unless a single tensor is larger. The default is 5 GB. */
   maxShardSize?: number;
+  /** For `megatron` and `megatron-torch`: the tensor-parallel degree. Each degree is by default the source's. */
+  tp?: number;
+  /** The pipeline-parallel degree. */
+  pp?: number;
+  /** The number of virtual stages on each pipeline rank. */
+  vpp?: number;
+  /** The expert-parallel degree. */
+  ep?: number;
+  /** The data-parallel degree. Left out, it grows to a multiple of `ep` where it must. */
+  dp?: number;
+  /** Whose names for the norms to write: Transformer Engine's or Megatron's own. By default the source's, else `te`. */
+  spec?: "te" | "local";
 }
 
 export interface WriteContext {

@@ -99,7 +99,7 @@ export async function convertPlaces(
   if (to !== "safetensors" && [...(whole.notes?.keys() ?? [])].some((key) => key !== "format")) {
     report.omitted.push({ name: "__metadata__", kind: "object", reason: "only a single safetensors file keeps it" });
   }
-  let snapshot = select(whole, options, report);
+  let snapshot = select(whole, options, report, TARGETS[to].needs);
   const selected = snapshot.entries;
   if (options.dtype !== undefined) snapshot = castWeights(snapshot, options.dtype, whole.entries, report);
   if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);

@@ -29,6 +29,7 @@ export function select(
   snapshot: Snapshot,
   { include = [], exclude = [], weightsOnly }: Selection,
   report: Report,
+  needed: readonly string[] = [],
 ): Snapshot {
   const included = new Set(
     include.length > 0 ? matching(snapshot.entries, include, snapshot.origin) : snapshot.entries,
@@ -47,7 +48,8 @@ export function select(
     const counts = weightTest(snapshot.entries);
     entries = report.keep(
       entries,
-      (entry) => !counts(entry) && !isForeignTensor(entry.value) && reasonNotWeight(entry),
+      (entry) =>
+        !counts(entry) && !needed.includes(entry.name) && !isForeignTensor(entry.value) && reasonNotWeight(entry),
     );
   }
   if (entries.length === 0)

@@ -2,25 +2,46 @@ import { crc32 } from "node:zlib";
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { pickle } from "../../encodings/pickle/write.ts";
 import { layOutZip } from "../../encodings/zip/write.ts";
-import type { LateBytes, Segment, Slot } from "../../engine/plan.ts";
+import { combineCrc } from "../../engine/crc-combine.ts";
+import { type LateBytes, type Segment, type Slot, totalLength } from "../../engine/plan.ts";
+import type { DType } from "../../tensor/dtype.ts";
 import type { Source } from "../../tensor/source.ts";
-import { sameElements, type Tensor } from "../../tensor/tensor.ts";
+import { sameElements, Tensor } from "../../tensor/tensor.ts";
 import { spellTensor } from "./tensors.ts";
 
 const VERSION = Buffer.from("3\n");
 
+/**
+ * A flat tensor, for `torchArchive` alone, that is the row-major elements of others end to end. Flattening them would
+ * make a piece of every row of a column shard, so it has no pieces, and each part is a slot of its own.
+ */
+export class JoinedTensor extends Tensor {
+  readonly parts: readonly Slot[];
+
+  constructor(dtype: DType, parts: readonly Slot[]) {
+    super(dtype, [parts.reduce((count, { tensor }) => count + tensor.count, 0)], []);
+    this.parts = parts.map((part) => ({ ...part, checksum: true }));
+  }
+}
+
+function joinedCrc(slots: readonly Slot[], crcOf: (slot: Slot) => number): number {
+  if (slots.length === 1) return crcOf(slots[0]);
+  return slots.reduce((crc, slot) => combineCrc(crc, crcOf(slot), slot.tensor.byteLength), 0);
+}
+
 /** The segments of a torch.save archive of `value`. `nameOf` says what errors should call each tensor in it. */
 export function torchArchive(value: PyValue, nameOf: (tensor: Tensor) => string): Segment[] {
-  const storages: Slot[] = [];
+  const storages: (readonly Slot[])[] = [];
   // Tied tensors share a storage, so that they are still tied once loaded.
   const keysBySource = new Map<Source | undefined, Map<number | undefined, number[]>>();
   const pickled = pickle(value, (tensor) => {
+    if (tensor instanceof JoinedTensor) return spellTensor(tensor, String(storages.push(tensor.parts) - 1));
     const first = tensor.pieces.at(0);
     const byStart = keysBySource.get(first?.source) ?? new Map<number | undefined, number[]>();
     const keys = byStart.get(first?.start) ?? [];
-    let key = keys.find((other) => sameElements(storages[other].tensor, tensor));
+    let key = keys.find((other) => sameElements(storages[other][0].tensor, tensor));
     if (key === undefined) {
-      key = storages.push({ name: nameOf(tensor), tensor, checksum: true }) - 1;
+      key = storages.push([{ name: nameOf(tensor), tensor, checksum: true }]) - 1;
       if (first) keysBySource.set(first.source, byStart.set(first.start, [...keys, key]));
     }
     return spellTensor(tensor, String(key));
@@ -32,7 +53,7 @@ export function torchArchive(value: PyValue, nameOf: (tensor: Tensor) => string)
   const zip = layOutZip([
     { name: "archive/data.pkl", size: pickled.length },
     { name: "archive/version", size: VERSION.length },
-    ...storages.map(({ tensor }, key) => ({ name: `archive/data/${key}`, size: tensor.byteLength })),
+    ...storages.map((slots, key) => ({ name: `archive/data/${key}`, size: totalLength(slots) })),
   ]);
   const late = (render: LateBytes["render"]): LateBytes => ({
     length: render(() => 0).length,
@@ -40,14 +61,15 @@ export function torchArchive(value: PyValue, nameOf: (tensor: Tensor) => string)
     render,
   });
   const lead = small.flatMap((bytes, index) => [zip.headers[index], bytes, zip.descriptor(index, smallCrcs[index])]);
-  const directory: LateBytes["render"] = (crcOf) => zip.directory([...smallCrcs, ...storages.map(crcOf)]);
+  const directory: LateBytes["render"] = (crcOf) =>
+    zip.directory([...smallCrcs, ...storages.map((slots) => joinedCrc(slots, crcOf))]);
   if (storages.length === 0) return [Buffer.concat([...lead, directory(() => 0)])];
   return [
     Buffer.concat([...lead, zip.headers[small.length]]),
-    ...storages.flatMap((slot, key) => {
+    ...storages.flatMap((slots, key) => {
       const index = small.length + key;
       const next: LateBytes["render"] = key + 1 < storages.length ? () => zip.headers[index + 1] : directory;
-      return [slot, late((crcOf) => Buffer.concat([zip.descriptor(index, crcOf(slot)), next(crcOf)]))];
+      return [...slots, late((crcOf) => Buffer.concat([zip.descriptor(index, joinedCrc(slots, crcOf)), next(crcOf)]))];
     }),
   ];
 }

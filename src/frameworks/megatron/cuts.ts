@@ -15,9 +15,15 @@ const RULES: readonly [RegExp, Cut | "replicated"][] = [
   [/\.position_embeddings\.weight$|\.router\.\w+$|\.shared_experts\.gate_weight$|\.inv_freq$/, "replicated"],
 ];
 
-/** `shapeOf` gives the shape of any parameter, be it whole or one rank's. */
-export function cutOf(name: string, shapeOf: (name: string) => Shape | undefined, args: Args): Cut | "replicated" {
-  const rule = RULES.find(([pattern]) => pattern.test(name))?.[1] ?? firstLinearCut(name, shapeOf, args);
+/** Gives the shape of any parameter, be it whole or one rank's. */
+type ShapeOf = (name: string) => Shape | undefined;
+
+export function findCut(name: string, shapeOf: ShapeOf, args: Args): Cut | "replicated" | undefined {
+  return RULES.find(([pattern]) => pattern.test(name))?.[1] ?? firstLinearCut(name, shapeOf, args);
+}
+
+export function cutOf(name: string, shapeOf: ShapeOf, args: Args): Cut | "replicated" {
+  const rule = findCut(name, shapeOf, args);
   if (rule) return rule;
   throw new RestitchError("unsupported", "no rule says how tensor parallelism cuts it, and it may be fused", {
     tensor: name,
@@ -26,7 +32,7 @@ export function cutOf(name: string, shapeOf: (name: string) => Shape | undefined
 }
 
 /** The shapes tell whether an MLP is gated, whatever its activation is called. */
-function firstLinearCut(name: string, shapeOf: (name: string) => Shape | undefined, args: Args): Cut | undefined {
+function firstLinearCut(name: string, shapeOf: ShapeOf, args: Args): Cut | undefined {
   const mlp = /^(.*\.)linear_fc1\.(?:weight|bias)$/.exec(name)?.[1];
   const isInterleaved = args.get("moe_mlp_glu_interleave_size") ?? args.get("moe_shared_expert_glu_interleave_size");
   if (mlp === undefined || isInterleaved) return undefined;

@@ -3,7 +3,7 @@ import { entriesOf, itemsOf, numberOf, type PyDict, type PyValue } from "../../e
 import { repr } from "../../state/repr.ts";
 import type { Shape } from "../../tensor/box.ts";
 import type { Args } from "./args.ts";
-import { EMBEDDING, OUTPUT_LAYER } from "./names.ts";
+import { isVocabulary } from "./names.ts";
 
 export interface GroupMember {
   readonly name: string;
@@ -65,12 +65,11 @@ export function assignToGroups<M extends GroupMember>(
     (decoupledRate !== undefined && numberOf(group.get("max_lr")) === decoupledRate);
   const assigned = new Map(groups.map((group) => [group, [] as M[]]));
   for (const member of members) {
-    const isVocabulary = member.name === EMBEDDING || member.name === OUTPUT_LAYER;
     const tests = [
-      (group: PyDict) => isForMatrices(group) === (member.shape.length === 2 && !isVocabulary),
+      (group: PyDict) => isForMatrices(group) === (member.shape.length === 2 && !isVocabulary(member.name)),
       (group: PyDict) => (group.get("is_expert_parallel") === true) === (member.expertParallel === true),
       (group: PyDict) => (numberOf(group.get("wd_mult")) !== 0) === isDecayed(member, args),
-      (group: PyDict) => isDecoupled(group) === isVocabulary,
+      (group: PyDict) => isDecoupled(group) === isVocabulary(member.name),
     ];
     // A distinction that this job's groups do not make is passed over.
     const [group] = tests.reduce((left, test) => (left.some(test) ? left.filter(test) : left), groups);

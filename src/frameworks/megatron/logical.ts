@@ -15,7 +15,7 @@ import { isQuantizable } from "./buffers.ts";
 import { assignToGroups, dictsWith, groupsIn, mergeGroups } from "./groups.ts";
 import { countOf, EMBEDDING, inRegistrationOrder, layerOf, OUTPUT_LAYER } from "./names.ts";
 
-const WITHOUT_OPTIMIZER = "Pass --weights-only to go without the optimizer state";
+export const WITHOUT_OPTIMIZER = "Pass --weights-only to go without the optimizer state";
 
 export interface FoundOptimizer {
   /** Whole tensors, by the name of the state and then of the parameter. */

@@ -50,6 +50,21 @@ export function groupExpert(name: string): string {
   return name.replace(/(?<=\.experts\.)local_experts\.(\d+)\.(linear_fc[12]\.(?:weight|bias))$/, "$2$1");
 }
 
+export function isVocabulary(name: string): boolean {
+  return name === EMBEDDING || name === OUTPUT_LAYER;
+}
+
+/** The modules that save an `_extra_state`: the linear layers, and under Transformer Engine its norms and attention. */
+export function modulesWithExtraState(names: Iterable<string>, spec: Spec): string[] {
+  const pattern =
+    spec === "te"
+      ? /^(.*(?:\.linear_\w+|_layernorm)|output_layer)\.weight$/
+      : /^(.*\.linear_\w+|output_layer)\.weight$/;
+  const modules = [...names].flatMap((name) => pattern.exec(name)?.[1] ?? []);
+  const attention = modules.filter((module) => spec === "te" && module.endsWith(".linear_proj"));
+  return [...modules, ...attention.map((module) => module.replace(/linear_proj$/, "core_attention"))];
+}
+
 export function isExtraState(name: string): boolean {
   return /_extra_state\d*$/.test(name);
 }

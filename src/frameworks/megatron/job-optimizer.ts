@@ -1,0 +1,107 @@
+// A snapshot's optimizer, from any framework, as Megatron would hold it in the layout to be written.
+import { numberOf, type PyValue } from "../../encodings/pickle/values.ts";
+import { RestitchError } from "../../errors.ts";
+import { isTensorEntry } from "../../state/entry.ts";
+import { MASTER, type Parameter, readOptimizerSettings } from "../../state/optimizer.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { formatShape, sameShape } from "../../tensor/box.ts";
+import { exactCover } from "../../tensor/cover.ts";
+import { cast, type Tensor } from "../../tensor/tensor.ts";
+import type { WriteContext } from "../writer.ts";
+import type { Args } from "./args.ts";
+import { buildChain, type Link, megatronGroups } from "./chain.ts";
+import { WITHOUT_OPTIMIZER } from "./logical.ts";
+import { expertOf, isTrained } from "./names.ts";
+import { keepsExpertsApart } from "./shards.ts";
+
+export interface JobOptimizer {
+  readonly chain: readonly Link[];
+  /** Whole tensors, by parameter and then by state. Every parameter has a master. */
+  readonly states: ReadonlyMap<string, ReadonlyMap<string, Tensor>>;
+  readonly step: number;
+  /** The loss scaler of a float16 job. */
+  readonly scaler: PyValue | undefined;
+  /** What a job must be started with to load it. */
+  readonly flags: readonly string[];
+}
+
+interface OptimizerSource {
+  readonly snapshot: Snapshot;
+  /** Under the names to be written. */
+  readonly parameters: ReadonlyMap<string, Parameter>;
+  readonly args: Args;
+  /** Pads a tensor in a parameter's shape as the parameter is padded. */
+  fit(name: string, tensor: Tensor): Tensor;
+}
+
+export async function takeOptimizer(source: OptimizerSource, context: WriteContext): Promise<JobOptimizer | undefined> {
+  const { snapshot, parameters, args } = source;
+  const { report } = context;
+  const states = new Map<string, Map<string, Tensor>>();
+  for (const [name, parameter] of parameters)
+    if (parameter.rounded || parameter.state.size > 0) states.set(name, statesOf(name, parameter, source));
+  for (const entry of snapshot.entries) {
+    if (entry.role?.kind !== "optimizer") continue;
+    if (states.size === 0) report.omit(entry, "the optimizer has no state by parameter");
+    else if (isTensorEntry(entry) && (entry.role.state ?? "step") === "step" && entry.value.count === 1)
+      report.omit(entry, "Megatron keeps one step for all parameters");
+  }
+  if (states.size === 0) return undefined;
+
+  const settings = await readOptimizerSettings(snapshot, context.reading);
+  const valueOf = (name: string): PyValue | undefined => snapshot.entries.find((entry) => entry.name === name)?.value;
+  const step = settings?.step ?? numberOf(valueOf("iteration"));
+  if (!settings?.groups.length || step === undefined)
+    throw new RestitchError("invalid", "its optimizer has no groups, or no one step", { hint: WITHOUT_OPTIMIZER });
+  const frozen = [...parameters.keys()].filter((name) => isTrained(name) && !states.has(name));
+  if (frozen.length > 0)
+    report.warn(`${frozen.length} parameters, such as ${frozen[0]}, have no optimizer state: the job must freeze them`);
+
+  const members = Array.from(states, ([name, own]) => ({
+    name,
+    shape: (own.get(MASTER) as Tensor).shape,
+    expertParallel: expertOf(name) !== undefined && keepsExpertsApart(args.degrees),
+  }));
+  const chain = buildChain(megatronGroups(settings, members, args, report), members, step, args);
+  for (const link of chain) assertAlike(link, states);
+  return { chain, states, step, scaler: valueOf("optimizer.grad_scaler"), flags: flagsFor(chain, args) };
+}
+
+function statesOf(name: string, { weight, state }: Parameter, { args, fit }: OptimizerSource): Map<string, Tensor> {
+  const states = new Map<string, Tensor>();
+  for (const [key, entry] of [[MASTER, weight] as const, ...state]) {
+    if (key === "step") continue;
+    if (!isTensorEntry(entry) || !sameShape(entry.value.shape, weight.value.shape)) {
+      const reason = `Megatron holds only state in the shape of its parameter, ${formatShape(weight.value.shape)}`;
+      throw new RestitchError("unsupported", reason, { tensor: entry.name, hint: WITHOUT_OPTIMIZER });
+    }
+    exactCover(entry.value, entry.name);
+    states.set(key, fit(name, args.flag("use_precision_aware_optimizer") ? entry.value : cast(entry.value, "float32")));
+  }
+  return states;
+}
+
+/** An optimizer keeps the same states for each of its parameters. */
+function assertAlike({ names, groups }: Link, states: JobOptimizer["states"]): void {
+  const wanted = new Set([...names].flatMap((name) => [...(states.get(name)?.keys() ?? [])]));
+  if (groups[0].has("betas") && wanted.has("exp_avg_sq")) wanted.add("exp_avg");
+  for (const name of names) {
+    const missing = [...wanted].find((state) => !states.get(name)?.has(state));
+    if (missing) throw new RestitchError("invalid", `it has no ${missing}`, { tensor: name, hint: WITHOUT_OPTIMIZER });
+  }
+}
+
+function flagsFor(chain: readonly Link[], args: Args): string[] {
+  const [group] = chain[0].groups;
+  const flags = args.get("lr") === undefined ? ["lr", "min-lr"] : [];
+  const rates = flags.map((flag) => `--${flag} ${numberOf(group.get(flag === "lr" ? "max_lr" : "min_lr"))}`);
+  const isPerRank = args.get("ckpt_format") === "torch";
+  if (args.isLayerWise) return isPerRank ? [...rates, `(on ${args.degrees.dp} data-parallel ranks)`] : rates;
+  if (!chain[0].distributed) return rates;
+  // A per-rank file records the buckets' alignment gaps, so the job must make the same buckets.
+  const bucketing = ["ddp_bucket_size", "ddp_num_buckets"]
+    .filter((name) => args.get(name) !== undefined)
+    .map((name) => `--${name.replaceAll("_", "-")} ${args.number(name)}`);
+  const hasBuckets = isPerRank && args.flag("overlap_grad_reduce");
+  return ["--use-distributed-optimizer", ...(hasBuckets ? ["--overlap-grad-reduce", ...bucketing] : []), ...rates];
+}
