@@ -43,7 +43,11 @@ export interface Target {
   readonly load: (name: string) => Promise<Writer>;
 }
 
-const MEGATRON = { options: ["tp", "pp", "vpp", "ep", "dp", "spec", "config"], needs: ["args"] } as const;
+const MEGATRON = {
+  options: ["tp", "pp", "vpp", "ep", "dp", "spec", "config"],
+  naming: "megatron",
+  needs: ["args"],
+} as const;
 const PADDLE_FILES = [".pdparams", ".pdopt", ".pdtensor"];
 
 export const TARGETS: Record<OutputFormat, Target> = {
