@@ -27,8 +27,9 @@ function speedRows({ job, samples }: Result): string[][] {
 }
 
 function memoryRows({ job, samples }: Result): string[][] {
-  if (job.peakMegabytes === undefined) return [];
   const peak = Math.max(...samples.get(job.ours).map(({ peakBytes }) => peakBytes)) / 1e6;
+  if (Number.isNaN(peak)) return [];
+  if (job.peakMegabytes === undefined) return [[job.name, `${peak.toFixed(0)} MB`, "", ""]];
   return [[job.name, `${peak.toFixed(0)} MB`, `at most ${job.peakMegabytes} MB`, verdict(peak <= job.peakMegabytes)]];
 }
 

@@ -89,6 +89,9 @@ export class Check extends Tally {
   }
 }
 
+/** A job that reads extra bytes for its checks at all can always afford this many for one. */
+const CHEAP_REST_BYTES = 2 ** 20;
+
 /** A check for each stored range with a CRC, of which the tensors take at least the given share. */
 export function chooseChecks(tensors: Iterable<readonly [string, Tensor]>, share: number): Map<StoredSource, Check> {
   const checks = new Map<StoredSource, Check>();
@@ -104,6 +107,9 @@ export function chooseChecks(tensors: Iterable<readonly [string, Tensor]>, share
       check.used += volume(piece.size) * itemSize(root.dtype);
     }
   }
-  for (const [source, { used }] of checks) if (used < share * source.length) checks.delete(source);
+  const slack = share < 1 ? CHEAP_REST_BYTES : 0;
+  for (const { source, used } of checks.values()) {
+    if (used < share * source.length && source.length - used > slack) checks.delete(source);
+  }
   return checks;
 }

@@ -25,7 +25,7 @@ import {
   tensorOf,
   zeros,
 } from "../support/checkpoints.ts";
-import { describeTensors, fixture, pick, readJson } from "../support/fixtures.ts";
+import { copyOfFixture, describeTensors, fixture, pick, readJson } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 import { unzip } from "../support/zip.ts";
 
@@ -69,6 +69,13 @@ describe("to hf", () => {
     const release = await converted(output, "run", { to: "dcp", release: true });
     expect(await describeTensors(release.output)).toEqual(tensors);
     expect(await open(release.output)).toMatchObject({ iteration: "release" });
+  });
+
+  test("restores a tied embedding of which only the head was stored", async () => {
+    const { source, folder, tensors } = fixture("dcp/fsdp2-qwen3-tied");
+    const [output, embedding] = [path.join(scratch(), "run"), "model.model.embed_tokens.weight"];
+    await convert(source, output, { to: "dcp", release: true, config: folder, exclude: [embedding] });
+    expect((await describeTensors(output))[embedding]).toEqual(tensors[embedding]);
   });
 
   test("refuses embeddings that the config ties and that differ", async () => {
@@ -250,4 +257,12 @@ test.each(["pytorch_model_fsdp_0", "weights", "model_and_optim"])("finds a check
   expect(await namesIn(folder)).toEqual(["w"]);
   await saveDcp(path.join(folder, "z"), { w: counting([2]) });
   expect((await refusal(open(folder))).reason).toBe(`it holds several checkpoints: ${name}, z`);
+});
+
+test("checks a small storage of which it takes only a little", async () => {
+  const source = copyOfFixture("torch-save/views");
+  const { data } = await (await open(source)).tensor("base").read();
+  flipBit(source, fs.readFileSync(source).indexOf(bytesOf(data)));
+  const error = await refusal(convert(source, path.join(scratch(), "out.pt"), { include: ["element"] }));
+  expect(error.message).toMatch(/checksum/);
 });

@@ -59,7 +59,7 @@ describe("a distributed conversion", () => {
 
   it("catches a flipped bit in an item of which each rank takes only a little", async () => {
     const [damaged, output] = [path.join(scratch(), "in"), path.join(scratch(), "out")];
-    await saveDcp(damaged, { weight: counting([64, 64]) });
+    await saveDcp(damaged, { weight: counting([512, 1024]) });
     flipBit(path.join(damaged, "__0_0.distcp"), 15_000);
     const results = await Promise.allSettled([0, 1, 2, 3].map((rank) => convert(damaged, output, asRank(rank, 4))));
     expect(results.flatMap((result) => result.reason?.message ?? [])).toEqual([

@@ -9,6 +9,10 @@ import type { Weights } from "./weights.ts";
 
 const EMBEDDING = /(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings)\.weight$/;
 const HEADS = ["lm_head.weight", "embed_out.weight"];
+const EMBEDDING_BY_LAYERS = [
+  ["model.layers.", "model.embed_tokens.weight"],
+  ["transformer.h.0.ln_1.", "transformer.wte.weight"],
+];
 const SHARED = /^(model\.)?shared\.weight$/;
 /** These tie unless their config says otherwise. For other types silence is not enough to drop or invent a weight. */
 const TIED_BY_DEFAULT = /^(gpt2|gpt_neo|gpt_bigcode|gemma\w*|t5|bart|bloom|opt|cohere2?|falcon|mpt|starcoder2)$/;
@@ -28,6 +32,10 @@ function findTie(weights: Weights, config: JsonObject | undefined): Tie | undefi
   const names = [...weights.keys()];
   const shared = names.find((name) => SHARED.test(name));
   const owners = shared ? [shared] : names.filter((name) => EMBEDDING.test(name));
+  // safetensors' own `save_model` keeps whichever name of a tie sorts first, and that is the head's.
+  const lone = owners.length === 0 ? weights.get(HEADS[0]) : undefined;
+  const embedding = EMBEDDING_BY_LAYERS.find(([layers]) => names.some((name) => name.startsWith(layers)))?.[1];
+  if (lone && embedding) return { owner: lone, aliases: [embedding] };
   if (owners.length !== 1) return undefined;
   const head = HEADS.find((name) => weights.has(name)) ?? HEADS[owners[0].includes("embed_in") ? 1 : 0];
   const hasHead = weights.has(head) || HAS_HEAD.test(String(config.architectures ?? "ForCausalLM"));
