@@ -35,7 +35,7 @@ function withConvertOptions(command: Command): Command {
   return command
     .option(
       "--to <format>",
-      "safetensors, torch, hf, dcp, megatron, megatron-torch or paddle; implied by .safetensors, .pt, .pth, .bin and .pdparams",
+      "safetensors, torch, hf, peft, dcp, megatron, megatron-torch or paddle; implied by .safetensors, .pt, .pth, .bin and .pdparams",
     )
     .addOption(iterationOption())
     .optionsGroup("Choosing and changing:")
@@ -46,6 +46,8 @@ function withConvertOptions(command: Command): Command {
     .option("--rules <file>", "rename, split, join and transpose tensors as this YAML or JSON file says")
     .option("--reverse", "run the rules backwards")
     .option("--dtype <dtype>", "round floating weights to bfloat16, float16, float32 or float64", parseDType)
+    .option("--merge-lora [adapter]", "fold in this LoRA adapter, or the one inside the source")
+    .option("--dequantize", "multiply float8 weights by their scales")
     .optionsGroup("For one format:")
     .option("--config <path>", "a config.json, or a folder with it and the tokenizer")
     .option("--names <naming>", "dcp, torch, safetensors, deepspeed: hf, transformers, megatron or torchtitan")

@@ -19,15 +19,17 @@ export async function withProgress<T>(job: (onProgress: (progress: Progress) => 
   const { stderr } = process;
   const interval = stderr.isTTY ? TERMINAL_INTERVAL_MS : LOG_INTERVAL_MS;
   let started: number | undefined;
+  let stage: Progress["stage"];
   let shown: number | undefined;
   try {
     return await job((progress) => {
       const now = performance.now();
+      if (progress.stage !== stage) [stage, started] = [progress.stage, now];
       started ??= now;
       const isLast = shown !== undefined && progress.bytesDone === progress.bytesTotal;
       if (now - (shown ?? started) < interval && !isLast) return;
       shown = now;
-      const line = describeProgress(progress, (now - started) / 1000);
+      const line = (stage ? "downloading " : "") + describeProgress(progress, (now - started) / 1000);
       stderr.write(stderr.isTTY ? `\r${line.slice(0, (stderr.columns || 80) - 1)}\x1b[K` : `${line}\n`);
     });
   } finally {

@@ -20,6 +20,8 @@ export interface Progress {
   readonly bytesDone: number;
   /** Bytes in all. */
   readonly bytesTotal: number;
+  /** Set while sources are downloaded. The job proper then counts from 0 again. */
+  readonly stage?: "download";
 }
 
 export interface ExecuteOptions extends Resources {

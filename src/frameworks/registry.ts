@@ -26,7 +26,7 @@ export const FILE_READERS: readonly FileReader[] = [paddleFileReader, safetensor
 
 /** A format that `convert` writes. */
 export type OutputFormat =
-  "safetensors" | "torch" | "hf" | "dcp" | "megatron" | "megatron-torch" | "paddle" | "deepspeed";
+  "safetensors" | "torch" | "hf" | "peft" | "dcp" | "megatron" | "megatron-torch" | "paddle" | "deepspeed";
 
 export interface Target {
   /** Endings of a destination's name that imply this format. */
@@ -67,6 +67,11 @@ export const TARGETS: Record<OutputFormat, Target> = {
     weightsOnly: () => true,
     load: async () => (await import("./huggingface/write.ts")).writeHuggingFace,
   },
+  peft: {
+    options: ["config"],
+    weightsOnly: () => true,
+    load: async () => (await import("./peft/write.ts")).writePeft,
+  },
   dcp: {
     options: ["ranks", "release", "config", "names"],
     weightsOnly: ({ release }) => release === true,
@@ -90,6 +95,7 @@ export const TARGETS: Record<OutputFormat, Target> = {
 
 /** Names that are part of a checkpoint folder in some format. A folder with any other is never replaced. */
 export const CHECKPOINT_FILES: readonly RegExp[] = [
+  /^\.import\.json$/,
   /\.(distcp|metadata|safetensors)$|\.index\.json$/,
   /^\d+\.metadata\.lock$/,
   /^(mp_rank_[\d_]+|common\.pt|metadata\.json)$/,

@@ -14,6 +14,8 @@ import type { Selection } from "./select.ts";
 
 type Context = WriteContext & { readonly options: RuleOptions & Selection };
 
+const PEFT_MARK = /(^|\.)(lora_\w+|base_layer|base_model\.model|modules_to_save)(\.|$)/;
+
 /** Runs the user's rules, and then the model family's. `source` is the checkpoint before selection. */
 export async function adapt(
   selected: Snapshot,
@@ -27,6 +29,9 @@ export async function adapt(
   if (hasRules)
     snapshot = await (await import("./rewrite.ts")).applyRules(needed(snapshot, to, context), options, context);
   else warnOfOrientation(snapshot, to, context.report);
+  if (TARGETS[to].naming && snapshot.entries.some(({ name }) => PEFT_MARK.test(name))) {
+    snapshot = await (await import("./merge-lora.ts")).withoutAdapter(snapshot, context.report);
+  }
 
   const names = snapshot.entries.filter(isWeight).map((entry) => withoutWrappers(parameterOf(entry)));
   const from = (hasRules ? undefined : boundNaming(source, names)) ?? namingOf(names);

@@ -31,7 +31,7 @@ export function castWeights(snapshot: Snapshot, dtype: string, source: readonly 
           {
             file: snapshot.origin,
             tensor: entry.name,
-            hint: "Leave out --dtype to keep weights and scales as they are",
+            hint: "Add --dequantize to apply the scales, or leave out --dtype to keep weights and scales as they are",
           },
         );
       }

@@ -10,6 +10,7 @@ import { RestitchError } from "../errors.ts";
 import type { Output } from "../frameworks/writer.ts";
 import type { Place } from "../storage/place.ts";
 import { assertWritable, canonical } from "./destination.ts";
+import { downloadSources } from "./download.ts";
 
 /** How an output is put in place. */
 export interface CommitOptions {
@@ -114,6 +115,7 @@ async function writeShare(
   const { files, alsoCheck } = ranks ? shareOf(plan, ranks.rank, ranks.worldSize) : { files: plan, alsoCheck: [] };
   if (ranks) await receipts.removeRank(ranks.rank);
   const unfinished = await receipts.unfinished(files, options.resume === true || ranks !== undefined);
+  await downloadSources(unfinished, options);
   await execute(unfinished, (file) => staging.create(file), {
     ...options,
     alsoCheck: [...alsoCheck, ...(options.alsoCheck ?? [])],

@@ -29,6 +29,13 @@ export interface ConvertOptions extends Selection, RuleOptions, FormatOptions, C
   stripPrefix?: string;
   /** Round floating weights to this dtype, as torch does. Optimizer state is never cast. */
   dtype?: FloatDType;
+  /**
+   * Fold a LoRA adapter into the weights: the one at this path, or with `true` the one inside the source. The output
+   * then holds weights only.
+   */
+  mergeLora?: boolean | string;
+  /** Multiply float8 weights by their scales, and store them as `dtype`, or else as the config's. */
+  dequantize?: boolean;
   /** Whether to check the source's stored checksums. The default is true. */
   check?: boolean;
   /** Stops the conversion, and leaves the destination as it was. */
@@ -87,7 +94,7 @@ export async function convertPlaces(
   signal?.throwIfAborted();
   const to = chooseFormat(destination, options);
   const worldSize = ranksOf(options)?.worldSize ?? 1;
-  const weightsOnly = options.weightsOnly || TARGETS[to].weightsOnly?.(options);
+  const weightsOnly = options.weightsOnly || Boolean(options.mergeLora) || TARGETS[to].weightsOnly?.(options);
   const [whole, write] = await Promise.all([
     openSnapshot(source, { iteration, check, weightsOnly }),
     TARGETS[to].load(destination.name),
@@ -101,6 +108,10 @@ export async function convertPlaces(
   }
   let snapshot = select(whole, options, report, TARGETS[to].needs);
   const selected = snapshot.entries;
+  if (options.mergeLora || options.dequantize) {
+    snapshot = await (await import("./transform.ts")).transformValues(snapshot, whole, options, report);
+    options = { ...options, config: undefined };
+  }
   if (options.dtype !== undefined) snapshot = castWeights(snapshot, options.dtype, whole.entries, report);
   if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);
 
@@ -147,6 +158,7 @@ function chooseFormat({ name, path }: Place, options: ConvertOptions): OutputFor
   for (const option of formats.flatMap((format) => TARGETS[format].options ?? [])) {
     if (options[option] === undefined || options[option] === false || TARGETS[to].options?.includes(option)) continue;
     if (option === "config" && options.names) continue;
+    if (option === "config" && (options.mergeLora || options.dequantize)) continue;
     const flag = option.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
     const takers = formats.filter((format) => TARGETS[format].options?.includes(option));
     throw new RestitchError("invalid", `--${flag} means nothing for ${to}`, {

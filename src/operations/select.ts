@@ -5,6 +5,7 @@ import { type Entry, isTensorEntry, pathWithout } from "../state/entry.ts";
 import { globMatcher, matching } from "../state/patterns.ts";
 import type { Report } from "../state/report.ts";
 import { isWeight, reasonNotWeight, withRoles } from "../state/roles.ts";
+import { findScales } from "../state/scales.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { isFloat, isNarrowFloat } from "../tensor/dtype.ts";
 
@@ -34,6 +35,12 @@ export function select(
   const included = new Set(
     include.length > 0 ? matching(snapshot.entries, include, snapshot.origin) : snapshot.entries,
   );
+  // Float8 values mean nothing without their scales.
+  const scales = findScales(snapshot.entries);
+  for (const { name } of included) {
+    const scale = scales.get(name);
+    if (scale) included.add(scale);
+  }
   const excluders = exclude.map(globMatcher);
   for (const [index, matches] of excluders.entries()) {
     if (!snapshot.entries.some(({ name }) => matches(name))) report.warn(`--exclude ${exclude[index]} matches no name`);
@@ -41,6 +48,9 @@ export function select(
   let entries = report.keep(snapshot.entries, (entry) =>
     included.has(entry) ? excluders.some((matches) => matches(entry.name)) && "excluded" : "not included",
   );
+  const kept = new Set(scales.size > 0 ? entries : []);
+  const unscaled = [...kept].find(({ name }) => scales.has(name) && !kept.has(scales.get(name) as Entry));
+  if (unscaled) report.warn(`the scales of float8 weights such as ${unscaled.name} were excluded`);
   // With the model left out, what was chosen instead (its moving average, say) is the model.
   if (!entries.some(isWeight))
     entries = withRoles(entries.map((it) => (it.role?.kind === "other" ? { ...it, role: undefined } : it)));

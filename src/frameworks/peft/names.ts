@@ -1,0 +1,104 @@
+// How peft names tensors: in a saved adapter, and in a live model, whose names training checkpoints keep.
+import { RestitchError } from "../../errors.ts";
+import type { TensorEntry } from "../../state/entry.ts";
+import type { Weights } from "../huggingface/weights.ts";
+
+export const SAVED_PREFIX = "base_model.model.";
+const OUTER_MODEL = /^(.*\.)?base_model\.model\./;
+const INNER_LAYER = /(?<=^|\.)(base_layer|original_module)\./g;
+const FACTOR = /^(.+)\.lora_(?:([AB])(?:\.([^.]+))?\.weight|embedding_([AB])(?:\.([^.]+))?)$/;
+const TRAINED_COPY = /^(.+)\.modules_to_save\.([^.]+)\.(.+)$/;
+const VARIANTS: readonly (readonly [RegExp, string])[] = [
+  [/\.lora_magnitude_vector(\.|$)/, "DoRA"],
+  [/\.lora_B(\.[^.]+)?\.bias$/, "LoRA with lora_bias"],
+  [/\.lora_E(\.|$)/, "AdaLoRA"],
+  [/\.trainable_tokens_\w+/, "trainable_token_indices"],
+  [/\.base_layer\.lora_/, "LoRA with target_parameters"],
+  [/\.lora_[ab]\.weight$/, "torchtune's form of LoRA"],
+];
+
+/** The two factors that adapt one module: `a` is [rank, in] and `b` is [out, rank]. */
+export interface Factors {
+  readonly a: TensorEntry;
+  readonly b: TensorEntry;
+  readonly isEmbedding: boolean;
+}
+
+/** A model's weights, sorted by what they are to peft, and named as in the model that it wraps. */
+export interface AdaptedModel {
+  /** By module. */
+  readonly factors: ReadonlyMap<string, Factors>;
+  /** The `modules_to_save` of a live model. A saved adapter has them among the rest. */
+  readonly trained: Weights;
+  readonly rest: Weights;
+}
+
+export function isAdapterName(name: string): boolean {
+  return FACTOR.test(name) || TRAINED_COPY.test(name) || VARIANTS.some(([pattern]) => pattern.test(name));
+}
+
+export function unwrappedName(name: string): string {
+  return name.replace(OUTER_MODEL, "").replace(INNER_LAYER, "");
+}
+
+export function moduleOf(name: string): string {
+  return name.slice(0, Math.max(0, name.lastIndexOf(".")));
+}
+
+export function sortWeights(weights: Weights, file: string): AdaptedModel {
+  const halves = new Map<string, { A?: TensorEntry; B?: TensorEntry; isEmbedding: boolean }>();
+  const [trained, rest]: Weights[] = [new Map(), new Map()];
+  const adapters = new Set<string | undefined>();
+  for (const [stored, entry] of weights) {
+    const where = { file, tensor: entry.name };
+    const variant = VARIANTS.find(([pattern]) => pattern.test(stored))?.[1];
+    if (variant) throw new RestitchError("unsupported", `it belongs to ${variant}, which is not supported`, where);
+    const name = unwrappedName(stored);
+    const [factor, copy] = [FACTOR.exec(name), TRAINED_COPY.exec(name)];
+    if (factor) {
+      const [, module, linear, linearAdapter, embedding, embeddingAdapter] = factor;
+      adapters.add(linearAdapter ?? embeddingAdapter);
+      halves.set(module, { ...halves.get(module), [linear ?? embedding]: entry, isEmbedding: !linear });
+    } else if (copy) {
+      adapters.add(copy[2]);
+      trained.set(`${copy[1]}.${copy[3]}`, entry);
+    } else if (rest.has(name)) {
+      throw new RestitchError("invalid", `it and ${JSON.stringify(rest.get(name)?.name)} are both ${name}`, where);
+    } else {
+      rest.set(name, entry);
+    }
+  }
+  if (adapters.size > 1) {
+    const names = Array.from(adapters, (name) => name ?? "(unnamed)");
+    const hint = `Leave out all but one, as in --exclude '*.${names[1]}.*'`;
+    throw new RestitchError("invalid", `it holds several adapters: ${names.join(", ")}`, { file, hint });
+  }
+  const factors = new Map<string, Factors>();
+  for (const [module, { A: a, B: b, isEmbedding }] of halves) {
+    if (!a || !b)
+      throw new RestitchError("damaged", `its lora_${a ? "B" : "A"} is missing`, { file, tensor: (a ?? b)?.name });
+    factors.set(module, checked({ a, b, isEmbedding }, file));
+  }
+  return { factors, trained, rest };
+}
+
+function checked(factors: Factors, file: string): Factors {
+  for (const { name: tensor, value } of [factors.a, factors.b]) {
+    if (value.count === 0) {
+      const hint = "Under ZeRO-3 or FSDP, parameters must be gathered before an adapter is saved";
+      throw new RestitchError("damaged", "it is an empty placeholder", { file, tensor, hint });
+    }
+    if (value.shape.length !== 2) {
+      throw new RestitchError("unsupported", "it is not a matrix, and LoRA on convolutions is not supported", {
+        file,
+        tensor,
+      });
+    }
+  }
+  const [rank, other] = [factors.a.value.shape[0], factors.b.value.shape[1]];
+  if (rank === other) return factors;
+  throw new RestitchError("damaged", `it has rank ${rank}, and its lora_B rank ${other}`, {
+    file,
+    tensor: factors.a.name,
+  });
+}

@@ -1,0 +1,174 @@
+// The steps of a conversion that take a LoRA adapter out of the way: by merging it, or by insisting on a choice.
+import { RestitchError } from "../errors.ts";
+import { withEditedConfig, withKey } from "../frameworks/huggingface/config-text.ts";
+import { isTokenizerFile, readConfig } from "../frameworks/huggingface/model-files.ts";
+import { restoreTies } from "../frameworks/huggingface/ties.ts";
+import { modelWeights, type Weights } from "../frameworks/huggingface/weights.ts";
+import { openSnapshot } from "../frameworks/open.ts";
+import { ADAPTER_CONFIG_FILE, readAdapterConfig } from "../frameworks/peft/config.ts";
+import { type Adapter, alignNames, applyAdapter } from "../frameworks/peft/merge.ts";
+import { isAdapterName, sortWeights, unwrappedName } from "../frameworks/peft/names.ts";
+import { assertChecksPass, checksOf } from "../state/checks.ts";
+import { nameOf, type TensorEntry } from "../state/entry.ts";
+import { Report } from "../state/report.ts";
+import { isWeight, parameterOf } from "../state/roles.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import type { JsonObject } from "../storage/json.ts";
+import { locate } from "../storage/locate.ts";
+import type { FloatDType } from "../tensor/dtype.ts";
+import { sameElements } from "../tensor/tensor.ts";
+
+/** These move a part of the base's weights into the adapter as it is made, so it fits only what they left. */
+const REWRITES_BASE = /^(pissa|olora|corda|loftq|lora_ga)/i;
+const EMBEDDING_OR_HEAD = /(^|\.)(embed_\w+|wte|\w+_embeddings|shared|lm_head)\.weight$/;
+
+interface MergeOptions {
+  mergeLora?: boolean | string;
+  dtype?: FloatDType;
+  check?: boolean;
+}
+
+/** The model's weights, with the adapter at the path `mergeLora`, or else the one among them, folded in. */
+export async function mergeLora(snapshot: Snapshot, options: MergeOptions, report: Report): Promise<Snapshot> {
+  const inside = sortWeights(modelWeights(snapshot, report), snapshot.origin);
+  const isSeparate = typeof options.mergeLora === "string";
+  if (isSeparate && inside.factors.size + inside.trained.size > 0) {
+    const hint = "Merge that one first, or leave it out with --exclude '*lora_*'";
+    throw new RestitchError("invalid", "it has an adapter of its own inside", { file: snapshot.origin, hint });
+  }
+  const holder = isSeparate
+    ? await openSnapshot(await locate(options.mergeLora as string), { check: options.check, weightsOnly: true })
+    : snapshot;
+  if (isSeparate) await assertChecksPass(checksOf(holder.checks, holder.entries.filter(isWeight)));
+  const adapter = await adapterIn(holder, isSeparate ? snapshot : undefined);
+  for (const [name, entry] of inside.rest)
+    if (inside.trained.has(name)) report.omit(entry, "replaced by its trained copy");
+
+  const model = await readConfig(snapshot.sideFiles);
+  const nameInBase = alignNames(inside.rest, adapter);
+  const whole = restoreTies(inside.rest, model, new Report());
+  const merged = applyAdapter(whole, adapter, nameInBase, { model, dtype: options.dtype }, report);
+  const edits = settleEmbeddings(whole, merged, model, adapter, report);
+  if (!edits.has("tie_word_embeddings"))
+    for (const name of whole.keys()) if (!inside.rest.has(name)) merged.delete(name);
+
+  // An adapter that added tokens has the tokenizer that knows them. Its config would make transformers look for it again.
+  const sideFiles = new Map([
+    ...snapshot.sideFiles,
+    ...[...holder.sideFiles].filter(([name]) => isTokenizerFile(name)),
+  ]);
+  sideFiles.delete(ADAPTER_CONFIG_FILE);
+  return withEditedConfig({ ...withWeights(snapshot, merged), sideFiles }, (text) =>
+    [...edits].reduce((edited, [key, value]) => withKey(edited, key, value), text),
+  );
+}
+
+/** `base` is given where the adapter was saved apart from it. */
+async function adapterIn(holder: Snapshot, base: Snapshot | undefined): Promise<Adapter> {
+  const { origin } = holder;
+  const configured = holder.sideFiles.has(ADAPTER_CONFIG_FILE)
+    ? holder
+    : base?.sideFiles.has(ADAPTER_CONFIG_FILE) && base;
+  // A config names its variant better than tensors can.
+  const known = configured ? await readAdapterConfig(configured) : undefined;
+  const { factors, trained, rest } = sortWeights(modelWeights(holder, new Report()), origin);
+  if (factors.size === 0) {
+    const hint = base ? undefined : "To merge an adapter that was saved apart, give its folder: --merge-lora ADAPTER";
+    throw new RestitchError("invalid", "it holds no LoRA weights", { file: origin, hint });
+  }
+  if (!base && ![...factors.keys()].some((module) => rest.has(`${module}.weight`))) {
+    const hint = `Give the base model as the source, with --merge-lora ${origin}`;
+    throw new RestitchError("invalid", "it holds an adapter, and no base model", { file: origin, hint });
+  }
+  const config = known ?? (await readAdapterConfig(holder));
+  const init = String(config.json.init_lora_weights);
+  if (base && REWRITES_BASE.test(init)) {
+    throw new RestitchError(
+      "unsupported",
+      `init_lora_weights = "${init}" changes the base model, which merging cannot repeat`,
+      {
+        file: config.file,
+        hint: "Have peft save it as a plain LoRA, with path_initial_model_for_weight_conversion",
+      },
+    );
+  }
+  return { origin, config, factors, replacements: base ? new Map([...rest, ...trained]) : trained };
+}
+
+/** What the config must now say, where the adapter changed the embedding or the head. */
+function settleEmbeddings(
+  before: Weights,
+  after: Weights,
+  model: JsonObject | undefined,
+  { config, origin }: Adapter,
+  report: Report,
+): Map<string, boolean | number> {
+  const edits = new Map<string, boolean | number>();
+  const pairs = Array.from(before, ([name, { value }]) => ({
+    name,
+    old: value,
+    now: (after.get(name) as TensorEntry).value,
+  }));
+  const sizes = new Set(
+    pairs
+      .filter(({ name, old }) => EMBEDDING_OR_HEAD.test(name) && old.shape[0] === model?.vocab_size)
+      .map(({ now }) => now.shape[0]),
+  );
+  if (sizes.size > 1)
+    throw new RestitchError("invalid", "it resizes only one of the embedding and the head", { file: origin });
+  for (const size of sizes) if (size !== model?.vocab_size) edits.set("vocab_size", size);
+
+  // Whatever the config would restore, were it not stored, is an alias of a tied weight.
+  const owners = new Map([...before].filter(([name]) => !/^(lm_head|embed_out)\.weight$/.test(name)));
+  const tied = [...restoreTies(owners, model, new Report())].filter(([name]) => !owners.has(name));
+  const names = new Set(
+    tied.flatMap(([alias, owner]) => [alias, ...[...owners.keys()].filter((name) => owners.get(name) === owner)]),
+  );
+  const changed = pairs.filter(({ name, old, now }) => names.has(name) && !sameElements(old, now));
+  if (changed.length === 0) return edits;
+  if (config.json.ensure_weight_tying && changed.length < names.size) {
+    throw new RestitchError(
+      "unsupported",
+      "adapters with ensure_weight_tying that store one side of the tie are not supported",
+      { file: config.file },
+    );
+  }
+  report.warn(
+    `the adapter changes ${changed[0].name}, which was tied: the embedding and the head are now stored apart`,
+  );
+  return edits.set("tie_word_embeddings", false);
+}
+
+/** The snapshot with these weights alone, in the container that its weights were in. */
+function withWeights(snapshot: Snapshot, weights: Weights): Snapshot {
+  const sample = snapshot.entries.find(isWeight) as TensorEntry;
+  const prefix = sample.name.slice(0, -parameterOf(sample).length);
+  const container = sample.path.slice(0, -1);
+  const isNested = `${nameOf(container)}.` === prefix;
+  const entries = Array.from(weights, ([parameter, { value }]): TensorEntry => {
+    const name = prefix + parameter;
+    return { name, path: isNested ? [...container, parameter] : [name], value, role: { kind: "weight", parameter } };
+  });
+  return { ...snapshot, entries, tree: undefined };
+}
+
+/** For outputs that a plain model loads, which would ignore LoRA weights and not find those that peft has renamed. */
+export async function withoutAdapter(snapshot: Snapshot, report: Report): Promise<Snapshot> {
+  const weights = snapshot.entries.filter(isWeight);
+  const factor = weights.find(({ name }) => isAdapterName(name));
+  const model = await readConfig(snapshot.sideFiles);
+  const hasOwnCode = snapshot.format === "hf" && model?.auto_map !== undefined;
+  const isSavedAdapter = snapshot.format === "hf" && !model && snapshot.sideFiles.has(ADAPTER_CONFIG_FILE);
+  if (hasOwnCode || isSavedAdapter) return snapshot;
+  if (factor) {
+    throw new RestitchError("invalid", "it is a part of a LoRA adapter, which a plain model would ignore", {
+      file: snapshot.origin,
+      tensor: factor.name,
+      hint: "Choose: --merge-lora folds the adapter into the weights, and --to peft writes the adapter alone",
+    });
+  }
+  if (weights.every(({ name }) => unwrappedName(name) === name)) return snapshot;
+  const { rest } = sortWeights(modelWeights(snapshot, report), snapshot.origin);
+  const sideFiles = new Map([...snapshot.sideFiles].filter(([name]) => name !== ADAPTER_CONFIG_FILE));
+  return { ...withWeights(snapshot, rest), sideFiles };
+}

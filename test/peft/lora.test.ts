@@ -1,0 +1,116 @@
+import { createHash } from "node:crypto";
+import fs from "node:fs";
+import { expect, test } from "vitest";
+import { convert, open } from "../../src/index.ts";
+import { fixture, floats, folderOf, fresh, readJson, valuesIn } from "./support.ts";
+
+const TO_HF = { to: "hf", sync: false } as const;
+const identity = floats([2, 2], (index) => Number(index % 3 === 0));
+const base = (tensors = {}, config = {}) =>
+  folderOf(
+    "model.safetensors",
+    { "model.q.weight": identity, ...tensors },
+    { "config.json": { model_type: "x", ...config } },
+  );
+/** Its product is [[3, 4], [6, 8]]. */
+const pair = (module) => ({
+  [`base_model.model.${module}.lora_A.weight`]: floats([1, 2], (index) => index + 3),
+  [`base_model.model.${module}.lora_B.weight`]: floats([2, 1], (index) => index + 1),
+});
+const adapter = (tensors = {}, config = {}) =>
+  folderOf(
+    "adapter_model.safetensors",
+    { ...pair("model.q"), ...tensors },
+    { "adapter_config.json": { r: 1, lora_alpha: 1, ...config } },
+  );
+
+async function merge(source, mergeLora, options = {}) {
+  const output = fresh();
+  const { warnings } = await convert(source, output, { ...TO_HF, mergeLora, ...options });
+  return { output, warnings, values: await valuesIn(output), config: readJson(output, "config.json") };
+}
+
+test.each(["peft-lora", "peft-lora-patterns"])("%s merges to what peft gave, bit for bit", async (name) => {
+  for (const memory of [undefined, 4096]) {
+    const { output } = await merge(fixture(`hf/${name}/base`), fixture(`hf/${name}/checkpoint`), { memory });
+    const found = {};
+    for (const [key, tensor] of (await open(output)).tensors) {
+      const { dtype, shape, data } = await tensor.read();
+      found[key] = { dtype, shape, sha256: createHash("sha256").update(data).digest("hex") };
+    }
+    expect(found).toEqual(readJson(fixture(`hf/${name}/expected-merged.json`)).tensors);
+    expect(fs.readdirSync(output)).not.toContain("adapter_config.json");
+  }
+});
+
+test.each(["lora-base-layer", "lora-stripped"])("%s needs a choice and an alpha, and both ways agree", async (name) => {
+  const [source, config] = [fixture(`run-dir/${name}/checkpoint`), fixture(`run-dir/${name}/config.json`)];
+  await expect(convert(source, fresh(), { ...TO_HF, config })).rejects.toThrow(/--merge-lora.*--to peft/);
+  await expect(merge(source, true, { config })).rejects.toThrow(/lora_alpha is unknown/);
+  await expect(convert(source, fresh(), { to: "peft" })).rejects.toThrow(/lora_alpha is unknown/);
+
+  const [configs, alone, bare] = [fresh(), fresh(), fresh()];
+  fs.cpSync(config, `${configs}/config.json`);
+  fs.writeFileSync(`${configs}/adapter_config.json`, '{"lora_alpha": 8}');
+  await convert(source, alone, { to: "peft", config: `${configs}/adapter_config.json` });
+  expect(readJson(alone, "adapter_config.json").target_modules).toContain("model.layers.0.self_attn.q_proj");
+  await convert(source, bare, { ...TO_HF, config, exclude: ["*.lora_*"] });
+  const [merged, plain] = [(await merge(source, true, { config: configs })).values, await valuesIn(bare)];
+  expect(merged).toEqual((await merge(bare, alone)).values);
+  expect(Object.keys(merged).sort()).toEqual(Object.keys(plain).sort());
+  const q = "model.layers.0.self_attn.q_proj.weight";
+  expect(merged[q]).not.toEqual(plain[q]);
+});
+
+test("a square weight is transposed by fan_in_fan_out, and a base may lack the adapter's prefix", async () => {
+  expect((await merge(base(), adapter())).values["model.q.weight"]).toEqual([4, 4, 6, 9]);
+  const bare = folderOf("model.safetensors", { "q.weight": identity }, { "config.json": {} });
+  expect((await merge(bare, adapter({}, { fan_in_fan_out: true }))).values).toEqual({ "q.weight": [4, 6, 4, 9] });
+});
+
+test("an adapter on a tied head unties it, and any other leaves the tie", async () => {
+  const tied = base({ "model.embed_tokens.weight": identity }, { tie_word_embeddings: true });
+  const { values, config } = await merge(tied, adapter(pair("lm_head")));
+  expect(values).toMatchObject({ "lm_head.weight": [4, 4, 6, 9], "model.embed_tokens.weight": [1, 0, 0, 1] });
+  expect(config.tie_word_embeddings).toBe(false);
+  const other = await merge(tied, adapter());
+  expect([other.config.tie_word_embeddings, other.values["lm_head.weight"]]).toEqual([true, undefined]);
+});
+
+test("modules_to_save replace the base's, and may grow the vocabulary", async () => {
+  const model = base({ "model.embed_tokens.weight": identity, "lm_head.weight": identity }, { vocab_size: 2 });
+  const grown = floats([3, 2], (index) => index);
+  const head = { "base_model.model.lm_head.weight": grown };
+  const { values, config } = await merge(
+    model,
+    adapter({ ...head, "base_model.model.model.embed_tokens.weight": grown }),
+  );
+  expect([values["lm_head.weight"], config.vocab_size]).toEqual([[0, 1, 2, 3, 4, 5], 3]);
+  await expect(merge(model, adapter(head))).rejects.toThrow(/resizes only one/);
+});
+
+test.each([
+  [{}, { use_dora: true }, /use_dora/],
+  [{}, { lora_bias: true }, /lora_bias/],
+  [{}, { target_parameters: ["experts"] }, /target_parameters/],
+  [{}, { peft_type: "IA3" }, /IA3/],
+  [{}, { init_lora_weights: "pissa" }, /pissa/],
+  [{}, { r: 8 }, /rank 1, and the config says 8/],
+  [{}, { lora_alpha: undefined }, /no lora_alpha/],
+  [{ "base_model.model.model.q.lora_magnitude_vector": identity }, {}, /DoRA/],
+  [pair("model.k"), {}, /no model\.k\.weight/],
+  [{ "base_model.model.stray.weight": identity }, {}, /no stray\.weight/],
+  [{ "base_model.model.model.q.lora_A.weight": floats([1, 3], () => 1) }, {}, /adapts a weight of \[2, 3\]/],
+  [{ "base_model.model.model.q.lora_A.weight": floats([0], () => 1) }, {}, /placeholder/],
+])("adapter %# is refused by name", async (tensors, config, message) => {
+  await expect(merge(base(), adapter(tensors, config))).rejects.toThrow(message);
+});
+
+test("damage to a weight that is only read to be merged is noticed", async () => {
+  const source = fresh("base.pt");
+  await convert(base(), source);
+  const bytes = fs.readFileSync(source);
+  bytes[bytes.indexOf(Buffer.from(identity.data.buffer))] ^= 1;
+  fs.writeFileSync(source, bytes);
+  await expect(merge(source, adapter())).rejects.toThrow(/fail their checksum/);
+});
