@@ -16,30 +16,13 @@ for (const family of FAMILIES) {
   });
 }
 
+/** A rank, and the change to the file system before which it dies. */
+const KILLS = ["1:2", "0:9", "0:25", "1:14", "0:28", "0:45"].map((kill) => kill.split(":"));
+
 test.each([
-  [
-    "sync",
-    [],
-    [
-      [0, 22],
-      [1, 2],
-      [0, 9],
-      [1, 9],
-      [0, 17],
-    ],
-  ],
-  [
-    "async",
-    ["--async"],
-    [
-      [0, 24],
-      [1, 1],
-      [0, 13],
-      [1, 6],
-      [0, 16],
-    ],
-  ],
-])("with one rank killed in a %s save, it resumes on the same and another rank count", async (_, flags, kills) => {
+  ["sync", []],
+  ["async", ["--async"]],
+])("with one rank killed in a %s save, it resumes on the same and another rank count", async (_, flags) => {
   const script = bundleExample();
   const reference = referenceLosses(script, 2, 60);
   const run = scratch();
@@ -48,7 +31,8 @@ test.each([
       env,
       args: ["--dir", run, "--steps", steps, "--save-every", 2, "--keep", 1, ...flags],
     });
-  for (const [rank, point] of kills) {
+  await launch(2, 2);
+  for (const [rank, point] of KILLS) {
     const done = committedStep(run);
     const { status, lines, stderr } = await launch(2, 60, { ...killAt(point), KILL_RANK: rank });
     expect(status).not.toBe(0);
@@ -61,7 +45,7 @@ test.each([
     [3, 1e-4],
   ]) {
     const done = committedStep(run);
-    expect(done).toBeGreaterThan(0);
+    expect(done).toBeGreaterThan(2);
     const { status, lines, stderr } = await launch(ranks, done + 4);
     expect([status, lines.length], stderr).toEqual([0, 4]);
     expectContinues(lines, done, reference, tolerance);

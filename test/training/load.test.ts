@@ -2,7 +2,7 @@ import fs from "node:fs";
 import path from "node:path";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
-import { Checkpointer, runRanks, shard } from "../../src/index.ts";
+import { Checkpointer, open, runRanks, shard } from "../../src/index.ts";
 import { localStorage } from "../../src/storage/local.ts";
 import { scratch } from "../support/scratch.ts";
 import { CUTS, counting, failure, job } from "./support.ts";
@@ -81,6 +81,19 @@ test.each(READERS)("values, containers and stateful objects come back as they we
     const comparable = ({ counters, extraState, ...rest }) => [rest, counters[0].n, extraState.seen];
     expect(comparable(state)).toEqual(comparable(stateOf(5)));
     expect([rng[0], scheduler.n]).toEqual([5n, 5]);
+  });
+});
+
+test("a rank may hold nothing of a part, but tensors that no rank has allocated are not passed over", async () => {
+  const stateOn = ({ rank }, value) => ({ optimizer: { state: rank ? {} : { w: Float32Array.of(value), n: value } } });
+  const run = await saved(2, (group) => stateOn(group, 5));
+  await using checkpoint = await open(run);
+  expect([...checkpoint.objects.keys()]).toEqual(["optimizer.state.n"]);
+  await job(2, run, async (checkpointer, group) => {
+    const state = stateOn(group, 0);
+    await checkpointer.load(state);
+    expect(state).toEqual(stateOn(group, 5));
+    await expect(checkpointer.load({ optimizer: { state: {} } })).rejects.toThrow("such as optimizer.state.w");
   });
 });
 

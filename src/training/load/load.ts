@@ -3,7 +3,7 @@ import { isDeepStrictEqual } from "node:util";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import type { Resources } from "../../engine/budget.ts";
-import { execute } from "../../engine/execute.ts";
+import { examine } from "../../engine/execute.ts";
 import { RestitchError } from "../../errors.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
 import { openSnapshot } from "../../frameworks/open.ts";
@@ -52,7 +52,7 @@ export async function load(
   const loaded = new Map(delivery.values);
   await group.collectively("checking the checkpoint", async () => {
     await assertReadable(delivery.reads);
-    if (options.verify) await execute([], undefined as never, { ...options, alsoCheck: delivery.reads, checkShare: 0 });
+    if (options.verify) await examine({ ...options, alsoCheck: delivery.reads, checkShare: 0 });
     if (leaves.extraState && delivery.extraState) loaded.set(EXTRA_STATE, await readTorchFile(delivery.extraState));
     await prepareValues(restorer, leaves, loaded, origin, options.strict ?? true);
   });

@@ -57,6 +57,17 @@ export async function match(
       used.add(entry.name);
       checkKind(name, entry, type, cast, problems);
       result.found.set(name, entry);
+    } else if (inner?.some(isTensorEntry)) {
+      // They would arrive whole on every rank. And passing over them would resume an optimizer without its moments.
+      result.missing.push(name);
+      const hint = "Allocate them before the load";
+      if (strict)
+        problems.add(
+          name,
+          `the checkpoint has tensors here, such as ${inner.find(isTensorEntry)?.name}`,
+          "invalid",
+          hint,
+        );
     } else if (inner) {
       for (const each of inner) used.add(each.name);
       const value = nest(inner.map((each) => ({ ...each, path: pathWithout(each.path, name.length + 1) })));
@@ -156,6 +167,5 @@ function valuesBelow(stored: readonly Entry[], wanted: Wanted): Map<string, Entr
       below.get(outer)?.push(entry);
     }
   }
-  // Tensors would arrive whole on every rank, which nobody means.
-  return new Map([...below].filter(([, entries]) => !entries.some(isTensorEntry)));
+  return below;
 }

@@ -48,6 +48,11 @@ export async function matchAll(
     const plain = new Map(all.flatMap((rank) => rank.values));
     for (const name of plain.keys()) if (types.has(name)) problems.add(name, "it is a tensor on only some ranks");
     problems.throwIfAny();
+    // An object that is empty on one rank and not on another only shows that the first holds none of it.
+    const names = [...types.keys(), ...plain.keys()];
+    for (const [outer, kind] of plain) {
+      if (kind === "optional" && names.some((name) => name.startsWith(`${outer}.`))) plain.delete(outer);
+    }
     return new Map<string, NonNullable<ReturnType<Wanted["get"]>>>([...types, ...plain]);
   });
   const matched = await group.collectively("matching the state", () => snapshot && match(wanted, snapshot, options));

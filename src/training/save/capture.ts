@@ -9,7 +9,15 @@ import type { Iteration } from "../../formats/run-folder.ts";
 import type { MemoryRange } from "../../storage/bytes.ts";
 import { holdingOf, Problems } from "../holdings.ts";
 import { agreeOnRoot, planOnRoot } from "../root.ts";
-import { EXTRA_STATE, type Leaves, leavesOf, type State, type TensorLeaf, type ValueLeaf } from "../state/leaves.ts";
+import {
+  EXTRA_STATE,
+  isEmptyContainer,
+  type Leaves,
+  leavesOf,
+  type State,
+  type TensorLeaf,
+  type ValueLeaf,
+} from "../state/leaves.ts";
 import { shard, tensorIn } from "../state/shard.ts";
 import { toPython } from "../state/to-python.ts";
 import { BufferPool } from "./pool.ts";
@@ -46,11 +54,13 @@ export class Capturer {
         throw new RestitchError("invalid", `iteration must be a count of steps or "release", not ${iteration}`);
       }
       const leaves = withStepTensors(leavesOf(state, iteration === "release" ? "model" : undefined));
+      // As in torch, an empty object leaves no trace: on another rank it may well have entries.
+      const values = leaves.values.filter(({ value }) => !isEmptyContainer(value));
       const convert = ({ value, path, name }: Omit<ValueLeaf, "assign">): PyValue =>
         toPython(value, path, this.loaded.get(name));
       return {
         leaves,
-        values: new Map(leaves.values.map((leaf) => [leaf.name, { ...leaf, value: convert(leaf) }])),
+        values: new Map(values.map((leaf) => [leaf.name, { ...leaf, value: convert(leaf) }])),
         extraState: leaves.extraState && convert({ ...leaves.extraState, name: EXTRA_STATE, path: [EXTRA_STATE] }),
       };
     });

@@ -136,6 +136,7 @@ function mergeOptimizer({ tensors, values }: Leaves, into: Leaves): void {
   };
   for (const leaf of tensors) for (const key of keysOf(leaf)) into.tensors.push(flat(leaf, key));
   for (const leaf of values) {
+    // Each optimizer may have an empty `state`, and those are no clash.
     if (isEmptyContainer(leaf.value) && leaf.path.length <= 2) continue;
     for (const key of keysOf(leaf)) into.values.push(flat(leaf, key));
   }
