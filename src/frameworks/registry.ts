@@ -98,7 +98,7 @@ export const CHECKPOINT_FILES: readonly RegExp[] = [
   /^\.import\.json$/,
   /\.(distcp|metadata|safetensors)$|\.index\.json$/,
   /^\d+\.metadata\.lock$/,
-  /^(mp_rank_[\d_]+|common\.pt|metadata\.json)$/,
+  /^(mp_rank_[\d_]+|common\.pt|metadata\.json|integrity\.json)$/,
   /^(pytorch_model.*\.bin|extra_state)$/,
   /^zero$|_(model|optim)_states\.pt$|_world_size_\d+_rank_\d+\.pt$/,
 ];

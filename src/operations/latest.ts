@@ -5,7 +5,7 @@ import type { Listing } from "../frameworks/reader.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
 import { findingAsError } from "./verify/findings.ts";
-import { faultOfStep } from "./verify/step-status.ts";
+import { checkpointsOfStep, faultOfStep } from "./verify/step-status.ts";
 import { type VerifyOptions, verifyPlace } from "./verify.ts";
 
 /** Options of {@link latest}. */
@@ -48,8 +48,9 @@ export async function latest(run: string, options: LatestOptions = {}): Promise<
   for (const [iteration, name] of [...(await stepsOfRun(folder))].reverse()) {
     const step = folder.child(name);
     let fault = await faultOfStep(step, iteration, options.signal);
-    if (!fault && (options.verify || options.values)) {
-      const [finding] = (await verifyPlace(step, options)).findings;
+    for (const checkpoint of options.verify || options.values ? await checkpointsOfStep(step) : []) {
+      if (fault) break;
+      const [finding] = (await verifyPlace(checkpoint, options)).findings;
       fault = finding && findingAsError(finding);
     }
     if (!fault) return { iteration, path: step.path, skipped };

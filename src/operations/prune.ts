@@ -7,6 +7,7 @@ import { isModelFile } from "../frameworks/huggingface/model-files.ts";
 import { CHECKPOINT_FILES } from "../frameworks/registry.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
+import type { FileInfo } from "../storage/storage.ts";
 import { filesUnder } from "../storage/walk.ts";
 import { type ExplainedStep, type RunStep, stepsOfRun } from "./latest.ts";
 import { faultOfStep } from "./verify/step-status.ts";
@@ -35,6 +36,10 @@ export interface PruneResult {
 
 /** An unfinished step that changed more recently than this may still have a writer. */
 const QUIET_MS = 3_600_000;
+
+/** What verl and Megatron-Bridge add to a step. */
+const TRAINER_FOLDERS = /^((actor|critic)\/)?(huggingface\/)?/;
+const TRAINER_FILE = /^(data\.pt|fsdp_config\.json|lora_train_meta\.json|run_config\.yaml|train_state\.pt)$/;
 
 type State = "whole" | "unfinished" | "unknown";
 
@@ -81,14 +86,15 @@ export async function prunePlace(run: Place, { keep, keepEvery, dryRun, signal }
   for (const [iteration, name] of steps) {
     signal?.throwIfAborted();
     const step = run.child(name);
+    const files = expired.has(iteration) ? await filesUnder(step) : new Map<string, FileInfo>();
     const reason = expired.has(iteration)
-      ? (inUse.get(name) ?? (await whyUnsafe(step, await stateOf(iteration))))
+      ? (inUse.get(name) ?? whyUnsafe(files, await stateOf(iteration)))
       : await whyCurrent(iteration);
     if (reason) {
       result.kept.push({ iteration, path: step.path, reason });
       continue;
     }
-    for (const { size } of (await filesUnder(step)).values()) result.bytes += size;
+    for (const { size } of files.values()) result.bytes += size;
     if (!dryRun) await removeStep(step);
     result.removed.push({ iteration, path: step.path });
   }
@@ -135,14 +141,18 @@ async function stepsInUse(run: Place): Promise<Map<string, string>> {
   return reasons;
 }
 
-async function whyUnsafe(step: Place, state: State): Promise<string | undefined> {
-  const isKnown = (name: string): boolean =>
-    isModelFile(name) || CHECKPOINT_FILES.some((pattern) => pattern.test(name));
-  const stranger = [...(await step.list()).keys()].find((name) => !isKnown(name));
+function isRecognised(file: string): boolean {
+  const [name, ...deeper] = file.replace(TRAINER_FOLDERS, "").split("/");
+  if (deeper.length > 0 && !file.endsWith(".pt")) return false;
+  return isModelFile(name) || [TRAINER_FILE, ...CHECKPOINT_FILES].some((pattern) => pattern.test(name));
+}
+
+function whyUnsafe(files: ReadonlyMap<string, FileInfo>, state: State): string | undefined {
+  const stranger = [...files.keys()].find((file) => !isRecognised(file));
   if (stranger !== undefined) return `it holds ${JSON.stringify(stranger)}, which is not recognised`;
   if (state === "whole") return undefined;
   if (state === "unknown") return "its format is not recognised";
-  const times = Array.from((await filesUnder(step)).values(), ({ version }) => Number(version));
+  const times = Array.from(files.values(), ({ version }) => Number(version));
   const isQuiet = times.length > 0 && times.every((time) => time < Date.now() - QUIET_MS);
   return isQuiet ? undefined : "it is unfinished, and may still be being written";
 }

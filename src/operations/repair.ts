@@ -5,6 +5,7 @@ import { isStagingName } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
 import { INDEX_FILE } from "../formats/dcp/index-file.ts";
 import { isDcpDataFile } from "../formats/dcp/read.ts";
+import { MANIFEST_FILE, METADATA_FILE } from "../frameworks/megatron/reader.ts";
 import { openSnapshot } from "../frameworks/open.ts";
 import { memoryBytes } from "../storage/bytes.ts";
 import { locate } from "../storage/locate.ts";
@@ -15,7 +16,6 @@ import { commitPlan } from "./commit.ts";
 import { indexFromSibling, MISMATCH_HINT } from "./repair/index-from-sibling.ts";
 import { folderOfFiles } from "./repair/virtual-folder.ts";
 import { findingAsError } from "./verify/findings.ts";
-import { MANIFEST_FILE } from "./verify/manifest.ts";
 import { verifyPlace } from "./verify.ts";
 
 /** Options of {@link repair}. */
@@ -42,9 +42,6 @@ export interface RepairResult {
   readonly warnings: readonly string[];
 }
 
-/** Megatron writes this after the index, and the same at every step. */
-const BACKEND_FILE = "metadata.json";
-
 /**
  * Rebuilds the lost index of a DCP folder from that of a sibling step, into a new folder. It writes nothing unless the
  * result passes {@link verify}, and changes neither the source nor the sibling.
@@ -66,8 +63,9 @@ export async function repair(source: string, destination: string, options: Repai
   const warnings = files.delete(MANIFEST_FILE)
     ? [`${MANIFEST_FILE} was left out, since it holds the lost index's hash`]
     : [];
-  const backend = sibling.child(BACKEND_FILE);
-  if (!files.has(BACKEND_FILE) && (await backend.stat())) files.set(BACKEND_FILE, await backend.open());
+  // Megatron writes this after the index, and the same at every step.
+  const backend = sibling.child(METADATA_FILE);
+  if (!files.has(METADATA_FILE) && (await backend.stat())) files.set(METADATA_FILE, await backend.open());
   files.set(INDEX_FILE, memoryBytes(index, folder.child(INDEX_FILE).path));
   for (const name of (await filesUnder(sibling)).keys()) {
     if (!files.has(name) && !isDcpDataFile(name) && name !== MANIFEST_FILE)

@@ -9,6 +9,7 @@ import { optimizerEntries, weightEntry } from "../pytorch/resumable.ts";
 import { type RankFolder, readSaved } from "../rank-files.ts";
 import { MODEL_FILE, OPTIMIZER_FILE, STATES_FILE, stage3ModelFile, UNIVERSAL_FOLDER } from "./files.ts";
 import { namedGroups, type Trained } from "./groups.ts";
+import { masterChecks } from "./masters.ts";
 import { LAYOUT_KEYS, type ModelStates, readModelStates, readWeights, unsupported } from "./model-states.ts";
 import { readUniversal } from "./read-universal.ts";
 import { joinPartitions, readPartitions } from "./read-zero.ts";
@@ -61,6 +62,7 @@ export async function readDeepSpeed(source: RankFolder): Promise<Snapshot> {
     ...common,
     entries,
     optimizer: optimizer.groups.length > 0 ? optimizer : undefined,
+    checks: isUniversal ? [] : masterChecks(model, trained.masters, folder.path),
     ranks: trained.ranks,
     warnings,
   };

@@ -17,7 +17,7 @@ import { nameAt, parseObjectName, unstack } from "./dist-keys.ts";
 import { holdsExtraState, logicalView, rngName } from "./logical.ts";
 import { isExtraState, respell } from "./names.ts";
 import { isOptimizerKey, readDistOptimizer } from "./read-dist-optimizer.ts";
-import { COMMON_FILE, METADATA_FILE } from "./reader.ts";
+import { COMMON_FILE, MANIFEST_FILE, METADATA_FILE } from "./reader.ts";
 
 const COMMON_OBJECT = "common_state/shard_0_1";
 
@@ -36,7 +36,7 @@ export async function readTorchDist(folder: Place, listing: Listing, options: Re
   const stored = dcp.entries.filter(({ name }) => name !== COMMON_OBJECT);
   const context = await readNemoContext(folder);
   const sideFiles = new Map([...(context?.modelFiles ?? []), ...dcp.sideFiles]);
-  for (const name of [METADATA_FILE, COMMON_FILE]) sideFiles.delete(name);
+  for (const name of [METADATA_FILE, COMMON_FILE, MANIFEST_FILE]) sideFiles.delete(name);
   const base = { format: "megatron", origin: folder.path, ranks: dcp.ranks, sideFiles };
   if (options.raw) return { ...base, entries: [...stored, ...(common.size > 0 ? flatten(common) : [])] };
 

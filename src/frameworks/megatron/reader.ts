@@ -1,6 +1,8 @@
 import type { FolderReader } from "../reader.ts";
 
 export const METADATA_FILE = "metadata.json";
+/** The SHA-256 of each other file, if Megatron was asked for it. */
+export const MANIFEST_FILE = "integrity.json";
 export const COMMON_FILE = "common.pt";
 export const MODEL_FILE = "model_optim_rng.pt";
 export const RANK_FOLDER = /^mp_rank_\d{2,}(_\d{3,}){0,2}$/;

@@ -10,8 +10,8 @@ import { Tensor } from "../../tensor/tensor.ts";
 import { StoredRanges } from "./checksums.ts";
 import type { Findings } from "./findings.ts";
 import { learnedTest } from "./learned.ts";
-import { MasterCheck } from "./masters.ts";
-import { readableCover } from "./pieces.ts";
+import { isMaster, MasterCheck } from "./masters.ts";
+import { wholeEntries } from "./pieces.ts";
 import { ReplicaCheck } from "./replicas.ts";
 import { checkCoverage, checkPieces } from "./structure.ts";
 import { NonFiniteCheck } from "./values.ts";
@@ -59,11 +59,7 @@ export async function checkContent(
   }
 
   const tensors = logical?.entries.filter(isTensorEntry) ?? [];
-  const hasMasters = tensors.some(({ role }) => role?.kind === "optimizer" && role.state === "param");
-  const whole = (values || hasMasters ? tensors : []).flatMap((entry) => {
-    const value = readableCover(entry.value);
-    return value ? { ...entry, value } : [];
-  });
+  const whole = values || tensors.some(isMaster) ? wholeEntries(tensors) : [];
   const replicas = new ReplicaCheck(tensors);
   const masters = new MasterCheck(whole, logical?.checks);
   const scans = new NonFiniteCheck(values ? whole : []);

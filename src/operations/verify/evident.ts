@@ -7,33 +7,43 @@ import { Place } from "../../storage/place.ts";
 import type { Storage } from "../../storage/storage.ts";
 import { Findings, findingAsError } from "./findings.ts";
 import { learnedTest } from "./learned.ts";
+import { checkManifest } from "./manifest.ts";
+import { isMaster, MasterCheck } from "./masters.ts";
+import { wholeEntries } from "./pieces.ts";
 import { findPlaceholders } from "./placeholders.ts";
 import { hasReplicas, ReplicaCheck } from "./replicas.ts";
 import { findMixedSteps } from "./steps.ts";
 
-/** Norms, biases and routers are under this. */
-const SMALL_REPLICA_BYTES = 2 ** 18;
+/** Norms, biases and routers are under this, and reading them twice costs nothing. */
+const SMALL_BYTES = 2 ** 18;
 
 /**
- * Throws the damage that shows at almost no cost, and that copying `wanted` would not meet: placeholders, replicas
- * that differ, and mixed steps. Returns warnings.
+ * Throws the damage that shows at almost no cost, and that copying `wanted` would not meet: placeholders, mixed steps,
+ * replicas whose CRCs differ, and whatever small tensors and small files give away. Returns warnings.
  */
 export async function refuseEvidentDamage(
-  { entries, origin }: Snapshot,
+  { entries, origin, format, checks }: Snapshot,
   wanted: readonly Entry[],
   storage: Storage,
   options: ReadOptions,
 ): Promise<string[]> {
   const findings = new Findings(origin);
+  const folder = new Place(storage, origin);
   findPlaceholders(wanted, findings);
-  await findMixedSteps(entries, new Place(storage, origin), findings, options);
-  const replicated = wanted.filter(isTensorEntry).filter(hasReplicas);
-  if (replicated.length > 0) {
-    await openContainers(replicated.map(({ value }) => value));
-    const replicas = new ReplicaCheck(replicated, SMALL_REPLICA_BYTES);
-    await examine({ ...options, checkShare: 1, probes: replicas.probes });
-    replicas.report(findings, learnedTest(entries));
-  }
+  await findMixedSteps(entries, folder, findings, options);
+  if (format === "megatron") await checkManifest(folder, findings, options, SMALL_BYTES);
+
+  const tensors = wanted.filter(isTensorEntry);
+  const replicated = tensors.filter(hasReplicas);
+  // A reader that brings its own checks has seen to the masters.
+  const small = !checks && tensors.some(isMaster) ? tensors.filter(({ value }) => value.byteLength <= SMALL_BYTES) : [];
+  await openContainers([...replicated, ...small].map(({ value }) => value));
+  const [replicas, masters] = [new ReplicaCheck(replicated, SMALL_BYTES), new MasterCheck(wholeEntries(small))];
+  const probes = [...replicas.probes, ...masters.probes];
+  if (probes.length > 0) await examine({ ...options, checkShare: 1, probes });
+  if (replicated.length > 0) replicas.report(findings, learnedTest(entries));
+  masters.report(findings);
+
   if (findings.found.length === 0) return [...findings.warnings];
   throw findingAsError(findings.found[0], "`restitch verify` lists all damage, and --no-check goes on regardless");
 }

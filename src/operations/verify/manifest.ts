@@ -2,14 +2,18 @@
 import { bytesAsTensor, type Slot } from "../../engine/plan.ts";
 import { hashTensors, type ReadOptions } from "../../engine/read.ts";
 import { RestitchError } from "../../errors.ts";
+import { MANIFEST_FILE } from "../../frameworks/megatron/reader.ts";
 import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
 import type { Place } from "../../storage/place.ts";
 import type { Findings } from "./findings.ts";
 
-export const MANIFEST_FILE = "integrity.json";
-
-/** Returns the paths of the files that it hashed. */
-export async function checkManifest(folder: Place, findings: Findings, options: ReadOptions): Promise<Set<string>> {
+/** Returns the paths of the files that it hashed, which are those of at most `maxBytes`. */
+export async function checkManifest(
+  folder: Place,
+  findings: Findings,
+  options: ReadOptions,
+  maxBytes = Number.POSITIVE_INFINITY,
+): Promise<Set<string>> {
   const manifest = folder.child(MANIFEST_FILE);
   if (!(await manifest.stat())) return new Set();
   const { algorithm = "sha256", files } = parseJsonObject(await manifest.readText(), manifest.path);
@@ -22,6 +26,7 @@ export async function checkManifest(folder: Place, findings: Findings, options: 
   for (const [name, recorded] of Object.entries(files)) {
     const file = folder.child(name);
     const info = await file.stat();
+    if (info && info.size > maxBytes) continue;
     if (info) slots.push({ name: file.path, tensor: bytesAsTensor(await file.open(info)), recorded });
     else
       findings.add({

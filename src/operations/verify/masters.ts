@@ -12,6 +12,10 @@ const ROUNDING: Partial<Record<DType, Tolerance>> = {
   float16: { rtol: 2 ** -10, atol: 2 ** -14 },
 };
 
+export function isMaster({ role, value }: TensorEntry): boolean {
+  return role?.kind === "optimizer" && role.state === "param" && value.dtype === "float32";
+}
+
 /** Holds 16-bit weights to their float32 masters: by the reader's own checks where it has any, and else by roles. */
 export class MasterCheck {
   /** Each compares a master, its second tensor, with a weight. */
@@ -23,7 +27,7 @@ export class MasterCheck {
     for (const check of checks) {
       const [master, weight] = check.equal?.map(readableCover) ?? [];
       if (!master || !weight) continue;
-      const [name] = check.guards;
+      const [name = "a weight"] = check.guards;
       const comparison = new Comparison({ name, tensor: weight }, { name, tensor: master });
       this.#checks.set(comparison, check);
       this.probes.push(comparison);
@@ -35,9 +39,8 @@ export class MasterCheck {
       if (entry.role?.kind === "weight")
         weights.set(entry.role.parameter, weights.has(entry.role.parameter) ? undefined : entry);
     }
-    for (const { name, role, value: master } of entries) {
-      const isMaster = role?.kind === "optimizer" && role.state === "param" && master.dtype === "float32";
-      const weight = isMaster && !guarded.has(name) ? weights.get(role.parameter) : undefined;
+    for (const { name, role, value: master } of entries.filter(isMaster)) {
+      const weight = role?.kind === "optimizer" && !guarded.has(name) ? weights.get(role.parameter) : undefined;
       const tolerance = weight && ROUNDING[weight.value.dtype];
       if (!tolerance || !sameShape(master.shape, weight.value.shape)) continue;
       this.probes.push(

@@ -1,5 +1,6 @@
 // Questions about where a tensor's elements lie. Containers must be open, unless a function says otherwise.
 import type { RestitchError } from "../../errors.ts";
+import type { TensorEntry } from "../../state/entry.ts";
 import { type Box, intersect, rowMajorStrides, type Shape } from "../../tensor/box.ts";
 import { findCoverFault, groupReplicas } from "../../tensor/cover.ts";
 import { type ByteSource, type RootSource, rootOf } from "../../tensor/source.ts";
@@ -27,6 +28,14 @@ export function readableCover({ dtype, shape, pieces }: Tensor): Tensor | undefi
   const readable = pieces.filter((piece) => !damageOf(piece));
   const distinct = groupReplicas(shape, readable).map(([first]) => first);
   return findCoverFault(shape, distinct) ? undefined : new Tensor(dtype, shape, distinct);
+}
+
+/** Those of the entries that have a readable cover, with that as their value. */
+export function wholeEntries(entries: readonly TensorEntry[]): TensorEntry[] {
+  return entries.flatMap((entry) => {
+    const value = readableCover(entry.value);
+    return value ? { ...entry, value } : [];
+  });
 }
 
 /** The index on each axis of the element that is `flat` elements in. */

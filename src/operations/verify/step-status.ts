@@ -6,16 +6,30 @@ import { checkExtraState, checkRankSteps, openFiles, sideStateFiles } from "./fi
 import { Findings, findingAsError } from "./findings.ts";
 import { findMixedSteps } from "./steps.ts";
 
+/** A step of reinforcement learning holds a checkpoint for each of its models. */
+export async function checkpointsOfStep(step: Place): Promise<Place[]> {
+  const models = ["actor", "critic"].map((name) => step.child(name));
+  return (await models[1].stat())?.kind === "folder" ? models : [step];
+}
+
 /**
  * Why a run could not resume from a step, as far as that shows without reading tensors: its index, the sizes of its
  * files, its per-rank state and its step counts.
  */
 export async function faultOfStep(
-  folder: Place,
+  step: Place,
   iteration: Iteration,
   signal?: AbortSignal,
 ): Promise<RestitchError | undefined> {
   signal?.throwIfAborted();
+  for (const folder of await checkpointsOfStep(step)) {
+    const fault = await faultOf(folder, iteration, signal);
+    if (fault) return fault;
+  }
+  return undefined;
+}
+
+async function faultOf(folder: Place, iteration: Iteration, signal?: AbortSignal): Promise<RestitchError | undefined> {
   const { snapshot, fault } = await examineStep(folder, iteration);
   if (!snapshot) return fault;
   const origin = new Place(folder.storage, snapshot.origin);

@@ -15,7 +15,10 @@ import { fileOf, readableCover } from "./pieces.ts";
 /** The greatest chance of a coincidence that counts as proof: alone, and when the files' times tell the same story. */
 const [PROOF, PROOF_WITH_TIMES] = [0.02, 0.5];
 
-export interface Count {
+/** Paddle keeps a power of beta in place of the step. */
+const COUNTERS: readonly unknown[] = ["step", "beta1_pow_acc"];
+
+interface Count {
   readonly name: string;
   readonly value: number;
   readonly file: ByteSource;
@@ -31,7 +34,7 @@ const WRITERS: readonly Writer[] = [
 async function readCounts(entries: readonly Entry[], options: ReadOptions): Promise<Count[]> {
   const steps = entries
     .filter(isTensorEntry)
-    .filter(({ role, value }) => role?.kind === "optimizer" && role.state === "step" && value.count === 1);
+    .filter(({ role, value }) => role?.kind === "optimizer" && COUNTERS.includes(role.state) && value.count === 1);
   if (new Set(steps.map(({ value }) => value.pieces[0] && fileOf(value.pieces[0]))).size < 2) return [];
   await openContainers(steps.map(({ value }) => value));
   const reads = steps.flatMap(({ name, value }) => {
@@ -125,7 +128,7 @@ export async function findMixedSteps(
     if (!isProved) continue;
     findings.add({
       kind: "mixed-steps",
-      reason: `the files are from mixed steps: the optimizer's step is ${groups.map((group) => describe(group, writerOf)).join(", and ")}`,
+      reason: `the files are from mixed steps: the optimizer's counters read ${groups.map((group) => describe(group, writerOf)).join(", and ")}`,
       file: groups[0][0].file.name,
       tensor: groups[0][0].name,
       hint: "A save over an older one did not finish on every rank; use another step",

@@ -1,0 +1,141 @@
+// The same damage, done to every format: as the frameworks write it, and as convert does.
+import fs from "node:fs";
+import path from "node:path";
+import { describe, expect, test } from "vitest";
+import { convert, verify } from "../../src/index.ts";
+import { flipBit } from "../support/checkpoints.ts";
+import { copyOfFixture, fixture, fixtureNames, sha256 } from "../support/fixtures.ts";
+import { convertRefusal, findElement, flipElement, inScratch, kindsFound } from "./support.ts";
+
+const SHIFTED = "megatron/dist-dp2-fully-reshardable-shifted";
+
+test.each(fixtureNames().filter((name) => name !== SHIFTED))("%s is sound", async (name) => {
+  const { findings } = await verify(fixture(name).source, { values: name !== "dcp/all-dtypes" });
+  expect(findings).toEqual([]);
+});
+
+async function written(name, options, from = "hf/llama-gqa") {
+  const destination = inScratch(name);
+  await convert(fixture(from).source, destination, { sync: false, ...options });
+  expect(await verify(destination)).toMatchObject({ findings: [] });
+  return destination;
+}
+
+const copies = (...names) => names.map((name) => [name, async () => copyOfFixture(name)]);
+
+const WITH_CHECKSUMS = [
+  ...copies(
+    "dcp/fsdp2-llama-adamw",
+    "run-dir/release",
+    "torch-save/lightning",
+    "hf/bin-sharded",
+    "megatron/dist-dp2-dp-reshardable",
+    "megatron/torch-dp2",
+    "megatron/nemo2-llama",
+    "deepspeed/zero2_bf16_dp3",
+    "deepspeed/zero3_fp32_dp3",
+    "deepspeed/universal_from_zero2",
+    "per-rank/fsdp2-ws4-tied",
+  ),
+  ["our safetensors", () => written("a.safetensors", {})],
+  ["our torch", () => written("a.pt", {})],
+  ["our hf", () => written("a", { to: "hf", maxShardSize: 4000 })],
+  ["our dcp", () => written("a", { to: "dcp", ranks: 3 })],
+  ["our paddle file", () => written("a.pdparams", {})],
+  ["our paddle folder", () => written("a", { to: "paddle", ranks: 2 })],
+  ["our deepspeed", () => written("a", { to: "deepspeed" }, "deepspeed/zero1_fp32_dp2")],
+];
+const WITHOUT_CHECKSUMS = copies("hf/llama-sharded", "torch-save/legacy", "paddle/splits", "dcp/safetensors-items");
+
+test.each(WITH_CHECKSUMS)("a flipped bit in %s is named with its tensor, region and file", async (_, make) => {
+  const source = await make();
+  const { tensor, file, piece } = await flipElement(source);
+  const region = { offset: piece.offset, size: piece.size };
+  expect((await verify(source)).findings).toContainEqual(
+    expect.objectContaining({ kind: "checksum", tensor, file, region }),
+  );
+  expect((await convertRefusal(source)).code).toBe("damaged");
+});
+
+test.each(WITHOUT_CHECKSUMS)("%s says that its values cannot be checked", async (_, make) => {
+  expect((await verify(await make())).unchecked.join()).toMatch(/bytes of tensors have no checksum/);
+});
+
+describe.each([...WITH_CHECKSUMS, ...WITHOUT_CHECKSUMS])("%s", (_, make) => {
+  test("with a file cut short, and then without it", async () => {
+    const source = await make();
+    const { file, position } = await findElement(source);
+    fs.truncateSync(file, position);
+    expect((await verify(source)).findings).toContainEqual(expect.objectContaining({ kind: "unreadable", file }));
+    expect((await convertRefusal(source)).code).toBe("damaged");
+    if (file === source) return;
+    fs.rmSync(file);
+    const { findings } = await verify(source);
+    expect(JSON.stringify(findings)).toContain(path.basename(file));
+    await convertRefusal(source);
+  });
+});
+
+test("every missing or damaged shard is reported, though the model does not open", async () => {
+  const source = await written("a", { to: "hf", maxShardSize: 2000 });
+  const shards = fs
+    .readdirSync(source)
+    .filter((name) => name.endsWith(".safetensors"))
+    .map((name) => path.join(source, name));
+  fs.rmSync(shards[0]);
+  fs.rmSync(shards[1]);
+  flipBit(shards[2], fs.statSync(shards[2]).size - 1);
+  const { findings } = await verify(source);
+  expect(new Set(findings.map(({ file }) => file))).toEqual(new Set(shards.slice(0, 3)));
+});
+
+describe("Megatron", () => {
+  const step = (run) =>
+    path.join(
+      run,
+      fs.readdirSync(run).find((name) => name.startsWith("iter_")),
+    );
+
+  test("masters that its own defect shifted are found", async () => {
+    expect(await kindsFound(fixture(SHIFTED).source)).toEqual(["masters"]);
+  });
+
+  test("replicas in another rank's file are compared", async () => {
+    const source = copyOfFixture("megatron/torch-gpt2-tp2-plain-adam");
+    await flipElement(source, "decoder.final_layernorm.weight");
+    expect(await kindsFound(source)).toEqual(["checksum"]);
+  });
+
+  test("integrity.json is checked, and is not passed on to what is converted", async () => {
+    const source = copyOfFixture("megatron/dist-dp2-dp-reshardable");
+    const inStep = (name) => path.join(step(source), name);
+    const files = Object.fromEntries(
+      fs.readdirSync(step(source)).map((name) => [name, sha256(fs.readFileSync(inStep(name)))]),
+    );
+    fs.writeFileSync(inStep("integrity.json"), JSON.stringify({ algorithm: "sha256", files }));
+    expect(await kindsFound(source)).toEqual([]);
+    const output = inScratch("dcp");
+    await convert(source, output, { to: "dcp", sync: false });
+    expect(await kindsFound(output)).toEqual([]);
+
+    fs.appendFileSync(inStep("metadata.json"), " ");
+    expect((await verify(source)).findings).toMatchObject([{ kind: "checksum", file: inStep("metadata.json") }]);
+    expect((await convertRefusal(source)).message).toContain("integrity.json");
+  });
+});
+
+test("a DeepSpeed model file from another run disagrees with the masters", async () => {
+  const source = copyOfFixture("deepspeed/zero2_bf16_dp3");
+  const modelFile = (run) =>
+    path.join(run, fs.readFileSync(path.join(run, "latest"), "utf8"), "mp_rank_00_model_states.pt");
+  const { position, file } = await findElement(modelFile(source));
+  flipBit(file, position + 1, 6);
+  expect(await kindsFound(source)).toEqual(["checksum", "masters"]);
+  expect((await convertRefusal(source)).message).toContain("differs from the weight in `module`");
+});
+
+test("DeepSpeed's tracker naming a step that is not there is damage", async () => {
+  const source = copyOfFixture("deepspeed/zero2_bf16_dp3");
+  fs.writeFileSync(path.join(source, "latest"), "global_step9");
+  expect((await verify(source)).findings[0].reason).toContain("global_step9");
+});
