@@ -8,6 +8,8 @@ const FEW_PAIRS = 64;
  * all pairs, so for two tilings it takes time near linear in boxes and overlaps.
  */
 export function overlaps<A extends Box, B extends Box>(left: readonly A[], right: readonly B[]): [A, B, Box][] {
+  const slabs = left.length * right.length > FEW_PAIRS ? asSlabs(right) : undefined;
+  if (slabs) return slabOverlaps(left, slabs.sorted, slabs.axis);
   const found: [A, B, Box][] = [];
   const visit = (as: readonly A[], bs: readonly B[], floor: readonly number[]): void => {
     const cut = as.length * bs.length > FEW_PAIRS ? bestCut([...as, ...bs], floor) : undefined;
@@ -28,6 +30,41 @@ export function overlaps<A extends Box, B extends Box>(left: readonly A[], right
   };
   visit(left, right, left[0]?.offset.map(() => 0) ?? []);
   return found;
+}
+
+/** The boxes in order, if they differ on one axis only and are apart on it, as row or column shards are. */
+function asSlabs<B extends Box>(boxes: readonly B[]): { sorted: B[]; axis: number } | undefined {
+  const [first, last] = [boxes[0], boxes[boxes.length - 1]];
+  const axis = first.offset.findIndex((at, each) => at !== last.offset[each]);
+  const isAlike = ({ offset, size }: Box): boolean =>
+    offset.every((at, each) => each === axis || (at === first.offset[each] && size[each] === first.size[each]));
+  if (axis < 0 || !boxes.every(isAlike)) return undefined;
+  const sorted = boxes.toSorted((a, b) => a.offset[axis] - b.offset[axis]);
+  const isApart = sorted.every((box, index) => index === 0 || endOf(sorted[index - 1], axis) <= box.offset[axis]);
+  return isApart ? { sorted, axis } : undefined;
+}
+
+function slabOverlaps<A extends Box, B extends Box>(boxes: readonly A[], slabs: B[], axis: number): [A, B, Box][] {
+  const found: [A, B, Box][] = [];
+  for (const box of boxes) {
+    let first = 0;
+    for (let after = slabs.length; first < after; ) {
+      const middle = (first + after) >> 1;
+      if (endOf(slabs[middle], axis) <= box.offset[axis]) first = middle + 1;
+      else after = middle;
+    }
+    for (let at = first; at < slabs.length && slabs[at].offset[axis] < endOf(box, axis); at++) {
+      const shared = intersect(box, slabs[at]);
+      if (shared) found.push([box, slabs[at], shared]);
+      // It misses on another axis, where all slabs are alike.
+      else if (slabs[at].size[axis] > 0) break;
+    }
+  }
+  return found;
+}
+
+function endOf({ offset, size }: Box, axis: number): number {
+  return offset[axis] + size[axis];
 }
 
 /** The median cut that leaves the fewest boxes on its fuller side, unless none helps. */

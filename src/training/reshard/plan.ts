@@ -86,9 +86,17 @@ class Planner {
   add(name: string, source: SpreadTensor, target: SpreadTensor): ReturnType<typeof findCoverFault> {
     const limit = Math.floor(this.#batches.largestMove / itemSize(target.dtype));
     const bands = replicated(target).flatMap((box) =>
-      cutIntoBands(box, limit).map((band) => ({ ...band, replicas: box.replicas, parts: [] as [Replicated, Box][] })),
+      cutIntoBands(box, limit).map(({ offset, size }) => ({
+        offset,
+        size,
+        replicas: box.replicas,
+        parts: [] as [Replicated, Box][],
+      })),
     );
-    for (const [band, held, shared] of overlaps(bands, replicated(source))) band.parts.push([held, shared]);
+    const available = replicated(source);
+    for (const [band, held, shared] of overlaps(bands, available)) band.parts.push([held, shared]);
+    // A source that is not whole will do, as long as it is whole where it is wanted.
+    const isWhole = !findCoverFault(source.shape, available);
     const byRank = new Map<Replicated, Map<number, HeldBox>>();
     const copyOn = (held: Replicated, rank: number): HeldBox | undefined => {
       if (held.replicas.length === 1) return held.replicas[0].rank === rank ? held.replicas[0] : undefined;
@@ -96,8 +104,8 @@ class Planner {
       return byRank.get(held)?.get(rank);
     };
     for (const band of bands) {
-      const inside = band.parts.map(([, part]) => shifted(part, band.offset, -1));
-      const fault = findCoverFault(band.size, inside);
+      const inside = (): Box[] => band.parts.map(([, part]) => shifted(part, band.offset, -1));
+      const fault = isWhole ? undefined : findCoverFault(band.size, inside());
       if (fault) return { kind: fault.kind, region: shifted(fault.region, band.offset, 1) };
       this.#addBand(name, target.dtype, band, copyOn);
     }
