@@ -49,8 +49,8 @@ export async function takeOptimizer(source: OptimizerSource, context: WriteConte
   if (states.size === 0) return undefined;
 
   const settings = await readOptimizerSettings(snapshot, context.reading);
-  const valueOf = (name: string): PyValue | undefined => snapshot.entries.find((entry) => entry.name === name)?.value;
-  const step = settings?.step ?? numberOf(valueOf("iteration"));
+  const stored = (name: string): PyValue | undefined => snapshot.entries.find((entry) => entry.name === name)?.value;
+  const step = settings?.step ?? numberOf(stored("iteration"));
   if (!settings?.groups.length || step === undefined)
     throw new RestitchError("invalid", "its optimizer has no groups, or no one step", { hint: WITHOUT_OPTIMIZER });
   const frozen = [...parameters.keys()].filter((name) => isTrained(name) && !states.has(name));
@@ -64,7 +64,7 @@ export async function takeOptimizer(source: OptimizerSource, context: WriteConte
   }));
   const chain = buildChain(megatronGroups(settings, members, args, report), members, step, args);
   for (const link of chain) assertAlike(link, states);
-  return { chain, states, step, scaler: valueOf("optimizer.grad_scaler"), flags: flagsFor(chain, args) };
+  return { chain, states, step, scaler: stored("optimizer.grad_scaler"), flags: flagsFor(chain, args) };
 }
 
 function statesOf(name: string, { weight, state }: Parameter, { args, fit }: OptimizerSource): Map<string, Tensor> {
