@@ -4,6 +4,7 @@ import { iterationOf, readTracker, stepsIn, TRACKER_FILE } from "../formats/run-
 import { withRoles } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { readRange } from "../storage/bytes.ts";
+import { lfsPointerAt } from "../storage/lfs.ts";
 import type { Place } from "../storage/place.ts";
 import { isModelFile } from "./huggingface/model-files.ts";
 import { type Listing, openSideFiles, type ReadOptions } from "./reader.ts";
@@ -22,7 +23,11 @@ export async function openSnapshot(place: Place, options: ReadOptions = {}): Pro
       file: place.path,
     });
   }
-  return { ...snapshot, entries: withRoles(snapshot.entries) };
+  const pointers = await Promise.all(
+    [...snapshot.sideFiles].filter(([name]) => isModelFile(name)).map(([, bytes]) => lfsPointerAt(bytes)),
+  );
+  const warnings = [...(snapshot.warnings ?? []), ...pointers.flatMap((pointer) => pointer?.message ?? [])];
+  return { ...snapshot, entries: withRoles(snapshot.entries), warnings };
 }
 
 async function read(place: Place, options: ReadOptions): Promise<Snapshot> {

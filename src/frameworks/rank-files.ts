@@ -3,6 +3,7 @@ import { mapConcurrently } from "../concurrency.ts";
 import type { PyValue } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
 import { readTorchFile } from "../formats/torch/read.ts";
+import { MAX_RANKS } from "../limits.ts";
 import { readScalars } from "../state/scalars.ts";
 import type { Place } from "../storage/place.ts";
 import type { Listing, ReadOptions } from "./reader.ts";
@@ -24,9 +25,6 @@ function formatRuns(ranks: readonly number[]): string {
   }
   return runs.map(([first, last]) => (first === last ? first : `${first}-${last}`)).join(", ");
 }
-
-/** Far above any real job, and low enough that a damaged count costs no time. */
-const MAX_RANKS = 2 ** 20;
 
 /** The name of each rank's file. If any is absent, the error names the ranks. */
 export function rankFileNames(

@@ -39,7 +39,7 @@ export async function openSideFiles(
   const files = new Map<string, ByteSource>();
   for (const [name, info] of listing) {
     const place = folder.child(name);
-    if (info.kind === "file" && wanted(name)) files.set(name, await place.open(info));
+    if (info.kind === "file" && wanted(name)) files.set(name, await place.openAsIs(info));
     if (info.kind !== "folder" || !subfolders.includes(name)) continue;
     for (const [inner, bytes] of await openSideFiles(place, await place.list(), () => true))
       files.set(`${name}/${inner}`, bytes);

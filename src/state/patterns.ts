@@ -1,23 +1,47 @@
 import { RestitchError } from "../errors.ts";
 
-/** Matches whole names. `*` is any run of characters, dots included; `?` is one; `[0-3]` and `{q,k}` are choices. */
+/** From the places in a name that the pattern so far can reach, in order, to those that one more token can. */
+type Step = (name: string, starts: readonly number[]) => number[];
+
+const TOKEN = /\*+|\?|\[(!?)((?:\w-\w|\w)+)\]|\{([^{},]*,[^{}]*)\}|.[^*?[{]*/gs;
+
+/**
+ * Matches whole names. `*` is any run of characters, dots included; `?` is one; `[0-3]` and `{q,k}` are choices.
+ * A regular expression would backtrack, taking the name's length to the power of the number of stars.
+ */
 export function globMatcher(pattern: string): (name: string) => boolean {
-  const expression = new RegExp(`^(?:${translate(pattern)})$`, "su");
+  const match = sequence(pattern);
   // Names may hold brackets and braces themselves, so a pattern always matches its own text.
-  return (name) => name === pattern || expression.test(name);
+  return (name) => name === pattern || match(name, [0]).at(-1) === name.length;
 }
 
-function translate(pattern: string): string {
-  return pattern.replace(
-    /\*+|\?|\[(!?)((?:\w-\w|\w)+)\]|\{([^{}]*,[^{}]*)\}|[\\^$.+()[\]{}|/]/g,
-    (token, not, set, choices) => {
-      if (token[0] === "*") return ".*";
-      if (token === "?") return ".";
-      if (set)
-        return `[${not ? "^" : ""}${set.replace(/(\w)-(\w)/g, (range: string, a: string, b: string) => (a <= b ? range : ""))}]`;
-      return choices ? `(?:${choices.split(",").map(translate).join("|")})` : `\\${token}`;
-    },
-  );
+function sequence(pattern: string): Step {
+  const steps = Array.from(pattern.matchAll(TOKEN), stepOf);
+  return (name, starts) =>
+    steps.reduce((places, step) => (places.length > 0 ? step(name, places) : places), [...starts]);
+}
+
+function stepOf([token, not, set, choices]: RegExpExecArray): Step {
+  if (token[0] === "*") {
+    return (name, [first]) => {
+      const places = [];
+      for (let at = first; at <= name.length; at++) places.push(at);
+      return places;
+    };
+  }
+  if (choices) {
+    const options = choices.split(",").map(sequence);
+    return (name, starts) => [...new Set(options.flatMap((option) => option(name, starts)))].sort((a, b) => a - b);
+  }
+  if (token !== "?" && !set)
+    return (name, starts) => starts.filter((at) => name.startsWith(token, at)).map((at) => at + token.length);
+  const members = set?.replace(/(\w)-(\w)/g, (range, a, b) => (a <= b ? range : ""));
+  const character = new RegExp(set ? `[${not ? "^" : ""}${members}]` : ".", "suy");
+  return (name, starts) =>
+    starts.flatMap((at) => {
+      character.lastIndex = at;
+      return character.test(name) ? character.lastIndex : [];
+    });
 }
 
 /** Those of `items` that any pattern matches. A pattern that matches nothing is taken for a mistake. */

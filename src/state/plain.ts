@@ -12,12 +12,11 @@ import {
   type PyValue,
 } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
+import { MAX_NESTING } from "../limits.ts";
 import { isComplex, itemSize } from "../tensor/dtype.ts";
 import { elementReader, nestedElements } from "../tensor/elements.ts";
 import { Tensor } from "../tensor/tensor.ts";
 import { repr } from "./repr.ts";
-
-const MAX_DEPTH = 500;
 
 /** Sets an own property, even one called `__proto__`. */
 export function setProperty(target: object, key: string, value: unknown): void {
@@ -47,7 +46,7 @@ export function toPlain(root: PyValue, plainTensor: (tensor: Tensor) => unknown)
     if (value instanceof Tensor) return plainTensor(value);
     if (value instanceof PyPersistentId) return repr(value);
     if (made.has(value)) return made.get(value);
-    if (depth > MAX_DEPTH) throw new RestitchError("unsupported", `a value is nested over ${MAX_DEPTH} deep`);
+    if (depth > MAX_NESTING) throw new RestitchError("unsupported", `a value is nested over ${MAX_NESTING} deep`);
     const array = numpyArrayOf(value);
     if (array?.payload instanceof Uint8Array) return numpyValues(array, array.payload);
     const bytes = objectOf(value, "builtins.bytearray")?.args[0];

@@ -1,12 +1,11 @@
 // Between nested state and its flat list of entries.
 import { entriesOf, type PyDict, PyObject, PyTuple, type PyValue } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
+import { FREE_EXPANSION, MAX_ENTRIES, MAX_REPEATS, MAX_STATE_DEPTH, overLimit } from "../limits.ts";
 import { Tensor } from "../tensor/tensor.ts";
 import { type Entry, entryAt, type Path, type PathStep } from "./entry.ts";
 
-const MAX_DEPTH = 200;
-/** A small pickle whose containers are shared can stand for a vast tree. */
-const MAX_VISITS = 20_000_000;
+const LONG_NAME = 1024;
 
 function sequenceOf(value: PyValue | undefined): PyValue[] | undefined {
   return Array.isArray(value) ? value : value instanceof PyTuple ? value.items : undefined;
@@ -17,9 +16,11 @@ export function flatten(root: PyValue, prefix: Path = []): Entry[] {
   const entries: Entry[] = [];
   const ancestors = new Set<PyValue>();
   const structured = new Map<PyValue, boolean>();
-  let visits = 0;
+  const entered = new Set<PyValue>();
+  let [repeats, longNames] = [0, 0];
   const isStructured = (value: PyValue, depth: number): boolean => {
-    if (depth > MAX_DEPTH) throw new RestitchError("unsupported", `the state is nested over ${MAX_DEPTH} deep`);
+    if (depth > MAX_STATE_DEPTH)
+      throw new RestitchError("unsupported", `the state is nested over ${MAX_STATE_DEPTH} deep`);
     const items = sequenceOf(value);
     if (!items) return value instanceof Tensor || entriesOf(value) !== undefined;
     if (!structured.has(value)) {
@@ -32,12 +33,19 @@ export function flatten(root: PyValue, prefix: Path = []): Entry[] {
     return structured.get(value) as boolean;
   };
   const visit = (value: PyValue, path: Path): void => {
-    if (++visits > MAX_VISITS) throw new RestitchError("unsupported", `the state has over ${MAX_VISITS} entries`);
     const children = isStructured(value, path.length) ? (entriesOf(value) ?? sequenceOf(value)) : undefined;
     if (!children || (children instanceof Map && children.size === 0) || ancestors.has(value)) {
-      entries.push(entryAt(path, value));
+      const entry = entryAt(path, value);
+      if (entries.push(entry) > MAX_ENTRIES) throw overLimit(`the state has over ${MAX_ENTRIES} entries`);
+      // A key is stored once, and is part of every name below it.
+      if (entry.name.length > LONG_NAME) longNames += entry.name.length;
+      if (longNames > FREE_EXPANSION)
+        throw overLimit(`the state's long names come to over ${FREE_EXPANSION} characters`);
       return;
     }
+    if (entered.has(value)) repeats += children instanceof Map ? children.size : children.length;
+    if (repeats > MAX_REPEATS) throw overLimit(`the state's shared containers repeat over ${MAX_REPEATS} values`);
+    entered.add(value);
     ancestors.add(value);
     for (const [key, child] of children.entries()) {
       const step = Array.isArray(children) || typeof key === "string" ? (key as string | number) : { key };
@@ -117,6 +125,6 @@ export function nest(entries: readonly Entry[], template?: PyValue): PyValue {
 
 function setChild(children: PyDict | PyValue[], step: PathStep, value: PyValue): void {
   if (!Array.isArray(children)) children.set(keyOf(step), value);
-  else if ((step as number) < MAX_VISITS) children[step as number] = value;
+  else if ((step as number) < MAX_ENTRIES) children[step as number] = value;
   else throw new RestitchError("damaged", `${step} is too large for a list index`);
 }

@@ -1,5 +1,6 @@
 // Random access to compressed ranges, in fixed memory.
 import { RestitchError } from "../errors.ts";
+import { overLimit } from "../limits.ts";
 import type { ByteRange, ByteSource } from "../tensor/source.ts";
 import { readRange, withHeldRanges } from "./bytes.ts";
 
@@ -113,13 +114,19 @@ export function decodedBytes(range: ByteRange, codec: Codec, size: number): Byte
  * Decodes a range of unknown size once, to measure it. `ends` is the same content with its first and last bytes held
  * in memory, for parsing a container.
  */
-export async function measureDecoded(range: ByteRange, codec: Codec): Promise<{ bytes: ByteSource; ends: ByteSource }> {
+export async function measureDecoded(
+  range: ByteRange,
+  codec: Codec,
+  limit: number,
+): Promise<{ bytes: ByteSource; ends: ByteSource }> {
   const held: [number, Uint8Array][] = [];
   let size = 0;
   for await (const chunk of decode(range, codec)) {
     if (chunk.length === 0) continue;
     if (held.push([size, chunk]) > 3) held.splice(1, 1);
     size += chunk.length;
+    if (size > limit)
+      throw overLimit(`the ${codec} data at byte ${range.position} decodes to over ${limit} bytes`, range.bytes.name);
   }
   const last = held.slice(-2);
   const tail = Buffer.concat(last.map(([, chunk]) => chunk));

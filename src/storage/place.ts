@@ -1,12 +1,11 @@
 import { posix } from "node:path";
 import { RestitchError } from "../errors.ts";
+import { MAX_TEXT_BYTES } from "../limits.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { readAll } from "./bytes.ts";
 import { writeAt } from "./descriptors.ts";
+import { lfsPointerAt } from "./lfs.ts";
 import type { CreateOptions, FileInfo, Storage } from "./storage.ts";
-
-/** Side files are read whole, so one that is absurdly large is refused. */
-const MAX_TEXT_BYTES = 2 ** 28;
 
 /** A path in a storage. */
 export class Place {
@@ -44,8 +43,16 @@ export class Place {
     return new Map([...(await this.storage.list(this.path))].sort(([a], [b]) => (a < b ? -1 : 1)));
   }
 
-  /** Pass `known` to save a lookup. */
+  /** Refuses a Git LFS pointer, so that no reader takes one for damage. Pass `known` to save a lookup. */
   async open(known?: FileInfo): Promise<ByteSource> {
+    const bytes = await this.openAsIs(known);
+    const pointer = await lfsPointerAt(bytes);
+    if (pointer) throw pointer;
+    return bytes;
+  }
+
+  /** For a file that the job may not need. */
+  async openAsIs(known?: FileInfo): Promise<ByteSource> {
     const info = known ?? (await this.stat());
     if (info?.kind !== "file") {
       throw new RestitchError("not-found", info ? "it is a folder, not a file" : "no such file", { file: this.path });
@@ -54,7 +61,7 @@ export class Place {
   }
 
   async readText(): Promise<string> {
-    return readText(await this.open());
+    return readText(await this.openAsIs());
   }
 
   /** Writes a small file whole. */
@@ -95,5 +102,6 @@ export async function readText(source: ByteSource): Promise<string> {
     throw new RestitchError("unsupported", `${source.size} bytes is too large for a text file`, { file: source.name });
   }
   const bytes = await readAll(source);
+  if (bytes[0] === 0xfe && bytes[1] === 0xff && bytes.length % 2 === 0) bytes.swap16();
   return new TextDecoder(bytes[0] === 0xff && bytes[1] === 0xfe ? "utf-16le" : "utf-8").decode(bytes);
 }

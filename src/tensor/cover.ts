@@ -1,4 +1,5 @@
 import { RestitchError } from "../errors.ts";
+import { MAX_CUT_AXES, overLimit } from "../limits.ts";
 import { type Box, formatBox, formatShape, intersect, rowMajorStrides, type Shape, volume } from "./box.ts";
 import { rootOf } from "./source.ts";
 import type { Piece, Tensor } from "./tensor.ts";
@@ -77,7 +78,11 @@ export function findCoverFault(shape: Shape, boxes: readonly Box[]): CoverFault 
     addCorners(box, axis + 1, element + box.offset[axis] * strides[axis], sign);
     if (end < shape[axis]) addCorners(box, axis + 1, element + end * strides[axis], -sign);
   };
-  for (const box of boxes) addCorners(box, 0, 0, 1);
+  for (const box of boxes) {
+    if (shape.length > MAX_CUT_AXES && shape.filter((length, axis) => box.size[axis] < length).length > MAX_CUT_AXES)
+      throw overLimit(`a tensor of shape ${formatShape(shape)} is cut along over ${MAX_CUT_AXES} axes`);
+    addCorners(box, 0, 0, 1);
+  }
 
   let first = Number.POSITIVE_INFINITY;
   for (const [element, sum] of corners) if (sum !== 0 && element < first) first = element;

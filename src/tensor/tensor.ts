@@ -1,3 +1,4 @@
+import { MAX_AXES, overLimit } from "../limits.ts";
 import { type Box, rowMajorStrides, type Shape, sameShape, volume } from "./box.ts";
 import { type DType, itemSize } from "./dtype.ts";
 import { converted, type Source, type View } from "./source.ts";
@@ -15,6 +16,7 @@ export class Tensor {
   readonly pieces: readonly Piece[];
 
   constructor(dtype: DType, shape: Shape, pieces: readonly Piece[]) {
+    if (shape.length > MAX_AXES) throw overLimit(`a tensor has ${shape.length} axes, and the most is ${MAX_AXES}`);
     this.dtype = dtype;
     this.shape = shape;
     this.pieces = pieces;

@@ -11,7 +11,7 @@ import { repr } from "../../state/repr.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
 import { locate } from "../../storage/locate.ts";
-import { formatShape, rowMajorStrides } from "../../tensor/box.ts";
+import { formatShape, rowMajorStrides, volume } from "../../tensor/box.ts";
 import { elementReader, nestedElements } from "../../tensor/elements.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import type { CommonFlags } from "../arguments.ts";
@@ -64,8 +64,10 @@ function parseRange(text: string): AxisRange {
 
 async function asJson(name: string, value: PyValue, stats: boolean | undefined, reading: Reading): Promise<unknown> {
   if (!(value instanceof Tensor)) return describeObject(value);
-  const { dtype, shape, count } = value;
+  const { dtype, shape } = value;
   if (stats) return { dtype, shape, stats: await statistics({ name, tensor: value }, reading) };
+  // An empty tensor still prints a list for each of its rows.
+  const count = volume(shape.includes(0) ? shape.slice(0, shape.indexOf(0)) : shape);
   if (count > MAX_JSON_ELEMENTS) {
     throw new RestitchError("invalid", `${count} values are too many to print`, {
       tensor: name,

@@ -1,4 +1,5 @@
 // Reads numpy's arrays and scalars out of the records that pickles hold for them.
+import { MAX_AXES } from "../../limits.ts";
 import { isShape, rowMajorStrides, type Shape, volume } from "../../tensor/box.ts";
 import { type DType, itemSize } from "../../tensor/dtype.ts";
 import { itemsOf, objectOf, PyObject, type PyValue } from "./values.ts";
@@ -57,7 +58,7 @@ function describe(
 ): NumpyArray | undefined {
   const record = objectOf(type, "numpy.dtype");
   const dtype = NUMPY_DTYPES.get(record?.args[0] as string);
-  if (!dtype || !isShape(shape) || data === undefined) return undefined;
+  if (!dtype || !isShape(shape) || shape.length > MAX_AXES || data === undefined) return undefined;
   const payload = objectOf(data, "builtins.bytearray")?.args[0] ?? data;
   if (payload instanceof Uint8Array && payload.length !== volume(shape) * itemSize(dtype)) return undefined;
   const strides = fortran ? rowMajorStrides(shape.toReversed()).reverse() : rowMajorStrides(shape);

@@ -1,6 +1,7 @@
 // Reads a pickle of any size in little memory, by leaving its payloads where they lie.
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
+import { MAX_PICKLE_BYTES } from "../../limits.ts";
 import { cutShort, readRange } from "../../storage/bytes.ts";
 import type { ByteRange, ByteSource } from "../../tensor/source.ts";
 import { ARGUMENT_WIDTHS, instructionEnd, LENGTH_WIDTHS, Op } from "./opcodes.ts";
@@ -8,7 +9,6 @@ import { unpickle } from "./read.ts";
 import { PyPersistentId, type PyValue, reachableFrom } from "./values.ts";
 
 const WINDOW_BYTES = 2 ** 14;
-const MAX_HELD_BYTES = 2 ** 30;
 /** Names and keys are shorter, and are needed to read the pickle at all. */
 const LONG_TEXT_BYTES = 1024;
 const BYTES: readonly number[] = [Op.SHORT_BINBYTES, Op.BINBYTES, Op.BINBYTES8, Op.BYTEARRAY8];
@@ -101,6 +101,6 @@ function referenceTo(index: number): Buffer {
 }
 
 function assertHoldable(length: number): void {
-  if (length > MAX_HELD_BYTES)
-    throw new RestitchError("unsupported", `the pickle holds over ${MAX_HELD_BYTES} bytes that are not tensors`);
+  if (length > MAX_PICKLE_BYTES)
+    throw new RestitchError("unsupported", `the pickle holds over ${MAX_PICKLE_BYTES} bytes that are not tensors`);
 }

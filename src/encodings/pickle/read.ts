@@ -1,5 +1,7 @@
 import { isUtf8 } from "node:buffer";
 import { RestitchError } from "../../errors.ts";
+import { MAX_INTEGER_BYTES, overLimit } from "../../limits.ts";
+import { assertHeapLeft, Expansion, type Shared } from "./expansion.ts";
 import { FIXED_LENGTHS, instructionEnd, LENGTH_WIDTHS, Op, readUnsigned, survey } from "./opcodes.ts";
 import { decodeText, modernGlobal } from "./spelling.ts";
 import {
@@ -26,6 +28,7 @@ const SET = new PyGlobal("builtins", "set");
 const FROZENSET = new PyGlobal("builtins", "frozenset");
 const BYTEARRAY = new PyGlobal("builtins", "bytearray");
 const EMPTY_TUPLE = new PyTuple([]);
+const HEAP_CHECK_BYTES = 2 ** 16;
 
 /** Reads the pickle at `start`, executing nothing. Byte strings in the result are views of `bytes`. */
 export function unpickle(bytes: Buffer, hooks: UnpickleHooks = {}, start = 0): PyValue {
@@ -34,7 +37,12 @@ export function unpickle(bytes: Buffer, hooks: UnpickleHooks = {}, start = 0): P
   }
   const plan = survey(bytes, start);
   if (!plan) throw new RestitchError("damaged", "the pickle is truncated: it ends before its STOP");
-  return new Reader(bytes, hooks, plan.fetched).run(start);
+  try {
+    return new Reader(bytes, hooks, plan.fetched).run(start);
+  } catch (error) {
+    // Such as a dict of over 2^24 entries.
+    throw error instanceof RangeError ? overLimit(`the pickle is more than Node can hold (${error.message})`) : error;
+  }
 }
 
 class Reader {
@@ -42,9 +50,10 @@ class Reader {
   readonly #hooks: UnpickleHooks;
   /** Python memoizes nearly everything. Keeping only what is fetched later lets the rest be collected. */
   readonly #fetched: Uint8Array;
-  readonly #memo = new Map<number, PyValue>();
+  readonly #memo = new Map<number, Shared>();
   readonly #stack: PyValue[] = [];
   readonly #marks: number[] = [];
+  readonly #expansion: Expansion;
   #at = 0;
   /** The list that stands for the newest instance of a compacted class, and its attributes. */
   #compacted: PyValue[] | undefined;
@@ -54,14 +63,20 @@ class Reader {
     this.#bytes = bytes;
     this.#hooks = hooks;
     this.#fetched = fetched;
+    this.#expansion = new Expansion(bytes.length);
   }
 
   run(start: number): PyValue {
     const bytes = this.#bytes;
     const stack = this.#stack;
     let memoized = 0;
+    let heapCheckAt = start + HEAP_CHECK_BYTES;
     for (let at = start, end = 0; ; at = end) {
       this.#at = at;
+      if (at > heapCheckAt) {
+        assertHeapLeft();
+        heapCheckAt = at + HEAP_CHECK_BYTES;
+      }
       end = FIXED_LENGTHS[bytes[at]] > 0 ? at + FIXED_LENGTHS[bytes[at]] : instructionEnd(bytes, at);
       // The commonest instructions are here, with literal cases so that the switch compiles to a jump table.
       switch (bytes[at]) {
@@ -116,6 +131,7 @@ class Reader {
           this.#build();
           break;
         case 0x2e satisfies typeof Op.STOP:
+          this.#expansion.check(stack[this.#below(1)]);
           return this.#pop();
         default:
           if (LENGTH_WIDTHS[bytes[at]] > 0)
@@ -200,6 +216,7 @@ class Reader {
       case Op.POP_MARK:
         return stack.splice(this.#popMark());
       case Op.DUP:
+        this.#expansion.share(stack[this.#below(1)]).repeats++;
         return stack.push(stack[this.#below(1)]);
       default:
         // PROTO and FRAME say nothing that we need.
@@ -211,7 +228,9 @@ class Reader {
     const args = this.#popArguments();
     const callable = this.#pop();
     const known =
-      callable instanceof PyGlobal ? (this.#hooks.call?.(callable, args) ?? builtin(callable, args)) : undefined;
+      callable instanceof PyGlobal
+        ? (this.#hooks.call?.(callable, args) ?? builtin(callable, args, this.#expansion))
+        : undefined;
     this.#stack.push(known ?? new PyObject("call", callable, args));
   }
 
@@ -258,13 +277,15 @@ class Reader {
   }
 
   #remember(slot: number): void {
-    if (slot < this.#fetched.length && this.#fetched[slot] === 1) this.#memo.set(slot, this.#stack[this.#below(1)]);
+    if (slot >= this.#fetched.length || this.#fetched[slot] !== 1) return;
+    this.#memo.set(slot, this.#expansion.share(this.#stack[this.#below(1)]));
   }
 
   #recall(slot: number): PyValue {
-    const value = this.#memo.get(slot);
-    if (value === undefined) throw this.#malformed(`memo slot ${slot} is empty`);
-    return value;
+    const shared = this.#memo.get(slot);
+    if (!shared) throw this.#malformed(`memo slot ${slot} is empty`);
+    shared.repeats++;
+    return shared.value;
   }
 
   #pop(): PyValue {
@@ -297,15 +318,19 @@ class Reader {
 }
 
 /** The calls by which old protocols spell what later ones have opcodes for. */
-function builtin({ path }: PyGlobal, args: PyValue[]): PyValue | undefined {
+function builtin({ path }: PyGlobal, args: PyValue[], expansion: Expansion): PyValue | undefined {
   const [first, second] = args;
-  if (path === "_codecs.encode" && typeof first === "string" && second === "latin1")
+  if (path === "_codecs.encode" && typeof first === "string" && second === "latin1") {
+    expansion.spend(first.length);
     return Buffer.from(first, "latin1");
+  }
   if (path === "builtins.bytes" && args.length === 0) return Buffer.alloc(0);
   if (path === "builtins.getattr" && first instanceof PyGlobal && typeof second === "string") {
+    expansion.spend(first.name.length + second.length);
     return new PyGlobal(first.module, `${first.name}.${second}`);
   }
   if (path === "collections.OrderedDict" && Array.isArray(first)) {
+    expansion.spend(16 * first.length);
     const pairs = first.map((pair) => itemsOf(pair) ?? []);
     if (pairs.some((pair) => pair.length !== 2)) return undefined;
     const ordered = call(new PyGlobal("collections", "OrderedDict"));
@@ -318,6 +343,8 @@ function builtin({ path }: PyGlobal, args: PyValue[]): PyValue | undefined {
 /** Little-endian two's complement. */
 function decodeInteger(bytes: Buffer): number | bigint {
   if (bytes.length <= 6) return bytes.length === 0 ? 0 : bytes.readIntLE(0, bytes.length);
+  if (bytes.length > MAX_INTEGER_BYTES)
+    throw overLimit(`an integer in the pickle is over ${MAX_INTEGER_BYTES} bytes long`);
   const value = BigInt.asIntN(8 * bytes.length, BigInt(`0x${Buffer.from(bytes).reverse().toString("hex")}`));
   return Number.isSafeInteger(Number(value)) ? Number(value) : value;
 }

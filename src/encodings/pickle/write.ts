@@ -1,4 +1,5 @@
 import { RestitchError } from "../../errors.ts";
+import { MAX_NESTING } from "../../limits.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { Op } from "./opcodes.ts";
 import { encodeText, protocol2Name } from "./spelling.ts";
@@ -15,8 +16,6 @@ import {
 
 const ENCODE = new PyGlobal("_codecs", "encode");
 const GETATTR = new PyGlobal("builtins", "getattr");
-/** Python's own limit is lower. */
-const MAX_DEPTH = 1000;
 
 /**
  * Writes protocol 2, the only one that `torch.load(weights_only=True)` takes. Shared and cyclic values stay so.
@@ -74,7 +73,8 @@ class Writer {
   }
 
   #compound(value: string | Uint8Array | PyValue[] | PyDict | PyTuple | PyObject | PyPersistentId | Tensor): void {
-    if (++this.#depth > MAX_DEPTH) throw new RestitchError("unsupported", `a value is nested over ${MAX_DEPTH} deep`);
+    if (++this.#depth > MAX_NESTING)
+      throw new RestitchError("unsupported", `a value is nested over ${MAX_NESTING} deep`);
     if (typeof value === "string") {
       const text = encodeText(value);
       this.#emit(Op.BINUNICODE, text.length, 4);

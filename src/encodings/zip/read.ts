@@ -1,4 +1,5 @@
 import { RestitchError } from "../../errors.ts";
+import { MAX_DIRECTORY_BYTES } from "../../limits.ts";
 import { readRange } from "../../storage/bytes.ts";
 import { decodedBytes } from "../../storage/decoded.ts";
 import type { ByteRange } from "../../tensor/source.ts";
@@ -29,8 +30,6 @@ export interface ZipEntry {
 /** Enough for the whole directory of a one-tensor archive. */
 export const SHORT_TAIL = 1024;
 const LONGEST_TAIL = 2 ** 16 + END.length + ZIP64_LOCATOR.length;
-/** Room for several million entries. */
-const MAX_DIRECTORY_BYTES = 2 ** 29;
 
 function damaged({ bytes, position }: ByteRange, reason: string, hint?: string): RestitchError {
   const subject = position > 0 ? `the zip archive at byte ${position}` : "the zip archive";

@@ -4,10 +4,12 @@ import type { PyValue } from "../../encodings/pickle/values.ts";
 import { SHORT_TAIL } from "../../encodings/zip/read.ts";
 import { CENTRAL_HEADER, startsAsZip } from "../../encodings/zip/records.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
+import { FREE_DECODED_BYTES, MAX_COMPRESSION_RATIO } from "../../limits.ts";
 import { repr } from "../../state/repr.ts";
 import { mergeRanges, readRange, type Span, wholeRange, withHeldRanges } from "../../storage/bytes.ts";
 import { measureDecoded } from "../../storage/decoded.ts";
-import { formatShape, sameShape } from "../../tensor/box.ts";
+import { formatShape, sameShape, volume } from "../../tensor/box.ts";
+import { itemSize } from "../../tensor/dtype.ts";
 import type { ByteRange, ByteSource, PackedSource, Unpacker, View } from "../../tensor/source.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { readSafetensors, type Safetensors, startsAsSafetensors } from "../safetensors/read.ts";
@@ -115,7 +117,8 @@ export class ItemReader implements Unpacker {
   }
 
   async #parse(item: PackedSource, headers: ByteSource): Promise<View> {
-    if (this.#compressed) return viewOf((await this.#readCompressed(item)).value, item);
+    if (this.#compressed)
+      return viewOf((await this.#readCompressed(item, volume(item.shape) * itemSize(item.dtype))).value, item);
     const start = await readRange(headers, item.position, 9);
     if (!startsAsZip(start)) {
       if (startsAsSafetensors(start)) return viewOf((await this.#image(item)).tensors.get(item.name) ?? null, item);
@@ -143,8 +146,9 @@ export class ItemReader implements Unpacker {
     return view;
   }
 
-  async #readCompressed(item: ByteRange): Promise<TorchArchive> {
-    const { bytes, ends } = await measureDecoded(item, "zstd");
+  async #readCompressed(item: ByteRange, declared = 0): Promise<TorchArchive> {
+    const limit = declared + Math.max(FREE_DECODED_BYTES, MAX_COMPRESSION_RATIO * item.length);
+    const { bytes, ends } = await measureDecoded(item, "zstd", limit);
     return readTorchArchive(wholeRange(bytes), { check: this.#check, headers: ends });
   }
 

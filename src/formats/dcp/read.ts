@@ -1,6 +1,7 @@
 import { mapConcurrently } from "../../concurrency.ts";
 import type { PyDict } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
+import { MAX_INDEX_BYTES } from "../../limits.ts";
 import type { Entry } from "../../state/entry.ts";
 import { cutShort, readAll } from "../../storage/bytes.ts";
 import type { Place } from "../../storage/place.ts";
@@ -12,8 +13,6 @@ import { missingRanks } from "../missing-ranks.ts";
 import { INDEX_FILE, type Index, type IndexEntry, type ItemPlace, parseIndex } from "./index-file.ts";
 import { ItemReader } from "./items.ts";
 
-/** A million chunks take about 230 MiB. */
-const MAX_INDEX_BYTES = 2 ** 31 - 1;
 const RANK_INDEX_FILE = /^__(\d+)\.metadata$/;
 const DATA_FILE = /^__(\d+)_\d+\.distcp$/;
 

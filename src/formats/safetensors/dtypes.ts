@@ -29,6 +29,4 @@ export const DTYPES_BY_CODE: ReadonlyMap<string, DType> = new Map(Array.from(COD
 /** safetensors counts 4-bit values along the last axis, where torch counts pairs of them. */
 export const PAIRED: DType = "float4_e2m1fn_x2";
 
-/** The safetensors library refuses a longer header. */
-export const MAX_HEADER_BYTES = 100_000_000;
 export const METADATA_KEY = "__metadata__";

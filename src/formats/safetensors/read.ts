@@ -1,4 +1,5 @@
 import { RestitchError } from "../../errors.ts";
+import { MAX_HEADER_BYTES } from "../../limits.ts";
 import { cutShort, readRange } from "../../storage/bytes.ts";
 import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
 import { formatShape, isShape, volume } from "../../tensor/box.ts";
@@ -6,7 +7,7 @@ import { itemSize } from "../../tensor/dtype.ts";
 import type { ByteSource, StoredSource } from "../../tensor/source.ts";
 import { type Tensor, tensorOver } from "../../tensor/tensor.ts";
 import { readChecksums } from "./checksums.ts";
-import { DTYPES_BY_CODE, MAX_HEADER_BYTES, METADATA_KEY, PAIRED } from "./dtypes.ts";
+import { DTYPES_BY_CODE, METADATA_KEY, PAIRED } from "./dtypes.ts";
 
 export interface Safetensors {
   /** In the order of the header. */
@@ -58,7 +59,9 @@ export async function readSafetensors(bytes: ByteSource, position = 0, { check =
   }
   if (end < bytes.size)
     throw new RestitchError("damaged", `${bytes.size - end} bytes follow the last tensor`, { file });
-  const metadata = Object.entries(header[METADATA_KEY] ?? {}).map(([key, value]) => [key, String(value)] as const);
+  const metadata = Object.entries(header[METADATA_KEY] ?? {}).map(
+    ([key, value]) => [key, typeof value === "string" ? value : JSON.stringify(value)] as const,
+  );
   return {
     tensors: new Map(entries.map(({ name, source, shape }) => [name, tensorOver(source, shape)])),
     metadata: new Map(metadata),

@@ -1,8 +1,9 @@
 import type { LateBytes, Segment, Slot } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
+import { MAX_HEADER_BYTES } from "../../limits.ts";
 import { itemSize } from "../../tensor/dtype.ts";
 import { blankChecksums, CHECKSUMS_KEY, fillChecksums } from "./checksums.ts";
-import { CODES, MAX_HEADER_BYTES, METADATA_KEY, PAIRED } from "./dtypes.ts";
+import { CODES, METADATA_KEY, PAIRED } from "./dtypes.ts";
 
 /** The segments of a safetensors file, with a checksum of each tensor. Names must be distinct. */
 export function safetensorsFile(

@@ -3,6 +3,7 @@ import { survey } from "../../encodings/pickle/opcodes.ts";
 import { unpickle } from "../../encodings/pickle/read.ts";
 import { itemsOf, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
+import { MAX_PICKLE_BYTES } from "../../limits.ts";
 import { cutShort, readRange } from "../../storage/bytes.ts";
 import { itemSize } from "../../tensor/dtype.ts";
 import type { ByteRange, ByteSource } from "../../tensor/source.ts";
@@ -12,7 +13,6 @@ export const LEGACY_HEAD_BYTES = 32;
 /** The first pickle is this number. */
 const MAGIC = Buffer.from("8a0a6cfc9c46f9206aa85019", "hex");
 const [OBJECT, STORAGE_KEYS, PICKLE_COUNT] = [3, 4, 5];
-const MAX_PICKLE_BYTES = 2 ** 30;
 
 export function isLegacyTorch(head: Buffer): boolean {
   return head[0] === 0x80 && head.subarray(0, LEGACY_HEAD_BYTES).includes(MAGIC);

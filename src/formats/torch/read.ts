@@ -6,13 +6,11 @@ import type { PyValue } from "../../encodings/pickle/values.ts";
 import { locateEntry, readDirectory, type ZipEntry } from "../../encodings/zip/read.ts";
 import { startsAsZip } from "../../encodings/zip/records.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
+import { FREE_DECODED_BYTES, MAX_COMPRESSION_RATIO, MAX_PICKLE_BYTES, overLimit } from "../../limits.ts";
 import { readRange, wholeRange } from "../../storage/bytes.ts";
 import type { ByteRange, ByteSource } from "../../tensor/source.ts";
 import { isLegacyTorch, LEGACY_HEAD_BYTES, readLegacy } from "./legacy.ts";
 import { type StorageRange, tensorHooks } from "./tensors.ts";
-
-/** The pickle is read whole. Tensor data is not in it. */
-const MAX_PICKLE_BYTES = 2 ** 30;
 
 export interface TorchArchive {
   readonly value: PyValue;
@@ -55,8 +53,8 @@ export async function readTorchArchive(
   const readRecord = async (name: string): Promise<Buffer | undefined> => {
     const entry = records.get(name);
     if (!entry) return undefined;
-    if (entry.size > MAX_PICKLE_BYTES)
-      throw new RestitchError("unsupported", `${name} is over ${MAX_PICKLE_BYTES} bytes`);
+    const limit = Math.min(MAX_PICKLE_BYTES, Math.max(FREE_DECODED_BYTES, MAX_COMPRESSION_RATIO * entry.storedSize));
+    if (entry.size > limit) throw overLimit(`${name} is over ${limit} bytes`);
     const { bytes, position, length } = await locateEntry(archive, entry);
     const content = await readRange(bytes, position, length);
     if (check && entry.crc !== 0 && crc32(content) !== entry.crc)

@@ -12,6 +12,7 @@ import {
   tuple,
 } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
+import { MAX_BROADCAST_BYTES, overLimit } from "../../limits.ts";
 import { formatShape, isShape, rowMajorStrides, type Shape, volume } from "../../tensor/box.ts";
 import { type DType, isDType, itemSize } from "../../tensor/dtype.ts";
 import { type ByteRange, converted, type Source } from "../../tensor/source.ts";
@@ -127,6 +128,10 @@ export function tensorHooks(find: (id: StorageId) => StorageRange, bigEndian = f
     if ((volume(shape) > 0 && needed > found.range.length) || !Number.isSafeInteger(volume(shape) * itemSize(dtype))) {
       const sizes = `needs ${needed} bytes of storage ${found.id.key}, which has ${found.range.length}`;
       throw new RestitchError("damaged", `a tensor of shape ${formatShape(shape)} ${sizes}`);
+    }
+    if (volume(shape) * itemSize(dtype) - found.range.length > MAX_BROADCAST_BYTES) {
+      const stored = `${found.range.length} stored bytes`;
+      throw overLimit(`a tensor of shape ${formatShape(shape)} repeats ${stored} to over ${MAX_BROADCAST_BYTES}`);
     }
     let source = sourceOf(found.id.key, found.range, dtype);
     if (entriesOf(flags)?.get("conj") === true) source = converted(source, "conjugate");

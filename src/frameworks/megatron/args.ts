@@ -11,10 +11,9 @@ import {
 import { RestitchError } from "../../errors.ts";
 import type { Degrees } from "../../layouts/megatron-ranks.ts";
 import type { Unevenness } from "../../layouts/pipeline.ts";
+import { MAX_RANKS } from "../../limits.ts";
 
 const NAMESPACE = new PyGlobal("argparse", "Namespace");
-/** Far beyond any cluster. Ranks are listed, so a damaged count must not be believed. */
-const MAX_RANKS = 2 ** 20;
 
 export class Args {
   readonly #fields: PyDict;
