@@ -1,0 +1,83 @@
+// One trial: damage a file of a fixture, run the jobs on it, and see that each succeeds or fails with our own error.
+import fs from "node:fs";
+import path from "node:path";
+import { fileURLToPath } from "node:url";
+import { RestitchError } from "../../src/errors.ts";
+import { openSnapshot } from "../../src/frameworks/open.ts";
+import { TARGETS } from "../../src/frameworks/registry.ts";
+import { convert, open, verify } from "../../src/index.ts";
+import { inspect } from "../../src/operations/inspect.ts";
+import { repr } from "../../src/state/repr.ts";
+import { locate } from "../../src/storage/locate.ts";
+import { seeded } from "../support/random.ts";
+import { mutate } from "./mutate.ts";
+
+const FIXTURES = fileURLToPath(new URL("../fixtures", import.meta.url));
+/** A changed stride can make a sound tensor of gigabytes, and reading that is slow for a good reason. */
+const MOST_BYTES_READ = 2 ** 24;
+
+const filesUnder = (folder) =>
+  fs
+    .readdirSync(folder, { recursive: true, encoding: "utf8" })
+    .filter((name) => fs.statSync(path.join(folder, name)).isFile())
+    .sort();
+
+const prototypes = () =>
+  String([Object, Array, Map, Function].map(({ prototype }) => Reflect.ownKeys(prototype).length));
+
+async function runJobs(source, output, random) {
+  const outcomes = [];
+  const attempt = async (job) => {
+    try {
+      const result = await job();
+      outcomes.push(result?.ok === false ? "refused" : "accepted");
+      return result;
+    } catch (error) {
+      if (!(error instanceof RestitchError)) throw error;
+      outcomes.push("refused");
+    }
+  };
+  const checkpoint = await attempt(() => open(source));
+  const tensors = [...(checkpoint?.tensors.values() ?? [])];
+  const isSmall = tensors.reduce((sum, { byteLength }) => sum + byteLength, 0) < MOST_BYTES_READ;
+  if (isSmall && random.chance(0.4)) await attempt(() => verify(source, { values: true, threads: 1 }));
+  if (!checkpoint) return "refused";
+  await attempt(async () => checkpoint.objects);
+  await attempt(async () => {
+    const snapshot = await openSnapshot(await locate(source), { raw: random.chance(0.2) });
+    for (const { value } of (await inspect(snapshot, [], {})).objects) repr(value);
+  });
+  const to = random.pick(Object.keys(TARGETS));
+  if (isSmall) await attempt(() => checkpoint.readAll());
+  const outcome = outcomes.includes("refused") ? "refused" : "accepted";
+  if (isSmall) await attempt(() => convert(source, output, { to, dryRun: true, threads: 1 }));
+  return outcome;
+}
+
+/** Gives the function that runs the trial of a seed, on copies of the fixtures that it makes in `folder`. */
+export function trialsIn(folder) {
+  const cases = filesUnder(FIXTURES).filter((name) => path.basename(name) === "expected.json");
+  const clean = prototypes();
+  return async (seed) => {
+    const random = seeded(seed);
+    const name = path.dirname(random.pick(cases));
+    const copy = path.join(folder, name);
+    if (!fs.existsSync(copy)) fs.cpSync(path.join(FIXTURES, name), copy, { recursive: true });
+    const source = path.join(copy, JSON.parse(fs.readFileSync(`${copy}/expected.json`, "utf8")).path);
+    const files = fs.statSync(source).isFile() ? [source] : filesUnder(source).map((it) => path.join(source, it));
+    const isIndex = (file) => /metadata$|common\.pt$|model_states|[/\\]config\.json$|\.index\.json$/.test(file);
+    const file = random.pick([...files, ...files.filter(isIndex).flatMap((it) => [it, it, it])]);
+    const sound = fs.readFileSync(file);
+    try {
+      fs.writeFileSync(file, await mutate(file, sound, random));
+      const outcome = await runJobs(source, path.join(folder, "output"), random);
+      if (prototypes() !== clean) throw new Error("a prototype was changed");
+      return outcome;
+    } catch (error) {
+      error.message = `seed ${seed}, ${path.relative(folder, file)}: ${error.message}`;
+      throw error;
+    } finally {
+      fs.writeFileSync(file, sound);
+    }
+  };
+}
