@@ -7,6 +7,19 @@ import { FLOAT_DTYPES, isFloat, isNarrowFloat } from "../tensor/dtype.ts";
 import { cast } from "../tensor/tensor.ts";
 import { weightTest } from "./select.ts";
 
+/** The names under which GPTQ, AWQ, bitsandbytes and compressed-tensors store a weight's integers. */
+const QUANTIZED = /(^|\.)q?weight(_packed)?$/;
+
+const moduleOf = (name: string): string => name.slice(0, name.lastIndexOf(".") + 1);
+
+/** Tells what says how to decode integer weights, such as scales: all but the bias in such a weight's module. */
+function quantizerTest(source: readonly Entry[]): (name: string) => boolean {
+  const holders = new Set<string>();
+  for (const { name, value } of source.filter(isTensorEntry))
+    if (/^u?int/.test(value.dtype) && QUANTIZED.test(name)) holders.add(moduleOf(name)).add(`${name}.`);
+  return (name) => holders.has(moduleOf(name)) && !/(^|\.)bias$/.test(name);
+}
+
 /** Casts the floating weights. `source` is the checkpoint before selection: excluding scales does not make them moot. */
 export function castWeights(snapshot: Snapshot, dtype: string, source: readonly Entry[], report: Report): Snapshot {
   if (!isFloat(dtype)) {
@@ -15,12 +28,16 @@ export function castWeights(snapshot: Snapshot, dtype: string, source: readonly 
     });
   }
   const counts = weightTest(source);
-  const moduleOf = (name: string): string => name.slice(0, name.lastIndexOf(".") + 1);
+  const isQuantizer = quantizerTest(source);
   const scales = source.filter((entry) => isTensorEntry(entry) && /scale/i.test(entry.name));
   if (!snapshot.entries.some(counts)) report.warn("--dtype changes only the model's weights, and there are none");
   const entries = snapshot.entries.map((entry) => {
     if (!isTensorEntry(entry) || !counts(entry)) return entry;
     const from = entry.value.dtype;
+    if (isFloat(from) && isQuantizer(entry.name)) {
+      report.warn("--dtype left the integer-quantized weights and their scales as they are");
+      return entry;
+    }
     if (isNarrowFloat(from)) {
       const beside = scales.filter(({ name }) => name !== entry.name && name.startsWith(moduleOf(entry.name)));
       const scale = beside.find(({ name }) => name.startsWith(entry.name)) ?? beside[0];
