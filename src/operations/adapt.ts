@@ -1,5 +1,6 @@
 // Decides whether a conversion must rewrite tensors, and only then loads the code that does.
 
+import { lookup } from "../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../errors.ts";
 import { withoutWrappers } from "../frameworks/huggingface/weights.ts";
 import { warnOfOrientation } from "../frameworks/paddle/orientation.ts";
@@ -40,9 +41,10 @@ export async function adapt(
     ({ name }) => name === "args" && !options.exclude?.some((it) => globMatcher(it)(name)),
   );
   const hasExperts = from === "transformers" || names.some((name) => /\.experts\.\d/.test(name));
+  const hasOwnArgs = args !== undefined && lookup(args.value, "nemo_config") === undefined;
   const isDone =
     from === wanted
-      ? !(from === "hf" && hasExperts) && !(from === "megatron" && !args)
+      ? !(from === "hf" && hasExperts) && !(from === "megatron" && !hasOwnArgs)
       : from === "hf" && wanted === "transformers" && !hasExperts;
   if (wanted === undefined || isDone) return snapshot;
 

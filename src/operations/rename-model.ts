@@ -3,10 +3,11 @@ import { RestitchError } from "../errors.ts";
 import { CONFIG_FILE, gatherModelFiles, readConfig } from "../frameworks/huggingface/model-files.ts";
 import { modelWeights } from "../frameworks/huggingface/weights.ts";
 import { resumable } from "../frameworks/pytorch/resumable.ts";
+import type { Architecture } from "../models/architecture.ts";
 import { familyOf, type Model, modelOfConfig, TRY_RULES } from "../models/config.ts";
 import { Fields } from "../models/fields.ts";
 import { assertTranslatable, identify } from "../models/identify.ts";
-import { unrestoredFlags, writeArgs } from "../models/megatron/args.ts";
+import { readArgs, unrestoredFlags, vocabularyOf, writeArgs } from "../models/megatron/args.ts";
 import { MEGATRON_EMBEDDING } from "../models/megatron/weights.ts";
 import type { Naming } from "../models/naming.ts";
 import { type Parameter, regroup, weightOf } from "../models/parameters.ts";
@@ -40,6 +41,10 @@ export async function renameModel(source: Snapshot, renaming: Renaming, context:
   const snapshot = { ...source, sideFiles };
 
   if (isHuggingFace(from) && isHuggingFace(to)) return regroupExperts(snapshot, config, file, renaming, context);
+  if (from === to && renaming.args) {
+    describeNemoModel(fieldsOf(renaming.args, source.origin), context.report);
+    return snapshot;
+  }
   if (from === to)
     return familyOf(config)
       ? withArgs(snapshot, forMegatron(modelOfConfig(config as JsonObject, file), file), context)
@@ -104,11 +109,7 @@ async function fromMegatron(
     const reason = "Megatron-Core's GPT model needs it, and it is missing";
     throw new RestitchError("not-found", reason, { tensor: MEGATRON_EMBEDDING, hint: TRY_RULES });
   }
-  if (args?.damage) throw args.damage;
-  const values = args && toPlain(args.value, () => null);
-  const fields =
-    isJsonObject(values) && "num_layers" in values ? new Fields(values, snapshot.origin, "args.") : undefined;
-  const model = identify(fields, configured, embedding, report);
+  const model = identify(args && fieldsOf(args, snapshot.origin), configured, embedding, report);
   let renamed = await rewritten(snapshot, context, (parameters, findings) =>
     translate(parameters, model, "megatron", to, findings),
   );
@@ -124,11 +125,30 @@ async function fromMegatron(
   return forTorch ? resumable(renamed, renamed.optimizer ?? { groups: [] }, report) : renamed;
 }
 
-function withArgs(snapshot: Snapshot, { architecture }: Model, { report }: RewriteContext): Snapshot {
+/** Nothing, if the args do not describe a model. */
+function fieldsOf({ value, damage }: Entry, origin: string): Fields | undefined {
+  if (damage) throw damage;
+  const values = toPlain(value, () => null);
+  return isJsonObject(values) && "num_layers" in values ? new Fields(values, origin, "args.") : undefined;
+}
+
+function warnOfUnrestoredFlags(architecture: Architecture, report: Report): void {
   const flags = unrestoredFlags(architecture);
   if (flags.length > 0) {
     report.warn(`start Megatron with ${flags.join(" ")}, which --use-checkpoint-args does not restore`);
   }
+}
+
+/** A NeMo user has a config class, and no Megatron command line to start the model with. */
+function describeNemoModel(args: Fields | undefined, report: Report): void {
+  if (!args) return;
+  warnOfUnrestoredFlags(readArgs(args, vocabularyOf(args) ?? 0), report);
+  if (args.obstacles.length > 0)
+    report.warn(`${args.obstacles.join("; ")}: this affects logits, and Megatron may not restore it from the args`);
+}
+
+function withArgs(snapshot: Snapshot, { architecture }: Model, { report }: RewriteContext): Snapshot {
+  warnOfUnrestoredFlags(architecture, report);
   const entries = report.keep(snapshot.entries, ({ path }) => path[0] === "args" && "replaced by the config's");
   return { ...snapshot, entries: [...entries, entryAt(["args"], writeArgs(architecture), { kind: "other" })] };
 }

@@ -4,6 +4,7 @@ import { describe, expect, test } from "vitest";
 import { convert, open } from "../../src/index.ts";
 import { modelOfConfig } from "../../src/models/config.ts";
 import { shapesOf } from "../../src/models/translate.ts";
+import { copyOfFixture } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 import { describeTensors, fixturePath, readJson, readTensors, sourceOf, writeTensors } from "./support.ts";
 
@@ -206,6 +207,16 @@ describe("Hugging Face to Megatron", () => {
   test("flags that Megatron does not restore are printed", async () => {
     const { warnings } = await converted(sourceOf("hf/qwen3"), options);
     expect(warnings.join()).toContain("--norm-epsilon 0.000001 --qk-layernorm");
+  });
+
+  test("so are those of a NeMo model, and what its class computes in code", async () => {
+    const source = copyOfFixture("megatron/nemo2-llama");
+    const file = path.join(source, "context/model.yaml");
+    const scaled = `${fs.readFileSync(file, "utf8")}  scale_factor: 32.0\n`;
+    fs.writeFileSync(file, scaled);
+    expect((await converted(source, options)).warnings.join()).toContain("--use-rope-scaling --rope-scaling-factor 32");
+    fs.writeFileSync(file, scaled.replace("LlamaConfig", "GemmaConfig"));
+    expect((await converted(source, options)).warnings.join()).toContain('"GemmaConfig": this affects logits');
   });
 
   test("a config that Megatron cannot follow is refused", () =>

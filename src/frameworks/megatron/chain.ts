@@ -97,6 +97,8 @@ function regroup(
       hint: "Pass --weights-only to go without the optimizer state",
     });
   }
+  if (base.get("decoupled_weight_decay") === false && numberOf(base.get("weight_decay")))
+    report.warn("the source's Adam added weight decay to the gradient, and Megatron's decouples it as AdamW does");
   const group = (changes: Record<string, PyValue>): PyDict =>
     new Map([...base, ...dict({ bias_correction: true, ...changes })]);
   return [group({ wd_mult: float(1) }), group({ wd_mult: float(0), weight_decay: float(0) })];

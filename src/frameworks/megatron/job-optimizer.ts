@@ -93,8 +93,10 @@ function assertAlike({ names, groups }: Link, states: JobOptimizer["states"]): v
 
 function flagsFor(chain: readonly Link[], args: Args): string[] {
   const [group] = chain[0].groups;
-  const flags = args.get("lr") === undefined ? ["lr", "min-lr"] : [];
-  const rates = flags.map((flag) => `--${flag} ${numberOf(group.get(flag === "lr" ? "max_lr" : "min_lr"))}`);
+  // Megatron's scheduler sets these from its flags at every step, whatever the loaded groups say.
+  const scheduled =
+    args.get("lr") === undefined ? { lr: "max_lr", "min-lr": "min_lr", "weight-decay": "weight_decay" } : {};
+  const rates = Object.entries(scheduled).map(([flag, option]) => `--${flag} ${numberOf(group.get(option)) ?? 0}`);
   const isPerRank = args.get("ckpt_format") === "torch";
   if (args.isLayerWise) return isPerRank ? [...rates, `(on ${args.degrees.dp} data-parallel ranks)`] : rates;
   if (!chain[0].distributed) return rates;

@@ -45,7 +45,7 @@ export function vocabularyOf(args: Fields): number | undefined {
 
 export function readArgs(args: Fields, vocabulary: number): Architecture {
   const [layers, hiddenSize, heads] = ["num_layers", "hidden_size", "num_attention_heads"].map((key) => args.size(key));
-  const ffnSize = args.size("ffn_hidden_size");
+  const ffnSize = args.size("ffn_hidden_size", 4 * hiddenSize);
   const bias = args.flag("add_bias_linear", true) ? "all" : args.flag("add_qkv_bias") ? "qkv" : "none";
   args.expect(NEUTRAL);
   if (args.has("nemo_config")) checkNemo(args);
