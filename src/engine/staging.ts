@@ -3,7 +3,7 @@ import { mapConcurrently } from "../concurrency.ts";
 import { RestitchError } from "../errors.ts";
 import type { Place } from "../storage/place.ts";
 import type { ByteSink } from "../storage/storage.ts";
-import { stageByRename } from "./staged/by-rename.ts";
+import { DISPLACED, stageByRename } from "./staged/by-rename.ts";
 import { stageByUpload } from "./staged/by-upload.ts";
 import {
   isStagingName,
@@ -12,8 +12,10 @@ import {
   type StagedFile,
   type StagedFiles,
   stagingName,
+  syncFolders,
 } from "./staged/files.ts";
 import { isInUse, Presence } from "./staged/owners.ts";
+import { moveForgottenTracker, moveTracker, stageTracker, type Tracker } from "./staged/tracker.ts";
 
 export { isStagingName, type StagedFile };
 
@@ -35,23 +37,75 @@ export function stagedFiles(site: Site): StagedFiles {
   return uploads ? stageByUpload(site, uploads) : stageByRename(site);
 }
 
-/**
- * Removes what dead writers left in `parent`, first making whole any target that one was in the middle of replacing.
- * The work of the plan whose key is `keep` stays.
- */
-export async function clearLeftovers(parent: Place, onlyTarget?: string, keep?: string): Promise<void> {
-  // A folder can allow writing and not listing. Then nothing is cleared, and nothing lost.
-  for (const [name, { kind }] of await parent.list().catch(() => [])) {
-    if (kind !== "folder" || !isStagingName(name)) continue;
+/** The key of a hidden folder whose target is being removed. */
+const REMOVAL = "removed";
+
+/** Makes whole a target that a writer was in the middle of replacing, and says whether it is the new one. */
+async function mend(site: Site): Promise<boolean> {
+  const isPublished = await stagedFiles(site).mend();
+  if (isPublished) await moveForgottenTracker(site);
+  return isPublished;
+}
+
+async function removeFolder(site: Site): Promise<void> {
+  await stagedFiles(site).release();
+  await site.folder.remove();
+}
+
+/** The hidden folders in `parent`. One can allow writing and not listing; then nothing is cleared, and nothing lost. */
+async function sitesIn(parent: Place): Promise<(Site & { key: string; targetName: string })[]> {
+  return [...(await parent.list().catch(() => []))].flatMap(([name, { kind }]) => {
+    if (kind !== "folder" || !isStagingName(name)) return [];
     const { targetName, key } = parseStagingName(name);
-    const folder = parent.child(name);
-    if (targetName !== (onlyTarget ?? targetName) || (await isInUse(folder))) continue;
     const target = targetName ? parent.child(targetName) : parent;
-    const files = stagedFiles({ target, folder, kind: "folder", sync: true });
-    await files.mend();
-    if (key === keep) continue;
-    await files.release();
-    await folder.remove();
+    return { target, folder: parent.child(name), kind, sync: true, key, targetName };
+  });
+}
+
+export interface Clearing {
+  /** Clear only what was meant for this name. */
+  readonly targetName?: string;
+  /** The caller's own plan, and whether its unfinished work stays. */
+  readonly own?: { readonly key: string; readonly keep: boolean; readonly rank?: number };
+}
+
+/**
+ * Removes what dead writers left in `parent`, first making each one's target whole. Says whether a run of the caller's
+ * own plan had put its output in place.
+ */
+export async function clearLeftovers(parent: Place, { targetName, own }: Clearing = {}): Promise<boolean> {
+  let isDone = false;
+  for (const site of await sitesIn(parent)) {
+    const same = site.key === own?.key ? own : undefined;
+    if (site.targetName !== (targetName ?? site.targetName) || (await isInUse(site.folder, same?.rank))) continue;
+    const isPublished = await mend(site);
+    if (same && isPublished) isDone = true;
+    if (isPublished || !same?.keep) await removeFolder(site);
+  }
+  return isDone;
+}
+
+/** Where a missing target is, if a writer moved it aside and did not get to put the new one in its place. */
+export async function findDisplaced(target: Place): Promise<Place | undefined> {
+  for (const { targetName, folder } of await sitesIn(target.parent)) {
+    if (targetName === target.name && (await folder.child(DISPLACED).stat())) return folder.child(DISPLACED);
+  }
+  return undefined;
+}
+
+/** Removes a folder so that, whenever it is cut short, what is left never passes for whole and is cleared later. */
+export async function removeWhole(target: Place, sync = true): Promise<void> {
+  const folder = target.parent.child(stagingName(target.name, REMOVAL));
+  await stagedFiles({ target, folder, kind: "folder", sync }).withdraw();
+  await folder.remove();
+}
+
+/** Finishes each `removeWhole` in `parent` that was cut short, and touches no other work. */
+export async function finishRemovals(parent: Place): Promise<void> {
+  for (const site of await sitesIn(parent)) {
+    if (site.key !== REMOVAL) continue;
+    await mend(site);
+    await site.folder.remove();
   }
 }
 
@@ -75,8 +129,10 @@ export class Staging {
       folder = named(`${key}-${process.pid}${Date.now()}`);
     }
     const staging = new Staging({ target, folder, kind: kind === "file" ? kind : "folder", sync }, rank);
+    const made = await missingFolders(folder.parent);
     try {
       await staging.presence.start();
+      await syncFolders(staging.site, ...made.map(({ parent }) => parent));
     } catch (error) {
       await (rank === undefined && !resume ? staging.discard() : staging.leave());
       throw error;
@@ -94,31 +150,35 @@ export class Staging {
     return this.files.create(file);
   }
 
+  /** The first of `files` that is not there at its full size. */
+  async firstMissing(files: readonly StagedFile[]): Promise<StagedFile | undefined> {
+    const sizes = await mapConcurrently(files, ({ name }) => this.files.sizeOf(name));
+    return files.find(({ size }, index) => sizes[index] !== size);
+  }
+
   /**
    * Puts `files` in the target's place; the last of them should be the one that makes it look whole. Then replaces
-   * `tracker`, a small file that points at the target. `beforeRemoval` runs before the folder goes.
+   * `tracker`. `beforeRemoval` runs before the folder goes.
    */
-  async commit(
-    files: readonly StagedFile[],
-    tracker?: { place: Place; text: string },
-    beforeRemoval?: () => Promise<void>,
-  ): Promise<void> {
-    const { target, folder, sync } = this.site;
-    await mapConcurrently(files, async ({ name, size }) => {
-      if ((await this.files.sizeOf(name)) === size) return;
-      throw new RestitchError("io", `${name} was removed or changed while it was being written`, { file: target.path });
-    });
-    const stagedTracker = folder.child("tracker");
-    if (tracker) await stagedTracker.write(tracker.text, { sync });
-    await this.files.publish(files);
-    if (tracker) {
-      await target.storage.rename(stagedTracker.path, tracker.place.path);
-      if (sync) await target.storage.syncFolder(tracker.place.parent.path);
+  async commit(files: readonly StagedFile[], tracker?: Tracker, beforeRemoval?: () => Promise<void>): Promise<void> {
+    const { site } = this;
+    const missing = await this.firstMissing(files);
+    if (missing) {
+      const reason = `${missing.name} was removed or changed while it was being written`;
+      throw new RestitchError("io", reason, { file: site.target.path });
+    }
+    if (tracker) await stageTracker(site, tracker);
+    try {
+      await this.files.publish(files);
+      if (tracker) await moveTracker(site, tracker.name);
+    } catch (error) {
+      await mend(site).catch(() => {});
+      throw error;
     }
     // The output is whole, so a failure to tidy up is no failure of the job. The next run clears what is left.
     await this.presence.pause().catch(() => {});
     await Promise.resolve(beforeRemoval?.())
-      .then(() => folder.remove())
+      .then(() => site.folder.remove())
       .catch(() => {});
     await this.leave();
   }
@@ -127,9 +187,8 @@ export class Staging {
   async discard(): Promise<void> {
     await this.leave();
     try {
-      await this.files.mend();
-      await this.files.release();
-      await this.site.folder.remove();
+      // An output that is in place despite the error may not be durable, so what it replaced stays until the next run.
+      if (!(await mend(this.site))) await removeFolder(this.site);
     } catch {
       // The next run clears what is left.
     }
@@ -139,6 +198,11 @@ export class Staging {
   async leave(): Promise<void> {
     await this.presence.stop().catch(() => {});
   }
+}
+
+async function missingFolders(place: Place): Promise<Place[]> {
+  const isThere = place.storage.uploads || place.parent.path === place.path || (await place.stat());
+  return isThere ? [] : [place, ...(await missingFolders(place.parent))];
 }
 
 async function isEmptyFolder(place: Place): Promise<boolean> {

@@ -1,6 +1,5 @@
-// Which steps of a run folder are old enough to go, and how one goes.
+// Which steps of a run folder are old enough to go.
 import { RestitchError } from "../errors.ts";
-import type { Place } from "../storage/place.ts";
 import type { Iteration } from "./run-folder.ts";
 
 /** Which steps of a run to keep. The `release` step, the tracker's, and any later than the tracker's always stay. */
@@ -39,10 +38,4 @@ export async function expiredSteps(
     if (await isWhole(older.pop() as number)) wanted--;
   }
   return older.filter((step) => keepEvery === undefined || step % keepEvery !== 0);
-}
-
-/** The index goes first, so that a step that is half removed does not pass for whole. */
-export async function removeStep(step: Place): Promise<void> {
-  for (const name of (await step.list()).keys()) if (name.endsWith(".metadata")) await step.child(name).remove();
-  await step.remove();
 }

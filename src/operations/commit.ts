@@ -3,7 +3,7 @@ import { detectLauncher } from "../comm/launcher.ts";
 import { type ExecuteOptions, execute } from "../engine/execute.ts";
 import { fingerprint } from "../engine/fingerprint.ts";
 import type { Plan } from "../engine/plan.ts";
-import { shareOf } from "../engine/shares.ts";
+import { type Share, shareOf } from "../engine/shares.ts";
 import { Receipts } from "../engine/staged/receipts.ts";
 import { clearLeftovers, Staging } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
@@ -70,21 +70,25 @@ export async function commitPlan(
   sources: readonly Place[],
   options: CommitOptions & ExecuteOptions,
 ): Promise<Committed> {
-  const { dryRun, overwrite = false, sync = true, resume = false } = options;
+  const { dryRun, sync = true, resume = false } = options;
   const ranks = ranksOf(options);
   const real = await canonical(destination);
   const key = dryRun ? "" : fingerprint(plan) + (ranks ? `-of-${ranks.worldSize}` : "");
   const keepsWork = resume || ranks !== undefined;
-  if (!dryRun) {
-    await clearLeftovers(real.parent, real.name, keepsWork ? key : undefined);
-    await clearLeftovers(real, undefined, keepsWork ? key : undefined);
-  }
+  const own = { key, keep: keepsWork, rank: ranks?.rank };
+  const isDone =
+    !dryRun &&
+    [await clearLeftovers(real.parent, { targetName: real.name, own }), await clearLeftovers(real, { own })].includes(
+      true,
+    );
+  const share = ranks ? shareOf(plan, ranks.rank, ranks.worldSize) : { files: plan, alsoCheck: [] };
+  if (isDone && ranks) return { resumedFiles: share.files.length, pendingRanks: [] };
+  // What a run that was cut short put in place may not have been synced or checked, and is this one's to replace.
+  const overwrite = isDone || options.overwrite === true;
   await assertWritable(destination, output, plan, sources, overwrite);
   if (dryRun) return { resumedFiles: 0, pendingRanks: [] };
 
   const target = output.kind === "run" ? real.child(output.step) : real;
-  const tracker =
-    output.kind === "run" ? { place: real.child(output.tracker.name), text: output.tracker.text } : undefined;
   const staging = await Staging.begin(target, {
     kind: output.kind === "run" ? "step" : output.kind,
     key,
@@ -94,10 +98,13 @@ export async function commitPlan(
   });
   const receipts = new Receipts(staging, plan, (options.checkShare ?? 1) <= 1);
   try {
-    const resumedFiles = await writeShare(staging, receipts, plan, ranks, options);
-    const turn = ranks ? await signOff(staging, receipts, ranks) : "commit";
-    if (turn === "commit") await staging.commit(plan, tracker, ranks && (() => receipts.clear()));
-    else await staging.leave();
+    const resumedFiles = await writeShare(staging, receipts, plan, share, ranks, options);
+    const turn = ranks ? await signOff(staging, receipts, plan, share, ranks) : "commit";
+    if (turn === "commit") {
+      // Hours may have passed, in which someone else may have put something there.
+      await assertWritable(destination, output, plan, sources, overwrite);
+      await staging.commit(plan, output.kind === "run" ? output.tracker : undefined, ranks && (() => receipts.clear()));
+    } else await staging.leave();
     return { resumedFiles, pendingRanks: turn === "commit" ? [] : turn };
   } catch (error) {
     await (keepsWork ? staging.leave() : staging.discard());
@@ -109,10 +116,10 @@ async function writeShare(
   staging: Staging,
   receipts: Receipts,
   plan: Plan,
+  { files, alsoCheck }: Share,
   ranks: Ranks | undefined,
   options: CommitOptions & ExecuteOptions,
 ): Promise<number> {
-  const { files, alsoCheck } = ranks ? shareOf(plan, ranks.rank, ranks.worldSize) : { files: plan, alsoCheck: [] };
   if (ranks) await receipts.removeRank(ranks.rank);
   const unfinished = await receipts.unfinished(files, options.resume === true || ranks !== undefined);
   await downloadSources(unfinished, options);
@@ -128,16 +135,28 @@ async function writeShare(
 }
 
 /** Records that this rank is done, and gives the ranks that are still to finish, unless it falls to this one to commit. */
-async function signOff(staging: Staging, receipts: Receipts, { rank, worldSize }: Ranks): Promise<number[] | "commit"> {
+async function signOff(
+  staging: Staging,
+  receipts: Receipts,
+  plan: Plan,
+  { files }: Share,
+  { rank, worldSize }: Ranks,
+): Promise<number[] | "commit"> {
   // A heartbeat after another rank has committed would bring the folder back.
   await staging.presence.pause();
-  await receipts.addRank(rank);
+  await receipts.addRank(rank, files);
   const pending = await receipts.pendingRanks(worldSize);
   if (pending?.length !== 0 || !(await receipts.claimCommit(rank))) return pending ?? [];
   if ((await receipts.pendingRanks(worldSize))?.length !== 0) {
     // Another rank committed in between, and our claim made the folder again.
     await staging.site.folder.remove();
     return [];
+  }
+  if (await staging.firstMissing(plan)) {
+    // Receipts have outlived their files, as after a crash in the tidying up of an earlier commit.
+    const others = [...Array(worldSize).keys()].filter((other) => other !== rank);
+    await receipts.recall(others);
+    if (others.length > 0) return others;
   }
   await staging.presence.start();
   return "commit";

@@ -1,6 +1,6 @@
-import { isStagingName } from "../engine/staging.ts";
+import { finishRemovals, isStagingName, removeWhole } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
-import { assertRetention, expiredSteps, removeStep } from "../formats/retention.ts";
+import { assertRetention, expiredSteps } from "../formats/retention.ts";
 import { type Iteration, iterationOf, readTracker, TRACKER_FILE } from "../formats/run-folder.ts";
 import { LATEST, stepOfTag } from "../frameworks/deepspeed/files.ts";
 import { isModelFile } from "../frameworks/huggingface/model-files.ts";
@@ -59,6 +59,7 @@ export async function prune(run: string, options: PruneOptions): Promise<PruneRe
 export async function prunePlace(run: Place, { keep, keepEvery, dryRun, signal }: PruneOptions): Promise<PruneResult> {
   if (keep === undefined) throw new RestitchError("invalid", "keep must say how many steps stay");
   assertRetention({ keep, keepEvery });
+  if (!dryRun) await finishRemovals(run);
   const steps = await stepsOfRun(run);
   const states = new Map<Iteration, State>();
   const stateOf = async (iteration: Iteration): Promise<State> => {
@@ -95,7 +96,7 @@ export async function prunePlace(run: Place, { keep, keepEvery, dryRun, signal }
       continue;
     }
     for (const { size } of files.values()) result.bytes += size;
-    if (!dryRun) await removeStep(step);
+    if (!dryRun) await removeWhole(step);
     result.removed.push({ iteration, path: step.path });
   }
   return result;

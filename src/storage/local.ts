@@ -2,6 +2,7 @@ import fs from "node:fs";
 import nodePath from "node:path";
 import { RestitchError, withDetails } from "../errors.ts";
 import { readAt } from "./descriptors.ts";
+import { exchange } from "./exchange.ts";
 import type { DirectSink, FileInfo, Storage } from "./storage.ts";
 
 /** Flushing while the engine still writes overlaps the disk's work with ours. */
@@ -62,7 +63,7 @@ async function syncingSink(path: string): Promise<DirectSink> {
 }
 
 /** The file system. */
-export const localStorage: Storage = {
+export const localStorage: Storage & { exchange: typeof exchange } = {
   stat: (path) =>
     naming(path, () => {
       const info = describe(path);
@@ -94,6 +95,8 @@ export const localStorage: Storage = {
     }),
 
   rename: (from, to) => naming(to, () => fs.renameSync(from, to)),
+
+  exchange,
 
   remove: (path) => naming(path, () => fs.promises.rm(path, { recursive: true, force: true })),
 

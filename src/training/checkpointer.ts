@@ -1,9 +1,9 @@
 import { singleRank } from "../comm/local.ts";
 import type { ProcessGroup } from "../comm/process-group.ts";
 import { type Resources, threadCount } from "../engine/budget.ts";
-import { clearLeftovers } from "../engine/staging.ts";
+import { clearLeftovers, removeWhole } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
-import { assertRetention, expiredSteps, type Retention, removeStep } from "../formats/retention.ts";
+import { assertRetention, expiredSteps, type Retention } from "../formats/retention.ts";
 import { type Iteration, stepsIn } from "../formats/run-folder.ts";
 import { examineStep } from "../frameworks/whole-steps.ts";
 import { locate } from "../storage/locate.ts";
@@ -192,7 +192,7 @@ export class Checkpointer implements AsyncDisposable {
     };
     for (const iteration of await expiredSteps(steps.keys(), current, this.#options, isWhole)) {
       this.#whole.delete(iteration);
-      await removeStep(folderOf(iteration));
+      await removeWhole(folderOf(iteration), this.#options.sync);
     }
   }
 }

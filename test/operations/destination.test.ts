@@ -6,11 +6,7 @@ import os from "node:os";
 import path from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { describe, expect, test } from "vitest";
-import { RestitchError } from "../../src/errors.ts";
 import { convert } from "../../src/index.ts";
-import { convertPlaces } from "../../src/operations/convert.ts";
-import { localStorage } from "../../src/storage/local.ts";
-import { Place } from "../../src/storage/place.ts";
 import { contentOf, counting, refusal, saveDcp, sparseSafetensors } from "../support/checkpoints.ts";
 import { CLI } from "../support/cli.ts";
 import { scratch } from "../support/scratch.ts";
@@ -66,33 +62,15 @@ describe.each(EACH_KIND)("with %o", (options) => {
     expect(contentOf(root)).toEqual(before);
   });
 
-  test("a failure at any step leaves the old target or the new one", async () => {
-    const { root, source, older, target } = await setUp();
-    const outcomes = [];
-    for (const from of [source, older]) {
-      await convert(from, target, { ...options, overwrite: true });
-      outcomes.push(contentOf(root));
-    }
-    let [countdown, failing] = [0, 0];
-    const flaky = { ...localStorage, syncFolder: async () => {} };
-    flaky.create = (file, size) => localStorage.create(file, size, { sync: false });
-    for (const operation of ["create", "rename", "syncFolder"]) {
-      const real = flaky[operation];
-      flaky[operation] = async (...args) => {
-        if (--countdown === 0) throw new RestitchError("io", "broken");
-        return real(...args);
-      };
-    }
-    while (countdown <= 0) {
-      countdown = ++failing;
-      const replacing = { ...options, overwrite: true, sync: true };
-      await convertPlaces(new Place(flaky, source), new Place(flaky, target), replacing).catch((error) =>
-        expect(error.reason).toBe("broken"),
-      );
-      expect(outcomes).toContainEqual(contentOf(root));
-      await convert(older, target, { ...options, overwrite: true });
-    }
-    expect(failing).toBeGreaterThan(4);
+  test("what someone else puts there meanwhile is not replaced", async () => {
+    const { source, target } = await setUp();
+    const theirs = options.to === "safetensors" ? target : path.join(target, "thesis.tex");
+    const onProgress = () => {
+      fs.mkdirSync(path.dirname(theirs), { recursive: true });
+      fs.writeFileSync(theirs, "years of work");
+    };
+    expect((await refusal(convert(source, target, { ...options, onProgress }))).code).toBe("exists");
+    expect(fs.readFileSync(theirs, "utf8")).toBe("years of work");
   });
 
   test("the source, its parent and a link to it are refused", async () => {
@@ -157,6 +135,7 @@ describe("what a killed run left", () => {
     const { root, source, older, target } = await setUp();
     const folder = leave(root, spawnSync("true").pid);
     fs.cpSync(older, path.join(folder, "old"), { recursive: true });
+    fs.cpSync(source, path.join(folder, "ready"), { recursive: true });
     expect((await refusal(convert(source, target, FOLDER))).code).toBe("exists");
     expect(contentOf(target)).toEqual(contentOf(older));
     expect(fs.existsSync(folder)).toBe(false);

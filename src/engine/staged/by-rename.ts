@@ -1,43 +1,120 @@
-// Staging on a file system: write in the hidden folder, sync, and rename.
+// Staging on a file system: write in the hidden folder, sync, and rename. The folder holds
+//
+//     new              the files, while they are written
+//     publishing.json  their sizes and times, by which they are known wherever a crash leaves them
+//     ready            the files, once all are whole; after a swap, what they replaced
+//     old              what they replace, where names cannot be swapped
+import { mapConcurrently } from "../../concurrency.ts";
+import { localStorage } from "../../storage/local.ts";
 import type { Place } from "../../storage/place.ts";
-import { isInside, type Site, type StagedFiles } from "./files.ts";
+import { INTENT_FILE, isInside, type Site, type StagedFiles, syncFolders } from "./files.ts";
+import { readJson } from "./owners.ts";
+
+interface Stamp {
+  /** Empty where the target is one file. */
+  readonly name: string;
+  readonly size?: number;
+  readonly version?: string;
+}
+
+interface Intent {
+  readonly version: 1;
+  readonly files: readonly Stamp[];
+}
+
+export const DISPLACED = "old";
+
+const within = (root: Place, name: string): Place => (name === "" ? root : root.child(name));
+const topOf = ({ name }: Stamp): string => name.split("/")[0];
+
+async function holds(root: Place, files: readonly Stamp[]): Promise<boolean> {
+  const found = await mapConcurrently(files, ({ name }) => within(root, name).stat());
+  return files.every(({ size, version }, at) => found[at] && found[at].size === size && found[at].version === version);
+}
 
 export function stageByRename(site: Site): StagedFiles {
   const { target, folder, kind, sync } = site;
   const { storage } = target;
-  const [content, old] = [folder.child("new"), folder.child("old")];
-  const placeOf = (name: string): Place => (kind === "file" ? content : content.child(name));
-  const syncFolders = async (...folders: Place[]): Promise<void> => {
-    if (sync) for (const path of new Set(folders.map((each) => each.path))) await storage.syncFolder(path);
-  };
+  const [content, intentFile, ready, old] = ["new", INTENT_FILE, "ready", DISPLACED].map((name) => folder.child(name));
+  const nameOf = (name: string): string => (kind === "file" ? "" : name);
+  const move = (from: Place, to: Place): Promise<void> => storage.rename(from.path, to.path);
   const foldersAbove = (name: string): Place[] => {
     const parts = name.split("/").slice(0, -1);
     return [content, ...parts.map((_, index) => content.child(parts.slice(0, index + 1).join("/")))];
   };
 
+  const flush: StagedFiles["flush"] = (files) =>
+    syncFolders(site, ...(kind === "folder" ? files.flatMap(({ name }) => foldersAbove(name)) : []));
+
+  const fill = async (files: readonly Stamp[]): Promise<void> => {
+    const names = [...new Set(files.map(topOf))];
+    for (const name of names) {
+      if (name === names.at(-1)) await syncFolders(site, target);
+      await move(ready.child(name), target.child(name));
+    }
+  };
+
+  /** Takes back what a `fill` that did not reach its last file has moved. */
+  const unfill = async (files: readonly Stamp[]): Promise<void> => {
+    const names = [...new Set(files.map(topOf))];
+    if (!(await ready.child(names[names.length - 1]).stat())) return;
+    for (const name of names) {
+      const own = files.filter((file) => topOf(file) === name);
+      if (await holds(target, own)) await move(target.child(name), ready.child(name));
+    }
+    await syncFolders(site, ready, target);
+  };
+
+  const replace = async (): Promise<void> => {
+    if (kind === "folder" && (await target.stat())) {
+      if (storage === localStorage && (await localStorage.exchange(ready.path, target.path))) return;
+      // A folder cannot be renamed over another. If we die between the two steps, `mend` undoes the first.
+      await move(target, old);
+    }
+    await move(ready, target);
+  };
+
   return {
-    create: ({ name, size }) => storage.create(placeOf(name).path, size, { sync }),
+    create: ({ name, size }) => storage.create(within(content, nameOf(name)).path, size, { sync }),
 
-    sizeOf: async (name) => (await placeOf(name).stat())?.size,
+    sizeOf: async (name) => (await within(content, nameOf(name)).stat())?.size,
 
-    async publish(files) {
-      if (kind === "folder") await syncFolders(...files.flatMap(({ name }) => foldersAbove(name)));
-      if (isInside(site)) {
-        const names = [...new Set(files.map(({ name }) => name.split("/")[0]))];
-        for (const name of names) {
-          if (name === names.at(-1)) await syncFolders(target);
-          await storage.rename(content.child(name).path, target.child(name).path);
-        }
-      } else {
-        // A folder cannot be renamed over another. If we die between the two steps, `mend` undoes the first.
-        if (kind === "folder" && (await target.stat())) await storage.rename(target.path, old.path);
-        await storage.rename(content.path, target.path);
-      }
-      await syncFolders(folder.parent);
+    flush,
+
+    async publish(staged) {
+      await flush(staged);
+      const files = await mapConcurrently(staged, async (file): Promise<Stamp> => {
+        const name = nameOf(file.name);
+        return { name, size: file.size, version: (await within(content, name).stat())?.version };
+      });
+      await intentFile.write(JSON.stringify({ version: 1, files } satisfies Intent), { sync });
+      // Under a name of its own, so that a resumed run cannot take what a swap leaves there for its work.
+      await move(content, ready);
+      await syncFolders(site, folder, folder.parent);
+      await (isInside(site) ? fill(files) : replace());
+      await syncFolders(site, folder.parent);
     },
 
     async mend() {
-      if ((await old.stat()) && !(await target.stat())) await storage.rename(old.path, target.path);
+      if ((await old.stat()) && (await ready.stat()) && !(await target.stat())) await move(old, target);
+      const files = (await readJson<Intent>(intentFile))?.files;
+      if (files && isInside(site)) await unfill(files);
+      // Whichever way it went, that must last before the other copy is removed.
+      await syncFolders(site, folder.parent);
+      if (files) {
+        const [isShown, isStaged] = [await holds(target, files), await holds(ready, files)];
+        if (isShown && !isStaged) return true;
+        if (isStaged && !isShown) await move(ready, content);
+      }
+      for (const remains of [ready, old, intentFile]) await remains.remove();
+      return false;
+    },
+
+    async withdraw() {
+      // One rename needs no room, so it works on a full disk.
+      await folder.remove();
+      await move(target, folder);
+      await syncFolders(site, folder.parent);
     },
 
     release: async () => {},

@@ -4,7 +4,7 @@ import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import { looksLikeIndex, type Place } from "../../storage/place.ts";
 import type { Uploads } from "../../storage/storage.ts";
-import { isStagingName, type Site, type StagedFiles } from "./files.ts";
+import { INTENT_FILE, isStagingName, type Site, type StagedFiles } from "./files.ts";
 import { readJson } from "./owners.ts";
 
 interface Held {
@@ -15,7 +15,6 @@ interface Held {
   readonly size?: number;
 }
 
-/** Written before the target is touched, so that another process can finish the job. */
 interface Intent {
   readonly version: 1;
   readonly kind: Site["kind"];
@@ -26,7 +25,7 @@ interface Intent {
 
 export function stageByUpload({ target, folder, kind }: Site, uploads: Uploads): StagedFiles {
   const { storage } = target;
-  const [tickets, intentFile] = [folder.child("new"), folder.child("publishing.json")];
+  const [tickets, intentFile] = [folder.child("new"), folder.child(INTENT_FILE)];
   const ticketOf = (name: string): Place =>
     tickets.child(`${kind === "file" ? "file" : encodeURIComponent(name)}.json`);
   const save = (file: Place, value: Held | Intent): Promise<void> => file.write(JSON.stringify(value), { sync: true });
@@ -34,22 +33,29 @@ export function stageByUpload({ target, folder, kind }: Site, uploads: Uploads):
   /** Safe to repeat, and it touches no object that someone else has written since. */
   const carryOut = async (intent: Intent): Promise<void> => {
     const replaced = new Map(intent.replaced);
-    const isOld = async (path: string): Promise<boolean> =>
-      replaced.has(path) && (await storage.stat(path))?.version === replaced.get(path);
-    const removeOld = (paths: string[]): Promise<unknown> =>
-      mapConcurrently(paths, async (path) => (await isOld(path)) && storage.remove(path));
+    const written = new Map(intent.uploads.map(({ path, ticket }) => [path, ticket]));
+    const isOld = async (path: string): Promise<boolean> => {
+      if (!replaced.has(path) || (await storage.stat(path))?.version !== replaced.get(path)) return false;
+      // A new object with the old one's content has its version too.
+      const ticket = written.get(path);
+      return ticket === undefined || !(await uploads.isComplete(path, ticket));
+    };
+    const removeOld = (wanted: (path: string) => boolean): Promise<unknown> =>
+      mapConcurrently([...replaced.keys()].filter(wanted), async (path) => (await isOld(path)) && storage.remove(path));
     const complete = async ({ path, ticket }: Held): Promise<void> =>
       uploads.complete(path, ticket, { exclusive: !(await isOld(path)) });
-    const last = intent.uploads[intent.uploads.length - 1];
-    const written = new Set(intent.uploads.map(({ path }) => path));
+    const last = intent.uploads.at(-1);
     // The old index goes first, so that no reader finds it over new data.
-    const isIndex = (path: string): boolean => looksLikeIndex(path) || path === last.path;
-    if (intent.kind === "folder" && !(await uploads.isComplete(last.path, last.ticket)))
-      await removeOld([...replaced.keys()].filter(isIndex));
+    if (intent.kind === "folder") await removeOld((path) => looksLikeIndex(path) || path === last?.path);
     await mapConcurrently(intent.uploads.slice(0, -1), complete);
-    await removeOld([...replaced.keys()].filter((path) => !written.has(path)));
-    await complete(last);
-    await intentFile.remove();
+    await removeOld((path) => !written.has(path));
+    if (last) await complete(last);
+  };
+
+  const replaceWith = async (held: Held[]): Promise<void> => {
+    const intent: Intent = { version: 1, kind, uploads: held, replaced: await objectsAt(target) };
+    await save(intentFile, intent);
+    await carryOut(intent);
   };
 
   return {
@@ -68,21 +74,26 @@ export function stageByUpload({ target, folder, kind }: Site, uploads: Uploads):
 
     sizeOf: async (name) => (await readJson<Held>(ticketOf(name)))?.size,
 
-    async publish(files) {
-      const held = await mapConcurrently(files, async ({ name }) => (await readJson<Held>(ticketOf(name))) as Held);
-      const intent: Intent = { version: 1, kind, uploads: held, replaced: await objectsAt(target) };
-      await save(intentFile, intent);
-      await carryOut(intent);
-    },
+    flush: async () => {},
+
+    publish: async (files) =>
+      replaceWith(await mapConcurrently(files, async ({ name }) => (await readJson<Held>(ticketOf(name))) as Held)),
 
     async mend() {
       const intent = await readJson<Intent>(intentFile);
-      if (!intent) return;
-      await carryOut(intent).catch((error) => {
+      if (!intent) return false;
+      try {
+        await carryOut(intent);
+        return true;
+      } catch (error) {
         // Another writer has taken the target, or the uploads have expired: there is nothing left to finish.
         if (!(error instanceof RestitchError) || error.code === "io") throw error;
-      });
+        await intentFile.remove();
+        return false;
+      }
     },
+
+    withdraw: () => replaceWith([]),
 
     async release() {
       await mapConcurrently((await tickets.stat()) ? [...(await tickets.list()).keys()] : [], async (name) => {

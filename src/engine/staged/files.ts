@@ -21,15 +21,26 @@ export interface StagedFiles {
   create(file: StagedFile): Promise<ByteSink>;
   /** The size that a staged file has so far, if there is one. */
   sizeOf(name: string): Promise<number | undefined>;
+  /** Makes the names of finished files as durable as their content. */
+  flush(files: readonly StagedFile[]): Promise<void>;
   /** Puts the files in the target's place. The last should be the one that makes it look whole. */
   publish(files: readonly StagedFile[]): Promise<void>;
-  /** Finishes or undoes a `publish` that was cut short, so that the target is whole. */
-  mend(): Promise<void>;
+  /** Finishes or undoes a `publish` that was cut short, so that the target is whole. Says whether it is the new one. */
+  mend(): Promise<boolean>;
+  /** Takes the target away. Whatever is left of it then goes with the hidden folder. */
+  withdraw(): Promise<void>;
   /** Frees whatever the files hold outside the hidden folder. */
   release(): Promise<void>;
 }
 
+/** Written before the target is touched, so that another process can finish or undo the job. */
+export const INTENT_FILE = "publishing.json";
+
 const MARK = ".restitch-";
+
+export async function syncFolders({ target, sync }: Site, ...folders: Place[]): Promise<void> {
+  if (sync) for (const path of new Set(folders.map((each) => each.path))) await target.storage.syncFolder(path);
+}
 
 export function isStagingName(name: string): boolean {
   return name.startsWith(".") && name.includes(MARK);

@@ -39,9 +39,16 @@ export function isAlive(owner: Owner | undefined): boolean {
   }
 }
 
-export async function isInUse(folder: Place): Promise<boolean> {
-  const names = (await folder.stat()) ? [...(await folder.list()).keys()] : [];
-  for (const name of names) if (OWNER_FILE.test(name) && isAlive(await readJson(folder.child(name)))) return true;
+function ownerFile(rank?: number): string {
+  return rank === undefined ? "owner.json" : `owner-${rank}.json`;
+}
+
+/** A rank is run again only once it has died, so `ownRank` need not wait for its heartbeat to expire. */
+export async function isInUse(folder: Place, ownRank?: number): Promise<boolean> {
+  for (const name of (await folder.stat()) ? (await folder.list()).keys() : []) {
+    if (!OWNER_FILE.test(name) || (ownRank !== undefined && name === ownerFile(ownRank))) continue;
+    if (isAlive(await readJson(folder.child(name)))) return true;
+  }
   return false;
 }
 
@@ -53,7 +60,7 @@ export class Presence {
   #beating: Promise<unknown> = Promise.resolve();
 
   constructor(folder: Place, rank?: number) {
-    this.#file = folder.child(rank === undefined ? "owner.json" : `owner-${rank}.json`);
+    this.#file = folder.child(ownerFile(rank));
   }
 
   get owner(): Owner {

@@ -1,10 +1,12 @@
 // What is finished in a staging folder: files, so that a run can resume, and ranks, so that the last can commit.
 import { hostname, uptime } from "node:os";
+import { setTimeout } from "node:timers/promises";
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import type { Place } from "../../storage/place.ts";
 import type { Plan, PlannedFile } from "../plan.ts";
 import type { Staging } from "../staging.ts";
+import { syncFolders } from "./files.ts";
 import { isAlive, type Owner, readJson } from "./owners.ts";
 
 interface FileReceipt {
@@ -17,6 +19,8 @@ interface FileReceipt {
 
 /** Clocks are adjusted, so two readings of the boot time differ a little. */
 const BOOT_TIME_SLACK_MS = 10_000;
+/** How long a claim may stay half written before its writer counts as dead. */
+const TORN_CLAIM_MS = 2000;
 
 const bootTime = (): number => Date.now() - 1000 * uptime();
 
@@ -25,12 +29,14 @@ export class Receipts {
   readonly #numbers: Map<PlannedFile, number>;
   readonly #checked: boolean;
   readonly #folder: Place;
+  readonly #claim: Place;
 
   constructor(staging: Staging, plan: Plan, checked: boolean) {
     this.#staging = staging;
     this.#numbers = new Map(plan.map((file, number) => [file, number]));
     this.#checked = checked;
     this.#folder = staging.site.folder.child("done");
+    this.#claim = staging.site.folder.child("commit.json");
   }
 
   async addFile(file: PlannedFile): Promise<void> {
@@ -48,6 +54,8 @@ export class Receipts {
       await this.#receiptOf(file).remove();
       return false;
     });
+    // One that came back after a power cut would vouch for a file that is half written again.
+    await syncFolders(this.#staging.site, this.#folder);
     return files.filter((_, index) => !finished[index]);
   }
 
@@ -68,8 +76,12 @@ export class Receipts {
     return this.#folder.child(`file-${this.#numbers.get(file)}.json`);
   }
 
-  addRank(rank: number): Promise<void> {
-    return this.#folder.child(`rank-${rank}.json`).replace('{"version":1}', this.#staging.site);
+  /** A rank that has said that it is done is not run again, so its files must outlast a power cut. */
+  async addRank(rank: number, files: Plan): Promise<void> {
+    const { site } = this.#staging;
+    await this.#staging.files.flush(files);
+    await this.#folder.child(`rank-${rank}.json`).replace('{"version":1}', site);
+    await syncFolders(site, this.#folder, site.folder, site.folder.parent);
   }
 
   removeRank(rank: number): Promise<void> {
@@ -89,9 +101,15 @@ export class Receipts {
 
   /** Whether this rank is the one to commit. It takes over from an earlier run of itself, or from a dead rank. */
   async claimCommit(rank: number): Promise<boolean> {
-    const claim = this.#staging.site.folder.child("commit.json");
+    const claim = this.#claim;
     const { owner } = this.#staging.presence;
-    const earlier = await readJson<Owner & { rank: number }>(claim);
+    const read = (): Promise<(Owner & { rank: number }) | undefined> => readJson(claim);
+    let earlier = await read();
+    if (!earlier && (await claim.stat())) {
+      await setTimeout(TORN_CLAIM_MS);
+      earlier = await read();
+      if (!earlier) await claim.remove();
+    }
     if (earlier && earlier.token !== owner.token && (earlier.rank === rank || !isAlive(earlier))) await claim.remove();
     try {
       await claim.write(JSON.stringify({ ...owner, rank }), { sync: false, exclusive: true });
@@ -101,6 +119,12 @@ export class Receipts {
       // A retried request can run into its own first attempt.
       return (await readJson<Owner>(claim))?.token === owner.token;
     }
+  }
+
+  /** Gives up the claim, and has these ranks look at their files again. */
+  async recall(ranks: readonly number[]): Promise<void> {
+    await mapConcurrently(ranks, (rank) => this.removeRank(rank));
+    await this.#claim.remove();
   }
 
   /** Done before the claim is removed, so that a late rank cannot find all ranks finished and the claim free. */

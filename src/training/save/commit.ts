@@ -36,12 +36,10 @@ export async function commitStep<Share>(
   let staging: Staging | undefined;
   try {
     await onRoot(group, saving, async () => {
-      const isNew = !(await run.stat());
       await clearLeftovers(run);
       // A key of its own, since ranks of a job whose rank 0 was killed may still be writing under the last one.
       const key = randomBytes(6).toString("hex");
       staging = await Staging.begin(target, { kind: "step", key, sync });
-      if (isNew && sync) await run.storage.syncFolder(run.parent.path);
     });
     // Ranks may reach the run folder by different paths.
     const folder = run.child(await group.broadcast(staging?.site.folder.name));
@@ -53,7 +51,7 @@ export async function commitStep<Share>(
     const all = (await group.gather({ written, share: step.share })) ?? [];
     await onRoot(group, saving, async () => {
       const final = await write(staged, step.finalFiles(all.map(({ share }) => share)), options);
-      const tracker = { place: run.child(TRACKER_FILE), text: String(iteration) };
+      const tracker = { name: TRACKER_FILE, text: String(iteration) };
       await staging?.commit([...all.flatMap((rank) => rank.written), ...final], tracker);
     });
   } catch (error) {
