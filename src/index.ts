@@ -22,6 +22,9 @@ export type { CommitOptions } from "./operations/commit.ts";
 export { type ConvertOptions, type ConvertResult, convert } from "./operations/convert.ts";
 export type { Difference, GreatestDifference } from "./operations/diff/difference.ts";
 export { type DiffOptions, type DiffResult, diff } from "./operations/diff.ts";
+export { type Importer, registerImporter } from "./operations/import/importers.ts";
+export type { ImportContext, ImportOptions, ImportResult } from "./operations/import/options.ts";
+export { importCheckpoint, prepareCheckpoint } from "./operations/import.ts";
 export {
   type ExplainedStep,
   type LatestOptions,

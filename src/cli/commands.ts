@@ -86,4 +86,23 @@ function convert(program: Command): Command {
   );
 }
 
-export const COMMANDS: readonly ((program: Command) => Command)[] = [inspect, show, convert, ...CARE_COMMANDS];
+function importModel(program: Command): Command {
+  const command = program
+    .command("import")
+    .summary("fetch a model, convert it once (by default to megatron), and print the result's path")
+    .argument("<source>", "hf://org/name[@revision], another URL or a path")
+    .option("--output <path>", "where to write (default: a place in the cache)")
+    .option("--family <name>", "with the source hf://, take this family's default model, such as qwen3")
+    .option("--no-tokenizer", "leave the tokenizer behind");
+  return withConvertOptions(command).action(async (source, flags) =>
+    (await import("./commands/import.ts")).run(source, flags),
+  );
+}
+
+export const COMMANDS: readonly ((program: Command) => Command)[] = [
+  inspect,
+  show,
+  convert,
+  importModel,
+  ...CARE_COMMANDS,
+];

@@ -6,6 +6,7 @@ import type { Snapshot } from "../state/snapshot.ts";
 import { readRange } from "../storage/bytes.ts";
 import { lfsPointerAt } from "../storage/lfs.ts";
 import type { Place } from "../storage/place.ts";
+import { warningsOf } from "../storage/read-only.ts";
 import { isModelFile } from "./huggingface/model-files.ts";
 import { type Listing, openSideFiles, type ReadOptions } from "./reader.ts";
 import { FILE_READERS, FOLDER_READERS } from "./registry.ts";
@@ -26,7 +27,11 @@ export async function openSnapshot(place: Place, options: ReadOptions = {}): Pro
   const pointers = await Promise.all(
     [...snapshot.sideFiles].filter(([name]) => isModelFile(name)).map(([, bytes]) => lfsPointerAt(bytes)),
   );
-  const warnings = [...(snapshot.warnings ?? []), ...pointers.flatMap((pointer) => pointer?.message ?? [])];
+  const warnings = [
+    ...warningsOf(place.storage),
+    ...(snapshot.warnings ?? []),
+    ...pointers.flatMap((pointer) => pointer?.message ?? []),
+  ];
   return { ...snapshot, entries: withRoles(snapshot.entries), warnings };
 }
 
@@ -37,7 +42,7 @@ async function read(place: Place, options: ReadOptions): Promise<Snapshot> {
   const folder = /^(.*[^.])\.ckpt$/.exec(place.name)?.[1];
   if (folder && (await place.parent.child(folder).stat())?.kind === "folder")
     return readFolder(place.parent.child(folder), options);
-  throw new RestitchError("not-found", "no such file or folder");
+  throw new RestitchError("not-found", ["no such file or folder", ...warningsOf(place.storage)].join("; "));
 }
 
 async function readFile(file: Place, options: ReadOptions): Promise<Snapshot> {

@@ -2,7 +2,7 @@
 import { detectLauncher } from "../comm/launcher.ts";
 import { type ExecuteOptions, execute } from "../engine/execute.ts";
 import { fingerprint } from "../engine/fingerprint.ts";
-import type { Plan } from "../engine/plan.ts";
+import { type OutputFile, type Plan, planFiles } from "../engine/plan.ts";
 import { type Share, shareOf } from "../engine/shares.ts";
 import { Receipts } from "../engine/staged/receipts.ts";
 import { clearLeftovers, Staging } from "../engine/staging.ts";
@@ -37,6 +37,13 @@ export interface Committed {
   readonly pendingRanks: number[];
 }
 
+/** Files that are made only once the plan's are written, and that appear together with them. */
+export interface Addition {
+  files(): Promise<OutputFile[]>;
+  /** The names that an earlier addition left at the destination, which may therefore be replaced. */
+  readonly replaces: readonly string[];
+}
+
 interface Ranks {
   readonly rank: number;
   readonly worldSize: number;
@@ -68,9 +75,9 @@ export async function commitPlan(
   output: Output,
   plan: Plan,
   sources: readonly Place[],
-  options: CommitOptions & ExecuteOptions,
+  options: CommitOptions & ExecuteOptions & { addition?: Addition },
 ): Promise<Committed> {
-  const { dryRun, sync = true, resume = false } = options;
+  const { dryRun, sync = true, resume = false, addition } = options;
   const ranks = ranksOf(options);
   const real = await canonical(destination);
   const key = dryRun ? "" : fingerprint(plan) + (ranks ? `-of-${ranks.worldSize}` : "");
@@ -85,7 +92,7 @@ export async function commitPlan(
   if (isDone && ranks) return { resumedFiles: share.files.length, pendingRanks: [] };
   // What a run that was cut short put in place may not have been synced or checked, and is this one's to replace.
   const overwrite = isDone || options.overwrite === true;
-  await assertWritable(destination, output, plan, sources, overwrite);
+  await assertWritable(destination, output, plan, sources, overwrite, addition?.replaces);
   if (dryRun) return { resumedFiles: 0, pendingRanks: [] };
 
   const target = output.kind === "run" ? real.child(output.step) : real;
@@ -101,9 +108,11 @@ export async function commitPlan(
     const resumedFiles = await writeShare(staging, receipts, plan, share, ranks, options);
     const turn = ranks ? await signOff(staging, receipts, plan, share, ranks) : "commit";
     if (turn === "commit") {
+      const added = addition ? await writeAddition(staging, addition, options.signal) : [];
       // Hours may have passed, in which someone else may have put something there.
-      await assertWritable(destination, output, plan, sources, overwrite);
-      await staging.commit(plan, output.kind === "run" ? output.tracker : undefined, ranks && (() => receipts.clear()));
+      await assertWritable(destination, output, plan, sources, overwrite, addition?.replaces);
+      const tracker = output.kind === "run" ? output.tracker : undefined;
+      await staging.commit([...added, ...plan], tracker, ranks && (() => receipts.clear()));
     } else await staging.leave();
     return { resumedFiles, pendingRanks: turn === "commit" ? [] : turn };
   } catch (error) {
@@ -132,6 +141,13 @@ async function writeShare(
   });
   options.signal?.throwIfAborted();
   return files.length - unfinished.length;
+}
+
+async function writeAddition(staging: Staging, addition: Addition, signal?: AbortSignal): Promise<Plan> {
+  const added = planFiles(await addition.files());
+  await execute(added, (file) => staging.create(file), { signal });
+  signal?.throwIfAborted();
+  return added;
 }
 
 /** Records that this rank is done, and gives the ranks that are still to finish, unless it falls to this one to commit. */

@@ -1,12 +1,14 @@
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
-import { planBytes, planFiles } from "../engine/plan.ts";
+import { type Plan, planFiles } from "../engine/plan.ts";
+import type { ReadOptions } from "../engine/read.ts";
+import type { StagedFile } from "../engine/staging.ts";
 import { RestitchError, withDetails } from "../errors.ts";
 import { openSnapshot } from "../frameworks/open.ts";
 import { type OutputFormat, TARGETS } from "../frameworks/registry.ts";
-import type { FormatOptions } from "../frameworks/writer.ts";
+import type { FormatOptions, Output } from "../frameworks/writer.ts";
 import type { RuleOptions } from "../models/rules/rule.ts";
-import { assertChecksPass, checksOf } from "../state/checks.ts";
+import { assertChecksPass, checksOf, type ValueCheck } from "../state/checks.ts";
 import { type Omission, Report } from "../state/report.ts";
 import { isWeight } from "../state/roles.ts";
 import { locate, locateSource } from "../storage/locate.ts";
@@ -15,7 +17,7 @@ import type { FloatDType } from "../tensor/dtype.ts";
 import { assertAccountedFor } from "./account.ts";
 import { adapt } from "./adapt.ts";
 import { castWeights } from "./cast-weights.ts";
-import { type CommitOptions, commitPlan, ranksOf } from "./commit.ts";
+import { type Addition, type CommitOptions, type Committed, commitPlan, ranksOf } from "./commit.ts";
 import { type Selection, select, stripPrefix } from "./select.ts";
 import { refuseEvidentDamage } from "./verify/evident.ts";
 
@@ -90,6 +92,25 @@ export async function convertPlaces(
   destination: Place,
   options: ConvertOptions,
 ): Promise<ConvertResult> {
+  const conversion = await planConversion(source, destination, options);
+  return resultOf(conversion, await carryOut(conversion, destination, options));
+}
+
+/** A conversion that has been worked out, and of which nothing is written yet. */
+export interface Conversion {
+  readonly from: string;
+  readonly to: OutputFormat;
+  readonly output: Output;
+  readonly plan: Plan;
+  readonly report: Report;
+  /** Those that need values, and so are left until the plan is carried out. */
+  readonly checks: readonly ValueCheck[];
+  readonly sources: readonly Place[];
+  readonly reading: ReadOptions;
+}
+
+/** Of `destination`, only the name matters here. */
+export async function planConversion(source: Place, destination: Place, options: ConvertOptions): Promise<Conversion> {
   const { iteration, check = true, signal, memory, threads } = options;
   signal?.throwIfAborted();
   const to = chooseFormat(destination, options);
@@ -132,24 +153,41 @@ export async function convertPlaces(
     origin,
   );
   assertAccountedFor(snapshot, plan, report);
-  if (!options.dryRun) await assertChecksPass(checks, reading);
-
   if (plan.length < worldSize) {
     report.warn(`ranks write whole files, and this output has ${plan.length} for ${worldSize} ranks`);
   }
   const sources = [source, new Place(source.storage, origin)];
-  const committed = await commitPlan(destination, output, plan, sources, { ...options, ...reading });
+  return { from: whole.format, to, output, plan, report, checks, sources, reading };
+}
 
+export async function carryOut(
+  { output, plan, checks, sources, reading }: Conversion,
+  destination: Place,
+  options: ConvertOptions & { addition?: Addition },
+): Promise<Committed> {
+  if (!options.dryRun) await assertChecksPass(checks, reading);
+  return commitPlan(destination, output, plan, sources, { ...options, ...reading });
+}
+
+export function resultOf(
+  { from, to, output, plan, report: { omitted, warnings } }: Conversion,
+  committed: Committed,
+  written: readonly StagedFile[] = plan,
+): ConvertResult {
   const folder = output.kind === "run" ? `${output.step}/` : "";
-  const files = plan.map(({ name, size }) => ({ name: folder + name, bytes: size }));
-  const { omitted, warnings } = report;
-  return { from: whole.format, to, files, bytes: planBytes(plan), omitted, warnings, ...committed };
+  const files = written.map(({ name, size }) => ({ name: folder + name, bytes: size }));
+  const bytes = files.reduce((sum, file) => sum + file.bytes, 0);
+  return { from, to, files, bytes, omitted, warnings, ...committed };
+}
+
+export function impliedFormat(name: string): OutputFormat | undefined {
+  const formats = Object.keys(TARGETS) as OutputFormat[];
+  return formats.find((format) => TARGETS[format].extensions?.some((ending) => name.endsWith(ending)));
 }
 
 function chooseFormat({ name, path }: Place, options: ConvertOptions): OutputFormat {
   const formats = Object.keys(TARGETS) as OutputFormat[];
-  const implied = formats.find((format) => TARGETS[format].extensions?.some((ending) => name.endsWith(ending)));
-  const to = options.to ?? implied;
+  const to = options.to ?? impliedFormat(name);
   if (to === undefined || !formats.includes(to)) {
     const reason =
       to === undefined ? "its name does not say which format to write" : `${to} is not a format that can be written`;

@@ -47,6 +47,7 @@ export async function assertWritable(
   plan: Plan,
   sources: readonly Place[],
   overwrite: boolean,
+  alsoReplaces: readonly string[] = [],
 ): Promise<void> {
   const file = destination.path;
   const [real, ...realSources] = await Promise.all([destination, ...sources.flatMap(underlying)].map(canonical));
@@ -96,7 +97,7 @@ export async function assertWritable(
     if (!listing.has(output.step)) return;
     replaced = destination.child(output.step);
   }
-  const written = new Set(plan.map(({ name }) => name.split("/")[0]));
+  const written = new Set([...plan.map(({ name }) => name), ...alsoReplaces].map((name) => name.split("/")[0]));
   const isOurs = (name: string): boolean =>
     written.has(name) || isStagingName(name) || isModelFile(name) || CHECKPOINT_FILES.some((it) => it.test(name));
   const stranger = [...(await replaced.list()).keys()].find((name) => !isOurs(name));

@@ -9,7 +9,20 @@ import type { Storage } from "./storage.ts";
 const SCHEMES: Record<string, (url: string) => Promise<Place>> = {
   file: async (url) => new Place(localStorage, fileURLToPath(url)),
   s3: async (url) => new Place(await (await import("./s3/storage.ts")).sharedS3Storage(), url),
+  hf: async (url) => (await import("./hub/storage.ts")).locateOnHub(url),
+  https: onWeb,
+  http: onWeb,
 };
+
+export const SCHEME_NAMES: readonly string[] = Object.keys(SCHEMES);
+
+async function onWeb(url: string): Promise<Place> {
+  return (await import("./http/storage.ts")).locateOnWeb(url);
+}
+
+export function schemeOf(path: string): string | undefined {
+  return /^([a-z][a-z0-9+.-]+):\/\//i.exec(path)?.[1].toLowerCase();
+}
 
 /** Like `locate`, but several folders, each with some of one checkpoint's files, become one place. */
 export async function locateSource(paths: string | readonly string[], storage?: Storage): Promise<Place> {
@@ -21,10 +34,10 @@ export async function locateSource(paths: string | readonly string[], storage?: 
 /** The place that a path or a URL names; inside `storage`, if one is given. */
 export async function locate(path: string, storage?: Storage): Promise<Place> {
   if (path === "") throw new RestitchError("invalid", "the path is empty");
-  const scheme = /^([a-z][a-z0-9+.-]+):\/\//i.exec(path)?.[1].toLowerCase();
+  const scheme = schemeOf(path);
   if (storage || !scheme) return new Place(storage ?? localStorage, path);
   if (Object.hasOwn(SCHEMES, scheme)) return SCHEMES[scheme](path);
-  const known = Object.keys(SCHEMES).map((name) => `${name}://`);
+  const known = SCHEME_NAMES.map((name) => `${name}://`);
   throw new RestitchError("unsupported", `${scheme}:// is not a known kind of storage`, {
     file: path,
     hint: `Use a path, or one of ${known.join(", ")}`,

@@ -1,0 +1,77 @@
+// Where imports are kept, and how a whole one is told from the remains of another.
+import fs from "node:fs";
+import path from "node:path";
+import { type OutputFile, textFile, totalLength } from "../../engine/plan.ts";
+import { readJson } from "../../engine/staged/owners.ts";
+import type { StagedFile } from "../../engine/staging.ts";
+import type { Output } from "../../frameworks/writer.ts";
+import { userCacheFolder } from "../../storage/hub/settings.ts";
+import { localStorage } from "../../storage/local.ts";
+import { Place } from "../../storage/place.ts";
+
+const RECORD_FILE = ".import.json";
+const MAX_LABEL_LENGTH = 60;
+
+/** Lies beside the weights, and appears in the same step as they do. */
+export interface ImportRecord {
+  readonly version: 1;
+  readonly key: string;
+  readonly source: string;
+  readonly files: readonly StagedFile[];
+}
+
+function cacheFolder(): string {
+  return path.resolve(process.env.RESTITCH_CACHE || path.join(userCacheFolder(), "restitch"), "imports");
+}
+
+function labelOf(name: string): string {
+  const label = name.replace(/^\w+:\/\/|@[0-9a-f]{40}/g, "").replace(/[^\w.-]+/g, "--");
+  return label.slice(-MAX_LABEL_LENGTH).replace(/^[.-]+/, "");
+}
+
+export function cacheEntry(source: string, key: string): Place {
+  return new Place(localStorage, path.join(cacheFolder(), `${labelOf(source)}-${key}`));
+}
+
+/** Beside the destination where that can be, so that every machine that sees the one sees the other. */
+export function lockFor(destination: Place): string {
+  const isBeside = destination.storage === localStorage && canCreateIn(destination.parent.path);
+  return isBeside
+    ? destination.parent.child(`.${destination.name}.lock`).path
+    : path.join(cacheFolder(), `.${labelOf(destination.path)}.lock`);
+}
+
+function canCreateIn(folder: string): boolean {
+  try {
+    fs.accessSync(folder, fs.constants.W_OK);
+    return true;
+  } catch (error) {
+    return (error as NodeJS.ErrnoException).code === "ENOENT";
+  }
+}
+
+export function recordFile(key: string, source: string, written: readonly OutputFile[]): OutputFile {
+  const files = written.map(({ name, segments }) => ({ name, size: totalLength(segments) }));
+  return textFile(RECORD_FILE, JSON.stringify({ version: 1, key, source, files } satisfies ImportRecord));
+}
+
+function contentFolder(destination: Place, output: Output): Place {
+  return output.kind === "run" ? destination.child(output.step) : destination;
+}
+
+export async function readRecord(destination: Place, output: Output): Promise<ImportRecord | undefined> {
+  const record = await readJson<ImportRecord>(contentFolder(destination, output).child(RECORD_FILE));
+  const isSound =
+    record?.version === 1 && Array.isArray(record.files) && record.files.every((it) => typeof it?.name === "string");
+  return isSound ? record : undefined;
+}
+
+/** Whether `files` are all at the destination at their full size, and a run's tracker points at them. */
+export async function isWhole(destination: Place, output: Output, files: readonly StagedFile[]): Promise<boolean> {
+  if (output.kind === "file") return (await destination.stat())?.size === files[0].size;
+  const folder = contentFolder(destination, output);
+  for (const { name, size } of files) if ((await folder.child(name).stat())?.size !== size) return false;
+  if (output.kind !== "run") return true;
+  const tracker = destination.child(output.tracker.name);
+  return (await tracker.stat())?.kind === "file" && (await tracker.readText()) === output.tracker.text;
+}

@@ -1,0 +1,93 @@
+// Reads ranges of a file on a web server, resuming where a connection is cut.
+import type { IncomingMessage } from "node:http";
+import { RestitchError } from "../../errors.ts";
+import type { ByteSource } from "../../tensor/source.ts";
+import { cutShort } from "../bytes.ts";
+import { bodyOf, discard, NetworkError, type Resource, request, withRetries } from "./request.ts";
+
+/** About what arrives in the time that another request takes. */
+const CHEAP_GAP = 2 ** 18;
+/** A server that ignores ranges sends a file from its start. This much of that is read through. */
+const MAX_SKIPPED = 2 ** 24;
+
+export interface RemoteFile extends Resource {
+  readonly size: number;
+  /** What `versionOf` must still give, where the URL does not settle the content. */
+  readonly version?: string;
+}
+
+export function versionOf({ headers }: IncomingMessage): string | undefined {
+  return headers.etag?.replace(/^W\//, "") ?? headers["last-modified"];
+}
+
+/** Where a response's body starts in the file, and the file's size if the server says. */
+export function extentOf({ statusCode, headers }: IncomingMessage): { start: number; size: number | undefined } {
+  const [, start, size] =
+    statusCode === 206
+      ? (/^bytes (\d+)-\d+\/(\d+)?/.exec(headers["content-range"] ?? "") ?? [])
+      : ["", "0", headers["content-length"]];
+  return { start: Number(start), size: size === undefined ? undefined : Number(size) };
+}
+
+function faultIn(
+  file: RemoteFile,
+  response: IncomingMessage,
+  position: number,
+  maxSkipped: number,
+): RestitchError | undefined {
+  const where = { file: file.name };
+  const { start, size = file.size } = extentOf(response);
+  if ((response.headers["content-encoding"] ?? "identity") !== "identity") {
+    return new RestitchError("unsupported", "the server compresses it, so ranges of it cannot be read", where);
+  }
+  if (size !== file.size || (file.version !== undefined && (versionOf(response) ?? file.version) !== file.version)) {
+    return new RestitchError("damaged", "the file changed after it was opened", { ...where, hint: "Try again" });
+  }
+  if (start <= position && position - start <= maxSkipped) return undefined;
+  const hint = "Download the checkpoint, or serve it from a server that honours Range";
+  return new RestitchError("unsupported", "the server does not send the range that was asked for", { ...where, hint });
+}
+
+/** Passes on the bytes from `position` to `end`, in order, each with its place in the file. */
+export async function transfer(
+  file: RemoteFile,
+  position: number,
+  end: number,
+  take: (chunk: Buffer, position: number) => void,
+  signal?: AbortSignal,
+): Promise<void> {
+  if (end > file.size) throw cutShort(file.name, end, file.size);
+  let next = position;
+  await withRetries(async (progressed) => {
+    if (next === end) return;
+    const response = await request(file, { range: [next, end - 1], signal });
+    const fault = faultIn(file, response, next, end === file.size ? end : MAX_SKIPPED);
+    if (fault) {
+      discard(response);
+      throw fault;
+    }
+    let at = extentOf(response).start;
+    for await (const chunk of bodyOf(file, response)) {
+      const wanted = chunk.subarray(next - at, end - at);
+      at += chunk.length;
+      if (wanted.length > 0) {
+        take(wanted, next);
+        next += wanted.length;
+        progressed();
+      }
+      if (at > end) break;
+    }
+    if (next < end) throw new NetworkError(file, { code: "ECONNRESET", message: "the answer ended early" });
+  }, signal);
+}
+
+export function remoteBytes(file: RemoteFile): ByteSource {
+  return {
+    name: file.name,
+    size: file.size,
+    version: file.version,
+    cheapGap: CHEAP_GAP,
+    read: (into, position) =>
+      transfer(file, position, position + into.length, (chunk, at) => into.set(chunk, at - position)),
+  };
+}

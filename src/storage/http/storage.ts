@@ -1,0 +1,103 @@
+// Any web server, as a storage that is only read. It has no listing, so a folder is found by its well-known names.
+import { mapConcurrently } from "../../concurrency.ts";
+import { RestitchError } from "../../errors.ts";
+import { Place } from "../place.ts";
+import { READ_ONLY, type ReadOnlyStorage } from "../read-only.ts";
+import type { FileInfo, Storage } from "../storage.ts";
+import { extentOf, remoteBytes, versionOf } from "./ranges.ts";
+import { discard, HttpError, type Resource, request, withRetries } from "./request.ts";
+
+const TRACKER = "latest_checkpointed_iteration.txt";
+/** Each names, or is, all the weights of its checkpoint. */
+const INDEXES = [
+  ".metadata",
+  TRACKER,
+  ...["model.safetensors", "pytorch_model.bin"].flatMap((name) => [name, `${name}.index.json`]),
+  "adapter_model.safetensors",
+  "adapter_model.bin",
+];
+const SIDE_FILES = [
+  ...["config", "generation_config", "adapter_config", "metadata", "tokenizer", "tokenizer_config"].map(
+    (stem) => `${stem}.json`,
+  ),
+  ...["special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model"],
+  ...["chat_template.jinja", "preprocessor_config.json", "common.pt"],
+];
+const NO_LISTING = "a web server cannot list a folder, so files were looked for under their usual names only";
+const FOLDER: FileInfo = { kind: "folder", size: 0 };
+
+/** The place at a URL. Its query and its password go with every request, and into no message. */
+export function locateOnWeb(address: string): Place {
+  if (!URL.canParse(address)) throw new RestitchError("invalid", "the URL is malformed");
+  const { origin, pathname, search, username, password } = new URL(address);
+  const root = (origin + pathname).replace(/\/+$/, "");
+  const credentials = Buffer.from(decodeURIComponent(`${username}:${password}`)).toString("base64");
+  const resourceAt = (path: string): Resource => {
+    // The root is encoded as the user gave it. Names below it come from indexes.
+    const below = path.startsWith(root) ? path.slice(root.length) : "";
+    const url = path.slice(0, path.length - below.length) + below.replace(/[^/]+/g, encodeURIComponent) + search;
+    return { name: path, url, authorization: username ? `Basic ${credentials}` : undefined };
+  };
+  return new Place(webStorage(resourceAt), root);
+}
+
+/** Asks for one byte, because a signed URL is often not valid for HEAD. */
+async function describe(resource: Resource): Promise<FileInfo | undefined> {
+  const response = await withRetries(() => request(resource, { range: [0, 0] }));
+  discard(response);
+  // A page is a folder's index, or stands in for a missing file.
+  if (response.headers["content-type"]?.startsWith("text/html")) return undefined;
+  const { size } = extentOf(response);
+  if (size !== undefined) return { kind: "file", size, version: versionOf(response) };
+  throw new RestitchError("unsupported", "the server does not say how large it is", { file: resource.name });
+}
+
+function webStorage(resourceAt: (path: string) => Resource): Storage {
+  const answers = new Map<string, Promise<FileInfo | HttpError | undefined>>();
+  const warnings: string[] = [];
+
+  /** Object stores answer 403 for what is not there, so that is given back, to be judged with the other answers. */
+  const probe = (path: string): Promise<FileInfo | HttpError | undefined> => {
+    const answer =
+      answers.get(path) ??
+      describe(resourceAt(path)).catch((error) => {
+        if (error instanceof HttpError && error.status === 416) return { kind: "file" as const, size: 0 };
+        if (error instanceof HttpError && error.status === 403) return error;
+        if (error.code === "not-found") return undefined;
+        throw error;
+      });
+    answers.set(path, answer);
+    return answer;
+  };
+  const filesAmong = async (folder: string, names: string[]): Promise<Map<string, FileInfo>> => {
+    const found = await mapConcurrently(names, (name) => probe(`${folder}/${name}`));
+    return new Map(
+      found.flatMap((info, index) => (info && !(info instanceof HttpError) ? [[names[index], info]] : [])),
+    );
+  };
+
+  const storage: ReadOnlyStorage = {
+    ...READ_ONLY,
+    warnings,
+    canonical: async (path) => path,
+    open: (path, { size, version }) => remoteBytes({ ...resourceAt(path), size, version }),
+
+    async stat(path) {
+      const own = await probe(path);
+      if (own && !(own instanceof HttpError) && own.size > 0) return own;
+      if ((await filesAmong(path, [...INDEXES, "config.json"])).size > 0) return FOLDER;
+      if (own instanceof HttpError) throw own;
+      if (!own) warnings[0] = NO_LISTING;
+      return own;
+    },
+
+    async list(path) {
+      warnings[0] = NO_LISTING;
+      const found = await filesAmong(path, [...INDEXES, ...SIDE_FILES]);
+      if (!found.has(TRACKER)) return found;
+      const step = (await new Place(storage, `${path}/${TRACKER}`).readText()).trim();
+      return found.set(/^\d+$/.test(step) ? `iter_${step.padStart(7, "0")}` : "release", FOLDER);
+    },
+  };
+  return storage;
+}

@@ -1,0 +1,68 @@
+import fs from "node:fs";
+import path from "node:path";
+import { describe, expect, onTestFinished, test, vi } from "vitest";
+import { convert, verify } from "../../src/index.ts";
+import { locate } from "../../src/storage/locate.ts";
+import { readConformance } from "../storage/conformance.ts";
+import { refusal } from "../support/checkpoints.ts";
+import { describeTensors, expectTensors, fixture } from "../support/fixtures.ts";
+import { scratch } from "../support/scratch.ts";
+import { send, serve, serveFolder } from "./server.ts";
+
+const LLAMA = fixture("hf/llama-gqa");
+const WEIGHTS = fs.readFileSync(`${LLAMA.source}/model.safetensors`);
+
+describe("a web server", () => {
+  let folder, server;
+  readConformance(
+    async () => {
+      folder = scratch();
+      server = await serveFolder(folder);
+      return locate(server.url);
+    },
+    (file, content) => {
+      const local = folder + file.path.slice(server.url.length);
+      fs.mkdirSync(path.dirname(local), { recursive: true });
+      fs.writeFileSync(local, content);
+    },
+  );
+});
+
+test("a folder converts with its config, verifies, and cannot be written", async () => {
+  const { url } = await serveFolder(LLAMA.source);
+  const output = `${scratch()}/out`;
+  const { warnings } = await convert(url, output, { to: "hf", sync: false });
+  expectTensors(await describeTensors(output), LLAMA.tensors);
+  expect(fs.readdirSync(output)).toContain("config.json");
+  expect(warnings.join()).toMatch(/cannot list a folder/);
+  expect((await verify(url)).ok).toBe(true);
+  expect((await refusal(convert(output, `${url}/new.safetensors`))).message).toMatch(/can only be read/);
+});
+
+test("a query and a password go with each request, and into no message", async () => {
+  const server = await serveFolder(LLAMA.source);
+  const address = (name) => `${server.url.replace("//", "//me:secret@")}/${name}?signature=secret`;
+  expectTensors(await describeTensors(address("model.safetensors")), LLAMA.tensors);
+  for (const { url, authorization } of server.requests)
+    expect([url, authorization]).toEqual(["/model.safetensors?signature=secret", `Basic ${btoa("me:secret")}`]);
+  expect((await refusal(describeTensors(address("absent.pt")))).message).not.toMatch(/secret/);
+});
+
+test("a server that ignores ranges, and one that keeps cutting the connection, give the right bytes", async () => {
+  const whole = await serve((_, response) => response.setHeader("content-length", WEIGHTS.length).end(WEIGHTS));
+  const cutting = await serve((request, response) => send(request, response, WEIGHTS, { limit: WEIGHTS.length >> 2 }));
+  for (const { url } of [whole, cutting]) expectTensors(await describeTensors(`${url}/m.safetensors`), LLAMA.tensors);
+});
+
+test("proxy settings are honoured", async () => {
+  const [origin, proxy] = [await serveFolder(LLAMA.source), await serveFolder(LLAMA.source)];
+  onTestFinished(() => void vi.unstubAllEnvs());
+  for (const name of ["no_proxy", "NO_PROXY", "npm_config_no_proxy", "npm_config_http_proxy"])
+    vi.stubEnv(name, undefined);
+  vi.stubEnv("http_proxy", proxy.url);
+  expectTensors(await describeTensors(origin.url), LLAMA.tensors);
+  expect([origin.requests.length, proxy.requests[0].url]).toEqual([0, `${origin.url}/`]);
+  vi.stubEnv("no_proxy", "127.0.0.1");
+  await describeTensors(origin.url);
+  expect(origin.requests).not.toEqual([]);
+});
