@@ -1,10 +1,11 @@
 import { defineConfig } from "vitest/config";
 
 /** Suites that need more than Node and this checkout, or more time. Each has a folder under test/ and an npm script. */
-const EXTERNAL = ["interop", "mpi", "package", "slow", "s3"];
+const EXTERNAL = ["docs", "interop", "mpi", "package", "slow", "s3"];
 
 export default defineConfig({
   test: {
+    maxWorkers: "100%",
     projects: [
       {
         test: {

@@ -1,18 +1,7 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { fileURLToPath } from "node:url";
-
-const words = (text) => text.split(" ");
-
-/** Each family's launcher, kept to the loopback interface. */
-const LAUNCHERS = {
-  "Open MPI": (ranks) => [
-    ...words(`mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none --host 127.0.0.1:${ranks}`),
-    ...words(`--mca oob_tcp_if_include lo --mca btl_tcp_if_include lo --mca pml ob1 -n ${ranks}`),
-  ],
-  MPICH: (ranks) =>
-    words(`mpirun.mpich -launcher fork -hosts 127.0.0.1 -iface lo -genv UCX_NET_DEVICES lo -n ${ranks}`),
-};
+import { LAUNCHERS } from "../support/launchers.ts";
 
 export const FAMILIES = Object.keys(LAUNCHERS);
 
@@ -26,7 +15,7 @@ export const optionsFor = (family) => ({ retry: family === "MPICH" ? 1 : 0 });
  */
 export async function mpirun(family, ranks, script, { args = [], env = {}, limit = 120_000, onLine } = {}) {
   const file = script instanceof URL ? fileURLToPath(script) : script;
-  const [launcher, ...flags] = LAUNCHERS[family](ranks);
+  const [launcher, ...flags] = [...LAUNCHERS[family], "-n", String(ranks)];
   const node = [process.execPath, ...(file.endsWith(".ts") ? ["--import", "tsx"] : []), file, ...args.map(String)];
   const child = spawn(launcher, [...flags, ...node], {
     env: { ...process.env, ...env },
