@@ -12,7 +12,6 @@ import { checkContent } from "./verify/content.ts";
 import {
   checkConfigs,
   checkExtraState,
-  checkRankSteps,
   checkShardIndexes,
   companionFiles,
   openFiles,
@@ -22,7 +21,7 @@ import { type Finding, Findings } from "./verify/findings.ts";
 import { checkManifest } from "./verify/manifest.ts";
 import { openOrExplain } from "./verify/opening.ts";
 import { findPlaceholders } from "./verify/placeholders.ts";
-import { findMixedSteps } from "./verify/steps.ts";
+import { checkRankSteps, findMixedSteps, noteLateRanks } from "./verify/steps.ts";
 import { checkTracker } from "./verify/tracker.ts";
 
 /** Options of {@link verify}. */
@@ -90,17 +89,17 @@ export async function verifyPlace(place: Place, options: VerifyOptions = {}): Pr
   }
   const others = folder ? await otherViews(logical, folder, findings) : [];
   const { checkedBytes } = await checkContent(logical, others, findings, { ...reading, values, onProgress });
-  checkRankSteps(others, findings);
   if (logical) {
     findPlaceholders(logical.entries, findings);
     if (logical.format === "hf" && logical.entries.length === 0) {
       findings.add({ kind: "placeholder", reason: "it is an empty placeholder: the model holds no weights" });
     }
-    await findMixedSteps(logical.entries, origin, findings, reading).catch(note);
+    await findMixedSteps(logical, others, origin, findings, reading).catch(note);
     await checkExtraState(logical, origin, findings);
     await checkConfigs(logical, findings);
-  }
+  } else checkRankSteps(others, findings);
   if (folder) {
+    await noteLateRanks(folder, findings);
     const hashed = await checkManifest(folder, findings, { ...reading, onProgress }).catch(note);
     if (!hashed?.has(folder.child(INDEX_FILE).path) && (await folder.child(INDEX_FILE).stat())) {
       findings.unchecked.add(`${INDEX_FILE} has no checksum, so a changed name in it goes unnoticed`);

@@ -46,7 +46,7 @@ test.each(["b.safetensors", "b.pdparams"])(
     let noticed = 0;
     for (let at = 0; at < bytes.length; at++) {
       flipBit(file, at, at % 8);
-      const found = await content().catch((error) => expect(error.name).toBe("RestitchError"));
+      const found = await content().catch((error) => void expect(error.name).toBe("RestitchError"));
       if (found === undefined) noticed++;
       else expect(found).toEqual(expected);
       fs.writeFileSync(file, bytes);

@@ -103,7 +103,7 @@ describe("Megatron", () => {
   test("replicas in another rank's file are compared", async () => {
     const source = copyOfFixture("megatron/torch-gpt2-tp2-plain-adam");
     await flipElement(source, "decoder.final_layernorm.weight");
-    expect(await kindsFound(source)).toEqual(["checksum"]);
+    expect(await kindsFound(source)).toContain("checksum");
   });
 
   test("integrity.json is checked, and is not passed on to what is converted", async () => {

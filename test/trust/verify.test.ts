@@ -5,6 +5,7 @@ import { dataFileName, dcpDataFile, dcpIndexFile } from "../../src/formats/dcp/w
 import { convert, verify } from "../../src/index.ts";
 import { cast } from "../../src/tensor/tensor.ts";
 import {
+  along,
   counting,
   flipBit,
   refusal,
@@ -100,6 +101,27 @@ describe("mixed steps", () => {
     const name = "extra_state/extra_state_rank_1.pt";
     fs.copyFileSync(path.join(newer, name), path.join(older, name));
     expect((await verify(older)).findings).toMatchObject([{ kind: "mixed-steps", tensor: "iteration" }]);
+    expect((await convertRefusal(older)).message).toContain("mixed steps");
+  });
+
+  test("a rank with no step count is named as unchecked, and its newer files as odd", async () => {
+    const [older] = stepsOf(copyOfFixture("run-dir/two-iterations"));
+    setTimes(older, 100, (name) => !name.startsWith("__0_"));
+    const { findings, warnings, unchecked } = await verify(older);
+    expect(findings).toEqual([]);
+    expect(warnings.join()).toMatch(/newer than the index \(__0_/);
+    expect(unchecked.join()).toContain("no step count lies in __0_*.distcp");
+  });
+
+  test.each([
+    ["a scheduler that steps by epochs", { last_epoch: 2, _last_lr: [0.5] }, []],
+    ["a rate that was set by hand", { last_epoch: 9, _last_lr: [0.25] }, []],
+    ["a scheduler from another step", { last_epoch: 2, _last_lr: [0.25] }, ["mixed-steps"]],
+  ])("%s", async (_, scheduler, kinds) => {
+    const state = { w: { step: tensorOf(Float32Array.of(9), []), exp_avg: counting([2]) } };
+    const saved = { model: { w: counting([2]) }, optimizer: { state, param_groups: [{ lr: 0.5, params: ["w"] }] } };
+    const source = await saveDcp(inScratch("dcp"), { ...saved, lr_scheduler: scheduler }, along(0, 2));
+    expect(await kindsFound(source)).toEqual(kinds);
   });
 });
 
@@ -127,10 +149,13 @@ describe("replicas", () => {
 
   test("without checksums are compared by value", async () => {
     const source = copyOfFixture("paddle/replicas");
-    const name = Object.keys(fixture("paddle/replicas").tensors).find((each) => /weight$/.test(each));
-    await flipElement(source, name);
-    expect((await verify(source)).findings).toMatchObject([{ kind: "replicas", tensor: name }]);
-    expect((await convertRefusal(source)).tensor).toBe(name);
+    // Under a parameter's name, of the same length.
+    for (const file of fs.readdirSync(source).map((name) => path.join(source, name)))
+      fs.writeFileSync(file, fs.readFileSync(file, "latin1").replaceAll("replicated", "fc1.weight"), "latin1");
+    expect(await kindsFound(source)).toEqual([]);
+    await flipElement(source, "fc1.weight");
+    expect((await verify(source)).findings).toMatchObject([{ kind: "replicas", tensor: "fc1.weight" }]);
+    expect((await convertRefusal(source)).tensor).toBe("fc1.weight");
   });
 });
 

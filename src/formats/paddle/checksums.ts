@@ -53,7 +53,7 @@ export async function readChecksums(bytes: ByteSource): Promise<Map<number, numb
   const tail = await readRange(bytes, bytes.size - tailBytes, tailBytes);
   const length = Number.parseInt(tail.toString("latin1", 0, HEX_DIGITS), 16);
   const start = bytes.size - ENDING.length - length;
-  if (!tail.subarray(HEX_DIGITS).equals(ENDING) || !(start > HEAD_BYTES && length > OPENING.length)) return undefined;
+  if (!(start > HEAD_BYTES && length > OPENING.length)) return undefined;
   const text = (await readRange(bytes, start, length)).toString("latin1");
   if (!text.startsWith(`${OPENING} `)) return undefined;
 
@@ -68,7 +68,7 @@ export async function readChecksums(bytes: ByteSource): Promise<Map<number, numb
     edges.push(Number(position), Number(position) + Number(size));
   }
   edges.push(start - HEAD_BYTES);
-  if (edges.some((edge, index) => edge < edges[index - 1])) throw damage;
+  if (!tail.subarray(HEX_DIGITS).equals(ENDING) || edges.some((edge, index) => edge < edges[index - 1])) throw damage;
   const gaps = edges.flatMap((edge, index) =>
     index % 2 === 0 && edges[index + 1] > edge ? [[edge, edges[index + 1]]] : [],
   );

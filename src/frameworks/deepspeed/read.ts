@@ -1,5 +1,5 @@
 // One tag folder, native or Universal, under the names that torch gives a model and its optimizer.
-import { lookup, type PyDict } from "../../encodings/pickle/values.ts";
+import { entriesOf, lookup, type PyDict } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import { type Entry, entryAt, type Path } from "../../state/entry.ts";
 import { commonStep } from "../../state/optimizer.ts";
@@ -46,6 +46,9 @@ export async function readDeepSpeed(source: RankFolder): Promise<Snapshot> {
       `rank 0's model states are missing: there is no ${MODEL_FILE} or ${stage3ModelFile(0)}`,
     );
   }
+  // The file that `convert` writes for stage 3 has an empty `module`, and leaves buffers and frozen weights to the other.
+  if (isUniversal && model.isPartitioned && entriesOf(model.saved.get("module"))?.size === 0)
+    throw new RestitchError("damaged", "the file is missing", { file: folder.child(MODEL_FILE).path });
   const trained = isUniversal ? await readUniversal(source, model) : await readNative(source, model, warnings);
   const weights = await readWeights(source, model, trained, warnings);
   const steps = [...trained.states.values()].map((state) => state.get("step") ?? null);

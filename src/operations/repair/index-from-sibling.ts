@@ -6,9 +6,11 @@ import { END, startsAsZip } from "../../encodings/zip/records.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
 import { type ItemPlace, parseIndex } from "../../formats/dcp/index-file.ts";
 import { isDcpDataFile } from "../../formats/dcp/read.ts";
+import { readTorchArchive } from "../../formats/torch/read.ts";
 import { readAll, readRange } from "../../storage/bytes.ts";
 import type { Place } from "../../storage/place.ts";
 import type { ByteSource } from "../../tensor/source.ts";
+import { Tensor } from "../../tensor/tensor.ts";
 
 const WINDOW_BYTES = 2 ** 16;
 /** What may lie between a zip's directory and its end record: nothing, or the two ZIP64 records. */
@@ -48,7 +50,10 @@ export async function indexFromSibling(
   for (const [name, items] of byFile) {
     const file = folder.child(name);
     if (!(await file.stat())) throw mismatch("the file is missing", file.path);
-    for (const [old, place] of await relocate(await file.open(), items)) moved.set(`${name}\0${old}`, place);
+    const places = await relocate(await file.open(), items).catch((error) => {
+      throw withDetails(error, { file: file.path });
+    });
+    for (const [old, place] of places) moved.set(`${name}\0${old}`, place);
   }
   const items = [...byFile.values()].reduce((sum, { length }) => sum + length, 0);
   return { index: moved.size === 0 ? pickled : withPlaces(pickled, moved), items };
@@ -64,8 +69,12 @@ async function relocate(bytes: ByteSource, items: Item[]): Promise<Map<number, I
   let [shift, end, last] = [0, 0, 0];
   for (const item of items.sort((a, b) => a.position - b.position)) {
     const position = item.position + shift;
-    const length = item.isObject && !item.transforms?.length ? await zipLength(bytes, position) : item.length;
+    const isArchive = item.isObject && !item.transforms?.length;
+    const length = isArchive ? await zipLength(bytes, position) : item.length;
     if (length === undefined) throw mismatch(`no whole object begins at byte ${position}`, bytes.name, item.name);
+    // DCP never stores a bare tensor as an object.
+    if (isArchive && (await readTorchArchive({ bytes, position, length })).value instanceof Tensor)
+      throw mismatch("it is a tensor, and the sibling's is an object", bytes.name, item.name);
     if (shift !== 0 || length !== item.length) moved.set(item.position, { ...item, position, length });
     shift += length - item.length;
     [end, last] = [position + length, position];

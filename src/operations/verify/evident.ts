@@ -1,10 +1,12 @@
 import { examine } from "../../engine/execute.ts";
 import type { ReadOptions } from "../../engine/read.ts";
 import { openContainers } from "../../engine/unpack.ts";
+import { extraStateFile, extraStateRanks } from "../../formats/extra-state.ts";
 import { type Entry, isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { Place } from "../../storage/place.ts";
 import type { Storage } from "../../storage/storage.ts";
+import { openFiles } from "./files.ts";
 import { Findings, findingAsError } from "./findings.ts";
 import { learnedTest } from "./learned.ts";
 import { checkManifest } from "./manifest.ts";
@@ -22,15 +24,21 @@ const SMALL_BYTES = 2 ** 18;
  * replicas whose CRCs differ, and whatever small tensors and small files give away. Returns warnings.
  */
 export async function refuseEvidentDamage(
-  { entries, origin, format, checks }: Snapshot,
+  snapshot: Snapshot,
   wanted: readonly Entry[],
   storage: Storage,
   options: ReadOptions,
 ): Promise<string[]> {
+  const { entries, origin, format, checks, sideFiles } = snapshot;
   const findings = new Findings(origin);
   const folder = new Place(storage, origin);
   findPlaceholders(wanted, findings);
-  await findMixedSteps(entries, folder, findings, options);
+  // Damage to a rank's own state is for a job that reads it to meet.
+  const extraState = extraStateRanks(sideFiles.keys()).flatMap(
+    (rank) => sideFiles.get(extraStateFile(rank))?.name ?? [],
+  );
+  const rankFiles = await openFiles(extraState, storage, new Findings(origin));
+  await findMixedSteps(snapshot, rankFiles, folder, findings, options);
   if (format === "megatron") await checkManifest(folder, findings, options, SMALL_BYTES);
 
   const tensors = wanted.filter(isTensorEntry);

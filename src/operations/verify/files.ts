@@ -18,8 +18,6 @@ const STATE_FILE = /\.(pt|pth|safetensors)$|(^|\/)(pytorch_model[^/]*|adapter_mo
 /** Larger ones are vocabularies, which take many times their size to parse. */
 const MAX_JSON_BYTES = 2 ** 22;
 const MAX_RANKS = 2 ** 17;
-/** What every rank's file records about how far training had come. */
-const STEP_KEY = /^(iteration|global_steps?|lr_scheduler\.last_epoch)$/;
 
 export function usedFiles({ entries }: Snapshot): Set<string> {
   const files = new Set<string>();
@@ -63,27 +61,6 @@ export async function openFiles(files: readonly string[], storage: Storage, find
     }),
   );
   return opened.filter((snapshot) => snapshot !== undefined);
-}
-
-/** Files whose names differ only in their numbers are those of different ranks, which must be at one step. */
-export function checkRankSteps(files: readonly Snapshot[], findings: Findings): void {
-  const first = new Map<string, { file: string; value: unknown }>();
-  for (const { origin: file, entries } of files) {
-    for (const { name, value } of /rank/.test(file.split("/").slice(-2).join()) ? entries : []) {
-      if (!STEP_KEY.test(name) || typeof value !== "number") continue;
-      const key = `${file.replace(/\d+/g, "#")}\0${name}`;
-      const other = first.get(key) ?? { file, value };
-      first.set(key, other);
-      if (other.value === value) continue;
-      findings.add({
-        kind: "mixed-steps",
-        reason: `the files are from mixed steps: it is ${value} here, and ${other.value} in ${other.file}`,
-        file,
-        tensor: name,
-        hint: "A save over an older one did not finish on every rank; use another step",
-      });
-    }
-  }
 }
 
 export async function checkExtraState(snapshot: Snapshot, folder: Place, findings: Findings): Promise<void> {

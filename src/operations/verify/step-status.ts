@@ -2,7 +2,7 @@ import type { RestitchError } from "../../errors.ts";
 import type { Iteration } from "../../formats/run-folder.ts";
 import { examineStep } from "../../frameworks/whole-steps.ts";
 import { Place } from "../../storage/place.ts";
-import { checkExtraState, checkRankSteps, openFiles, sideStateFiles } from "./files.ts";
+import { checkExtraState, openFiles, sideStateFiles } from "./files.ts";
 import { Findings, findingAsError } from "./findings.ts";
 import { findMixedSteps } from "./steps.ts";
 
@@ -35,7 +35,7 @@ async function faultOf(folder: Place, iteration: Iteration, signal?: AbortSignal
   const origin = new Place(folder.storage, snapshot.origin);
   const findings = new Findings(origin.path);
   await checkExtraState(snapshot, origin, findings);
-  checkRankSteps(await openFiles(sideStateFiles(snapshot), folder.storage, findings), findings);
-  await findMixedSteps(snapshot.entries, origin, findings, { signal });
+  const rankFiles = await openFiles(sideStateFiles(snapshot), folder.storage, findings);
+  await findMixedSteps(snapshot, rankFiles, origin, findings, { signal });
   return findings.found.length > 0 ? findingAsError(findings.found[0]) : undefined;
 }

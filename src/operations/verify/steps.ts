@@ -1,141 +1,97 @@
-// A save over an old step that only some ranks finished passes every checksum. What gives it away is the optimizer's
-// step counts, which DCP spreads over the ranks. Parameters can have different counts for good reasons, so a difference
-// is damage only where it follows the ranks or the files, beyond chance.
-import { type ReadOptions, readInto } from "../../engine/read.ts";
-import { openContainers } from "../../engine/unpack.ts";
+// A save over an old step that only some ranks finished passes every checksum. What gives it away is that the ranks
+// disagree on how far training had come.
+import { itemsOf, numberOf, type PyValue } from "../../encodings/pickle/values.ts";
+import type { ReadOptions } from "../../engine/read.ts";
 import { INDEX_FILE } from "../../formats/dcp/index-file.ts";
-import { type Entry, isTensorEntry } from "../../state/entry.ts";
+import { isDcpDataFile } from "../../formats/dcp/read.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
 import type { Place } from "../../storage/place.ts";
-import { itemSize } from "../../tensor/dtype.ts";
-import { elementReader } from "../../tensor/elements.ts";
-import type { ByteSource } from "../../tensor/source.ts";
+import { usedFiles } from "./files.ts";
 import { examples, type Findings } from "./findings.ts";
-import { fileOf, readableCover } from "./pieces.ts";
+import { type Count, rankOf, readCounts, splitOfCounts } from "./step-counts.ts";
 
-/** The greatest chance of a coincidence that counts as proof: alone, and when the files' times tell the same story. */
-const [PROOF, PROOF_WITH_TIMES] = [0.02, 0.5];
+/** What every rank's file records about how far training had come. */
+const STEP_KEY = /^(iteration|global_steps?|lr_scheduler\.last_epoch)$/;
+/** The clocks of different nodes may be this far apart. */
+const LATE_MS = 5000;
 
-/** Paddle keeps a power of beta in place of the step. */
-const COUNTERS: readonly unknown[] = ["step", "beta1_pow_acc"];
-
-interface Count {
-  readonly name: string;
-  readonly value: number;
-  readonly file: ByteSource;
+function addMix(findings: Findings, evidence: string, file: string, tensor: string): void {
+  const hint = "A save over an older one did not finish on every rank; use another step";
+  findings.add({ kind: "mixed-steps", reason: `the files are from mixed steps: ${evidence}`, file, tensor, hint });
 }
 
-/** Names what wrote a file. */
-type Writer = (file: ByteSource) => string;
-const WRITERS: readonly Writer[] = [
-  ({ name }) => name.replace(/(__\d+)_\d+\.distcp$/, "$1_*.distcp"),
-  ({ name }) => name,
-];
-
-async function readCounts(entries: readonly Entry[], options: ReadOptions): Promise<Count[]> {
-  const steps = entries
-    .filter(isTensorEntry)
-    .filter(({ role, value }) => role?.kind === "optimizer" && COUNTERS.includes(role.state) && value.count === 1);
-  if (new Set(steps.map(({ value }) => value.pieces[0] && fileOf(value.pieces[0]))).size < 2) return [];
-  await openContainers(steps.map(({ value }) => value));
-  const reads = steps.flatMap(({ name, value }) => {
-    const tensor = readableCover(value);
-    return tensor ? { name, tensor, into: new Uint8Array(itemSize(tensor.dtype)) } : [];
-  });
-  const damaged = new Set<string | undefined>();
-  await readInto(reads, { ...options, onProgress: undefined, onDamage: ({ tensor }) => damaged.add(tensor) });
-  return reads.flatMap(({ name, tensor, into }) => {
-    const file = fileOf(tensor.pieces[0]);
-    return file && !damaged.has(name) ? { name, value: Number(elementReader(tensor.dtype, into)(0)), file } : [];
-  });
-}
-
-/** The finest split of the counts in which no writer and no value lies on two sides. */
-function camps(counts: readonly Count[], writerOf: Writer): Count[][] {
-  const parents = new Map<string | number, string | number>();
-  const rootOf = (start: string | number): string | number => {
-    let key = start;
-    while (parents.has(key)) key = parents.get(key) as string | number;
-    return key;
-  };
-  for (const { value, file } of counts) {
-    const [a, b] = [rootOf(writerOf(file)), rootOf(value)];
-    if (!Object.is(a, b)) parents.set(a, b);
-  }
-  const groups = new Map<string | number, Count[]>();
-  for (const count of counts) {
-    const key = rootOf(count.value);
-    if (!groups.get(key)?.push(count)) groups.set(key, [count]);
-  }
-  return [...groups.values()];
-}
-
-/** About the chance that counts dealt to writers at random would split so cleanly. */
-function chanceOf(groups: readonly Count[][], writerOf: Writer): number {
-  const total = groups.reduce((sum, { length }) => sum + length, 0);
-  return groups.reduce((chance, group) => {
-    const [writers, values] = [
-      new Set(group.map(({ file }) => writerOf(file))),
-      new Set(group.map(({ value }) => value)),
-    ];
-    return chance * (group.length / total) ** (group.length - Math.max(writers.size, values.size));
-  }, 1);
-}
-
-/** Pipeline stages share no parameter, and one may have been frozen for a while. */
-function shareAParameter(groups: readonly Count[][], writerOf: Writer, entries: readonly Entry[]): boolean {
-  const sides = new Map(groups.flatMap((group, side) => group.map(({ file }) => [writerOf(file), side] as const)));
-  const seen = new Map<string, number>();
-  for (const { role, value } of entries.filter(isTensorEntry)) {
-    const parameter = role?.kind === "other" ? undefined : role?.parameter;
-    for (const file of value.pieces.map(fileOf)) {
-      const side = file && sides.get(writerOf(file));
-      if (parameter === undefined || side === undefined) continue;
-      if ((seen.get(parameter) ?? side) !== side) return true;
-      seen.set(parameter, side);
+/** Files whose names differ only in their numbers are those of different ranks, which must be at one step. */
+export function checkRankSteps(files: readonly Snapshot[], findings: Findings): void {
+  const first = new Map<string, { file: string; value: unknown }>();
+  for (const { origin: file, entries } of files) {
+    for (const { name, value } of /rank/.test(file.split("/").slice(-2).join()) ? entries : []) {
+      if (!STEP_KEY.test(name) || typeof value !== "number") continue;
+      const key = `${file.replace(/\d+/g, "#")}\0${name}`;
+      const other = first.get(key) ?? { file, value };
+      first.set(key, other);
+      if (other.value === value) continue;
+      addMix(findings, `it is ${value} here, and ${other.value} in ${other.file}`, file, name);
+      break;
     }
   }
-  return false;
 }
 
-/** Whether some sides were written after the index, which a save writes last, and the others were not. */
-async function straddleTheIndex(groups: readonly Count[][], folder: Place): Promise<boolean> {
-  const indexTime = Number((await folder.child(INDEX_FILE).stat())?.version);
-  const later = groups.map((group) => new Set(group.map(({ file }) => Number(file.version) > indexTime)));
-  return later.every(({ size }) => size === 1) && new Set(later.map((side) => side.has(true))).size > 1;
+/**
+ * A scheduler that steps by epochs has another count than the optimizer, and a rate that was set by hand is not the
+ * scheduler's. Only the two together show that they were saved at different steps.
+ */
+function outOfStepWithScheduler(counts: readonly Count[], views: readonly Snapshot[]): string | undefined {
+  const recorded = (key: string): PyValue[] =>
+    views.flatMap(({ entries }) => entries.filter(({ name }) => name === key).map(({ value }) => value));
+  const [rate] = recorded("optimizer.param_groups.0.lr").map(numberOf);
+  const [scheduled] = recorded("lr_scheduler._last_lr").map((rates) => numberOf(itemsOf(rates)?.[0]));
+  const steps = [...recorded("lr_scheduler.last_epoch"), ...recorded("iteration")];
+  if (rate === undefined || scheduled === undefined || rate === scheduled || steps.length === 0) return undefined;
+  if (counts.length === 0 || counts.some(({ value }) => steps.includes(value))) return undefined;
+  return `the optimizer is at step ${counts[0].value} with lr ${rate}, and its scheduler at ${steps[0]} with lr ${scheduled}`;
 }
 
-function describe(group: readonly Count[], writerOf: Writer): string {
-  const distinct = (words: string[]): string => examples([...new Set(words)]);
-  const files = group.map(({ file }) => writerOf(file).replace(/.*\//, "")).sort();
-  return `${distinct(group.map(({ value }) => String(value)))} in ${distinct(files)}`;
-}
-
+/** `rankFiles` are the checkpoint's files that can be read on their own. */
 export async function findMixedSteps(
-  entries: readonly Entry[],
+  snapshot: Snapshot,
+  rankFiles: readonly Snapshot[],
   folder: Place,
   findings: Findings,
   options: ReadOptions,
 ): Promise<void> {
-  const counts = await readCounts(entries, options);
+  checkRankSteps(rankFiles, findings);
+  const files = [...usedFiles(snapshot)].filter((name) => name !== "");
+  if (files.length < 2) return;
+  const counts = await readCounts(snapshot.entries, options);
   const values = [...new Set(counts.map(({ value }) => String(value)))];
-  if (values.length < 2) return;
-  for (const writerOf of WRITERS) {
-    const groups = camps(counts, writerOf).sort((a, b) => a.length - b.length);
-    const chance = chanceOf(groups, writerOf);
-    const isProved =
-      (chance <= PROOF && shareAParameter(groups, writerOf, entries)) ||
-      (chance < PROOF_WITH_TIMES && (await straddleTheIndex(groups, folder)));
-    if (!isProved) continue;
-    findings.add({
-      kind: "mixed-steps",
-      reason: `the files are from mixed steps: the optimizer's counters read ${groups.map((group) => describe(group, writerOf)).join(", and ")}`,
-      file: groups[0][0].file.name,
-      tensor: groups[0][0].name,
-      hint: "A save over an older one did not finish on every rank; use another step",
-    });
-    return;
+  const split = values.length > 1 ? await splitOfCounts(counts, snapshot.entries, folder) : undefined;
+  const evidence = split?.evidence ?? outOfStepWithScheduler(counts, [snapshot, ...rankFiles]);
+  if (evidence) {
+    const { file, name } = split?.odd ?? counts[0];
+    return addMix(findings, evidence, file.name, name);
   }
+  if (values.length > 1) {
+    findings.warnings.add(
+      `parameters have different step counts (${examples(values)}), which is sound if some were frozen, unused or under another optimizer`,
+    );
+  }
+  const counted = new Set(counts.map(({ file }) => rankOf(file.name)));
+  const ranks = new Set(files.filter((name) => name.endsWith(".distcp")).map(rankOf));
+  const silent = [...ranks].filter((rank) => !counted.has(rank)).map((rank) => rank.replace(/.*\//, ""));
+  if (ranks.size > 1 && silent.length > 0)
+    findings.unchecked.add(
+      `no step count lies in ${examples(silent.sort())}, so data from another step goes unnoticed there`,
+    );
+}
+
+/** A save writes its index last. Copying sets new times too, so this proves nothing. */
+export async function noteLateRanks(folder: Place, findings: Findings): Promise<void> {
+  const listing = await folder.list();
+  const indexTime = Number(listing.get(INDEX_FILE)?.version);
+  const data = [...listing].filter(([name]) => isDcpDataFile(name));
+  const late = data.filter(([, { version }]) => Number(version) > indexTime + LATE_MS).map(([name]) => name);
+  if (late.length === 0 || late.length === data.length) return;
   findings.warnings.add(
-    `parameters have different step counts (${examples(values)}), which is sound if some were frozen, unused or under another optimizer`,
+    `some data files are newer than the index (${examples(late)}): unless it was copied, a later save wrote over them`,
   );
 }
