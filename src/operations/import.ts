@@ -1,7 +1,10 @@
 // A conversion that is done once: its result is found again by whoever asks for the same.
 import { createHash } from "node:crypto";
+import { existsSync } from "node:fs";
+import { resolve } from "node:path";
 import { fingerprint } from "../engine/fingerprint.ts";
 import { type OutputFile, planFiles } from "../engine/plan.ts";
+import { clearLeftovers } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
 import { isTokenizerFile } from "../frameworks/huggingface/model-files.ts";
 import { openSnapshot } from "../frameworks/open.ts";
@@ -31,7 +34,9 @@ const NOTHING_COMMITTED = { resumedFiles: 0, pendingRanks: [] };
  */
 export async function importCheckpoint(source: string, given: ImportOptions = {}): Promise<ImportResult> {
   given.signal?.throwIfAborted();
-  const { importer, place } = await chooseImporter(source, given.family);
+  const { importer, place: found } = await chooseImporter(source, given.family);
+  // The key holds the names of the files read, which must not depend on the working folder.
+  const place = found.storage === localStorage ? new Place(localStorage, resolve(found.path)) : found;
   const stated = Object.entries(given).filter(([, value]) => value !== undefined);
   const options: ImportOptions = { ...importer.options, ...Object.fromEntries(stated) };
   const output = options.output === undefined ? undefined : await locate(options.output);
@@ -46,10 +51,21 @@ export async function importCheckpoint(source: string, given: ImportOptions = {}
   const job: Job = { conversion, origin, key, destination, options };
 
   const reuse = async (): Promise<ImportResult | undefined> => (options.overwrite ? undefined : existing(job));
-  const obtain = async (): Promise<ImportResult> => (await reuse()) ?? make(job);
   // The ranks of a distributed import must not wait for each other.
-  if (options.dryRun || options.distributed) return obtain();
-  return (await reuse()) ?? withLock(lockFor(await canonical(destination)), obtain, options.signal);
+  if (options.dryRun || options.distributed) return (await reuse()) ?? make(job);
+
+  const real = await canonical(destination);
+  const lock = lockFor(real);
+  const obtain = async (): Promise<ImportResult> => {
+    const result = await reuse();
+    if (!result) return make(job);
+    // An import that was killed just after its commit has left the copy that it replaced.
+    await clearLeftovers(real.parent, { targetName: real.name });
+    await clearLeftovers(real);
+    return result;
+  };
+  // A hit writes nothing, so a cache can be shared read-only.
+  return (existsSync(lock) ? undefined : await reuse()) ?? withLock(lock, obtain, options.signal);
 }
 
 /**

@@ -1,4 +1,5 @@
-// A lock between processes, on one machine or several, that a dead holder does not keep.
+// A lock between processes, on one machine or several, that a dead holder does not keep. It is a folder in which each
+// contender makes an empty file, named `1.PID.TOKEN.HOST` for version 1. Whoever then finds itself alone there holds it.
 import { randomUUID } from "node:crypto";
 import fs from "node:fs";
 import { hostname } from "node:os";
@@ -6,82 +7,80 @@ import path from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { withDetails } from "../errors.ts";
 
-/** The one file in a lock's folder. Its modification time is a heartbeat. */
-interface Holder {
-  readonly version: 1;
-  readonly host: string;
-  readonly pid: number;
-}
-
 const POLL_MS = 50;
+/** A holder's file is touched this often. */
 const HEARTBEAT_MS = 10_000;
 const DEAD_AFTER_MS = 180_000;
 
-const held = new Set<string>();
+const ownFiles = new Set<string>();
 
 function codeOf(error: unknown): string {
   return (error as NodeJS.ErrnoException).code ?? "";
 }
 
 function isAlive(file: string): boolean {
+  const [, pid, host] = /^1\.(\d+)\.[\w-]+\.(.+)$/.exec(path.basename(file)) ?? [];
   try {
     if (Date.now() - fs.statSync(file).mtimeMs > DEAD_AFTER_MS) return false;
-    const { version, host, pid }: Holder = JSON.parse(fs.readFileSync(file, "utf8"));
-    if (version !== 1 || host !== hostname()) return true;
-    return pid === process.pid ? held.has(path.basename(file)) : process.kill(pid, 0);
+    if (host !== encodeURIComponent(hostname())) return true;
+    return Number(pid) === process.pid ? ownFiles.has(path.basename(file)) : process.kill(Number(pid), 0);
   } catch (error) {
-    return ["EPERM", "EACCES"].includes(codeOf(error));
+    return codeOf(error) === "EPERM";
   }
 }
 
-/** Holders are removed by their own names, so a waiter that is late cannot break the lock of the one that was not. */
-function vacate(folder: string, isGone: (file: string) => boolean): void {
+/** Removes the dead on the way. Each has a name of its own, so a waiter that is late removes nobody who is alive. */
+function contenders(folder: string): string[] {
+  return fs.readdirSync(folder).filter((name) => {
+    const file = path.join(folder, name);
+    if (isAlive(file)) return true;
+    fs.rmSync(file, { force: true });
+    return false;
+  });
+}
+
+function enter(folder: string, name: string): boolean {
   try {
-    for (const name of fs.readdirSync(folder))
-      if (isGone(path.join(folder, name))) fs.rmSync(path.join(folder, name), { force: true });
+    fs.mkdirSync(folder, { recursive: true });
+    if (contenders(folder).length > 0) return false;
+    ownFiles.add(name);
+    fs.closeSync(fs.openSync(path.join(folder, name), "wx"));
+    if (contenders(folder).join() === name) return true;
+  } catch (error) {
+    // The last holder may just have taken the folder away.
+    if (codeOf(error) !== "ENOENT" || !fs.existsSync(path.dirname(folder))) {
+      leave(folder, name);
+      throw withDetails(error, { file: folder });
+    }
+  }
+  leave(folder, name);
+  return false;
+}
+
+function leave(folder: string, name: string): void {
+  ownFiles.delete(name);
+  try {
+    fs.rmSync(path.join(folder, name), { force: true });
     fs.rmdirSync(folder);
-  } catch (error) {
-    if (!["ENOENT", "ENOTEMPTY", "EEXIST"].includes(codeOf(error))) throw withDetails(error, { file: folder });
+  } catch {
+    // Another contender is inside, or else the next one tidies up.
   }
 }
 
-/** A folder cannot be renamed over one that holds a file, and it arrives with its holder already inside. */
-function tryToTake(folder: string, token: string): boolean {
-  const draft = `${folder}.${token}`;
-  try {
-    fs.mkdirSync(draft, { recursive: true });
-    fs.writeFileSync(
-      path.join(draft, token),
-      JSON.stringify({ version: 1, host: hostname(), pid: process.pid } satisfies Holder),
-    );
-    fs.renameSync(draft, folder);
-    return true;
-  } catch (error) {
-    const isTaken = ["ENOTEMPTY", "EEXIST", ...(process.platform === "win32" ? ["EPERM"] : [])].includes(codeOf(error));
-    if (fs.existsSync(draft)) fs.rmSync(draft, { recursive: true });
-    if (isTaken && (error as NodeJS.ErrnoException).syscall === "rename") return false;
-    throw withDetails(error, { file: folder });
-  }
-}
-
-/** Runs `work` once no live process holds the lock, which is a folder at this path. */
+/** Runs `work` once no live process holds the lock at this path. */
 export async function withLock<T>(folder: string, work: () => Promise<T>, signal?: AbortSignal): Promise<T> {
-  const token = randomUUID();
-  const own = path.join(folder, token);
-  while (!tryToTake(folder, token)) {
-    do {
-      await sleep(POLL_MS);
-      signal?.throwIfAborted();
-      vacate(folder, (file) => !isAlive(file));
-    } while (fs.existsSync(folder));
+  const name = `1.${process.pid}.${randomUUID()}.${encodeURIComponent(hostname())}`;
+  while (!enter(folder, name)) {
+    // Two that stepped back for each other should not meet again.
+    await sleep(POLL_MS * (0.5 + Math.random()));
+    signal?.throwIfAborted();
   }
-  held.add(token);
-  const heartbeat = setInterval(() => fs.utimes(own, new Date(), new Date(), () => {}), HEARTBEAT_MS).unref();
+  const beat = (): void => fs.utimes(path.join(folder, name), new Date(), new Date(), () => {});
+  const heartbeat = setInterval(beat, HEARTBEAT_MS).unref();
   try {
     return await work();
   } finally {
     clearInterval(heartbeat);
-    held.delete(token);
-    vacate(folder, (file) => file === own);
+    leave(folder, name);
   }
 }

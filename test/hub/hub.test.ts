@@ -65,7 +65,8 @@ test.each([false, true])(
     await expectCopy();
     expect(fs.readFileSync(`${cached}/refs/main`, "utf8")).toBe(commit);
     expect(fs.readlinkSync(`${cached}/snapshots/${commit}/model.safetensors`)).toBe(`../../blobs/${sha256(WEIGHTS)}`);
-    expect(filesIn(`${cached}/snapshots/${commit}`)).toEqual(FILES);
+    const snapshot = filesIn(`${cached}/snapshots/${commit}`);
+    expect([...FILES.keys()].filter((name) => !snapshot.get(name)?.equals(FILES.get(name)))).toEqual([]);
 
     cdn.requests.length = 0;
     await expectCopy();
@@ -85,6 +86,15 @@ test("HF_HUB_CACHE is used, also when the Hub is down", async () => {
   vi.stubEnv("HF_HUB_CACHE", cache);
   hub.close();
   expect((await expectCopy(`${MODEL}@${commit}`)).warnings.join()).toMatch(/could not be reached/);
+});
+
+test("a cached file that another process stores again is still good", async () => {
+  const { cached } = await hubWithLlama();
+  await expectCopy();
+  const checkpoint = await open(MODEL);
+  fs.utimesSync(`${cached}/blobs/${sha256(WEIGHTS)}`, 1, 1);
+  const { data } = await checkpoint.tensor("model.norm.weight").read();
+  expect(sha256(data)).toBe(LLAMA.tensors["model.norm.weight"].sha256);
 });
 
 test("a revision may be a branch, a pull request or a commit, and a path may follow", async () => {

@@ -1,5 +1,4 @@
 // A model on the Hugging Face Hub, at one commit, as a storage that is only read.
-import fs from "node:fs";
 import { RestitchError } from "../../errors.ts";
 import type { ByteSource, FileAddress } from "../../tensor/source.ts";
 import { readAt } from "../descriptors.ts";
@@ -96,9 +95,10 @@ function hubBytes({ settings, cache, repository, revision, commit, files }: Mode
   const { size, hash } = file;
   const remote = { ...fileResource(settings, repository, commit, name), size };
   const ranges = remoteBytes(remote);
+  // No time is noted, since another process may put the same content in its place at any moment.
   const find = (): FileAddress | undefined => {
     const path = cache.find(commit, name, file);
-    return path === undefined ? undefined : { path, modified: fs.statSync(path).mtimeMs };
+    return path === undefined ? undefined : { path };
   };
   let address = find();
   return {
