@@ -5,6 +5,7 @@ import { afterAll, describe, expect, test } from "vitest";
 import { convert } from "../../src/index.ts";
 import { describeTensors, sourceOf } from "../models/support.ts";
 import { scratch } from "../support/scratch.ts";
+import { distance, fromArgs, withPrintedFlags } from "./support/logits.ts";
 import { pythonModule } from "./support/python.ts";
 
 const TOLERANCE = 1e-4;
@@ -14,23 +15,10 @@ const hf = pythonModule("families_hf.py");
 const megatron = pythonModule("families_megatron.py");
 afterAll(() => Promise.all([hf.close(), megatron.close()]));
 
-function distance(found, wanted) {
-  expect(found.length).toBe(wanted.length);
-  expect(found.length).toBeGreaterThan(0);
-  return found.reduce((most, value, at) => Math.max(most, Math.abs(value - wanted[at])), 0);
-}
-
 async function converted(source, options) {
   const output = path.join(scratch(), "out");
-  const { warnings } = await convert(source, output, { sync: false, ...options });
-  const printed = (start) =>
-    warnings.find((warning) => warning.startsWith(start))?.match(/--.*?(?=, which|$)/)[0] ?? "";
-  return { output, layoutFlags: printed("load it in Megatron"), modelFlags: printed("start Megatron") };
+  return withPrintedFlags(output, (await convert(source, output, { sync: false, ...options })).warnings);
 }
-
-/** Nothing about the model comes from the test: only the checkpoint's args, and the flags that were printed. */
-const fromArgs = ({ output, layoutFlags, modelFlags }, vocabulary) =>
-  `--load ${output} --use-checkpoint-args --vocab-size ${vocabulary} ${layoutFlags} ${modelFlags}`;
 
 async function megatronLogits(imported, tp, vocabulary = VOCABULARY) {
   const keywords = { checkpoint: imported.output, flags: fromArgs(imported, vocabulary) };

@@ -27,12 +27,12 @@ megatron_job.GPTModel = _as_megatron_builds_it
 megatron_job.BASE_FLAGS = megatron_job.BASE_FLAGS.replace("--no-bias-gelu-fusion", "")
 
 
-def logits(checkpoint, flags):
-    """A fixed batch of tokens, and its logits over the padded vocabulary."""
+def logits(checkpoint, flags, rows=None):
+    """A fixed batch of tokens, or its first rows, and its logits over the padded vocabulary."""
     job = loaded(checkpoint, flags, {}, weights_only=True)
     for chunk in job.model:
         chunk.eval()
-    return {"tokens": batch(-1, job.args.vocab_size)[:, :-1].tolist(), "logits": job.logits().tolist()}
+    return {"tokens": batch(-1, job.args.vocab_size)[:rows, :-1].tolist(), "logits": job.logits()[:rows].tolist()}
 
 
 def batches(count, vocabulary):
