@@ -7,6 +7,12 @@ import type { FileInfo, Storage } from "./storage.ts";
 
 const COMPARED_BYTES = 2 ** 20;
 
+/**
+ * DeepSpeed and transformers' Trainer write these on every node, each with some facts about that node. The first
+ * folder's stands for all, unless the reader looks at each through `underlying`.
+ */
+const WRITTEN_BY_EACH_NODE = new Set(["mp_rank_00_model_states.pt", "trainer_state.json", "training_args.bin"]);
+
 /** A read-only folder with all that `folders` hold. It goes by the path of the first. */
 export async function overlay(folders: readonly Place[]): Promise<Place> {
   for (const folder of folders) {
@@ -95,6 +101,7 @@ async function assertAgree(folders: readonly Place[]): Promise<void> {
     if (seen.has(real)) continue;
     seen.add(real);
     for (const [name, info] of await folder.list()) {
+      if (WRITTEN_BY_EACH_NODE.has(name)) continue;
       if (!byName.has(name)) byName.set(name, []);
       byName.get(name)?.push({ place: folder.child(name), info });
     }

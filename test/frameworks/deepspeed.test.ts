@@ -86,6 +86,24 @@ describe("reading", () => {
     expectTensors(await describeTensors(output), fixture(STAGE3).tensors);
   });
 
+  test("each node's own copy of the model states may differ, but not in its parameters", async () => {
+    const nodes = [1, 0].map((node) => {
+      const run = copyOfFixture(STAGE1);
+      fs.rmSync(optimizerFile(run, 1 - node));
+      fs.writeFileSync(path.join(run, "trainer_state.json"), `{"is_world_process_zero": ${node === 0}}`);
+      return run;
+    });
+    const editCopy = (change) => editTorchFile(inTag(nodes[0], MODEL_FILE), change);
+    const replace = (name, value) => (saved) => saved.get("module").entries.set(name, value);
+    await editTorchFile(inTag(nodes[1], MODEL_FILE), () => {});
+    await editCopy((saved) => saved.set("shared_params", new Map()));
+    await editCopy(replace("shift", counting([7])));
+    const { output } = await converted(nodes, { to: "torch" });
+    expectTensors(await describeTensors(output), fixture(STAGE1).tensors);
+    await editCopy(replace("frozen.weight", counting([7, 7])));
+    expect(await messageOf(nodes)).toMatch(/its step or its parameters differ/);
+  });
+
   test("a rank from another step, or from a run of another size, is refused", async () => {
     const run = copyOfFixture(STAGE1);
     await editTorchFile(optimizerFile(run, 1), (saved) =>

@@ -1,10 +1,12 @@
 // The `*_model_states.pt` files: the names and shapes of parameters, all that is not trained, and the job's counters.
 import { entriesOf, itemsOf, lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
+import { readTorchFile } from "../../formats/torch/read.ts";
 import { cutApart } from "../../layouts/zero.ts";
+import { underlying } from "../../storage/overlay.ts";
 import { isShape, type Shape, sameShape } from "../../tensor/box.ts";
 import { sameElements, Tensor } from "../../tensor/tensor.ts";
-import { type RankFolder, rankFileNames, readAllSaved, readSaved } from "../rank-files.ts";
+import { type RankFolder, rankFileNames, readAllSaved } from "../rank-files.ts";
 import { MODEL_FILE, STAGE3_MODEL_FILE, stage3ModelFile } from "./files.ts";
 
 export type Shapes = ReadonlyMap<string, Shape>;
@@ -40,9 +42,7 @@ export async function readModelStates(source: RankFolder): Promise<ModelStates |
   const isPartitioned = !source.listing.has(MODEL_FILE);
   const name = isPartitioned ? [...source.listing.keys()].find((it) => STAGE3_MODEL_FILE.test(it)) : MODEL_FILE;
   if (name === undefined) return undefined;
-  const saved = entriesOf(await readSaved(source, name));
-  if (!saved?.has("module"))
-    throw new RestitchError("damaged", "it has no `module`", { file: source.folder.child(name).path });
+  const saved = await readCopies(source, name);
 
   const modelRanks = numberOf(saved.get("mp_world_size")) ?? 1;
   if (modelRanks > 1) throw unsupported("tensor parallelism", `mp_world_size is ${modelRanks}`);
@@ -55,6 +55,35 @@ export async function readModelStates(source: RankFolder): Promise<ModelStates |
   // Only rank 0 records ties.
   if (isPartitioned && name !== stage3ModelFile(0)) rankFileNames(source, ranks, stage3ModelFile);
   return { saved, isPartitioned, ranks, flatGroups: (itemsOf(saved.get("param_shapes")) ?? []).map(shapesOf) };
+}
+
+/** With `use_node_local_storage` each node has a copy. Only rank 0's records ties, and buffers may differ. */
+async function readCopies({ folder, options }: RankFolder, name: string): Promise<PyDict> {
+  const copies: { path: string; saved: PyDict }[] = [];
+  for (const file of underlying(folder.child(name))) {
+    if (!(await file.stat())) continue;
+    const saved = entriesOf(await readTorchFile(await file.open(), { check: options.check }));
+    if (!saved?.has("module")) throw new RestitchError("damaged", "it has no `module`", { file: file.path });
+    copies.push({ path: file.path, saved });
+  }
+  const other = copies.find(({ saved }, index) => index > 0 && fingerprint(saved) !== fingerprint(copies[0].saved));
+  if (other) {
+    throw new RestitchError("invalid", `its step or its parameters differ from those of ${copies[0].path}`, {
+      file: other.path,
+      hint: "The folders may be from different saves",
+    });
+  }
+  return (copies.find(({ saved }) => entriesOf(saved.get("shared_params"))?.size) ?? copies[0]).saved;
+}
+
+/** The step, and the recorded checksum of each parameter's storage. */
+function fingerprint(saved: PyDict): string {
+  const buffers = new Set(itemsOf(saved.get("buffer_names")));
+  const checksums = [...(entriesOf(saved.get("module")) ?? [])].map(([name, value]) => {
+    const source = value instanceof Tensor && !buffers.has(name) ? value.pieces.at(0)?.source : undefined;
+    return source?.kind === "stored" ? source.crc : undefined;
+  });
+  return [numberOf(saved.get("global_steps")), ...checksums].join();
 }
 
 function shapesOf(value: PyValue | undefined): Shapes {
