@@ -31,11 +31,11 @@ export function shardOf(whole: Tensor, cut: Cut, rank: number, ranks: number): T
   return concat(shares, cut.axis);
 }
 
-/** The inverse of `shardOf`, from shards by rank. A rank that is absent leaves a hole. */
-export function joinShards(shards: ReadonlyMap<number, Tensor>, cut: Cut, ranks: number): Tensor {
-  const [{ dtype, shape }] = shards.values();
+/** The inverse of `shardOf`. A rank that is absent leaves a hole, and one that is repeated gives replicas. */
+export function joinShards(shards: readonly (readonly [rank: number, Tensor])[], cut: Cut, ranks: number): Tensor {
+  const [[, { dtype, shape }]] = shards;
   const lengths = partLengths(shape, cut);
-  const placements = [...shards].flatMap(([rank, shard]) => {
+  const placements = shards.flatMap(([rank, shard]) => {
     let partStart = 0;
     return split(shard, cut.axis, lengths).map((tensor, part) => {
       const offset = shape.map(() => 0).with(cut.axis, partStart + rank * lengths[part]);

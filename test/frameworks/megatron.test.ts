@@ -8,6 +8,7 @@ import { examineStep } from "../../src/frameworks/whole-steps.ts";
 import { convert, open } from "../../src/index.ts";
 import { inspect } from "../../src/operations/inspect.ts";
 import { locate } from "../../src/storage/locate.ts";
+import { cast } from "../../src/tensor/tensor.ts";
 import { counting, refusal, saveTorch, tensorOf, zeros } from "../support/checkpoints.ts";
 import { copyOfFixture, describeTensors, expectTensors, fixture, pick } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
@@ -195,6 +196,30 @@ describe("reads", () => {
       expect(state.get("model").entries.delete("decoder.layers.0.mlp.linear_fc1._extra_state")).toBe(true);
     });
     expectTensors(await describeTensors(source), real("torch-dp2").tensors);
+  });
+
+  test("rank folders that lie on two nodes", async () => {
+    const [run, other] = [copyOfFixture("megatron/torch-tp2-pp2-dp2"), scratch()];
+    fs.mkdirSync(path.join(other, "iter_0000002"));
+    for (const folder of ["iter_0000002/mp_rank_00_001", "iter_0000002/mp_rank_01_001"])
+      fs.renameSync(path.join(run, folder), path.join(other, folder));
+    const { output } = await converted([other, run], { to: "megatron" });
+    expectTensors(await describeTensors(output), real("torch-tp2-pp2-dp2").tensors);
+  });
+
+  test("a float32 weight as its own master", async () => {
+    const run = copyOfFixture("megatron/torch-gpt2-tp2-plain-adam");
+    for (const folder of ["mp_rank_00", "mp_rank_01"]) {
+      await edit(run, `${folder}/model_optim_rng.pt`, (state) => {
+        const { entries } = state.get("model");
+        for (const [name, value] of entries) if (value) entries.set(name, cast(value, "float32"));
+        state.set("optimizer", state.get("optimizer").get("optimizer"));
+      });
+    }
+    const tensors = await describeTensors(run);
+    const name = "decoder.layers.1.mlp.linear_fc1.weight";
+    expect(tensors[name].dtype).toBe("float32");
+    expect(tensors[`optimizer.state.${name}.param`]).toEqual(tensors[name]);
   });
 
   test("NeMo's config as args, from the root or from weights/", async () => {

@@ -102,5 +102,5 @@ test.each([
   const [whole, cut] = [counting([8, 2]), { axis: 0, parts }];
   const shards = [0, 1].map((rank) => shardOf(whole, cut, rank, 2));
   expect(await valuesOf(shards[0])).toEqual(first);
-  expect(await valuesOf(joinShards(new Map(shards.entries()), cut, 2))).toEqual(await valuesOf(whole));
+  expect(await valuesOf(joinShards([...shards.entries()], cut, 2))).toEqual(await valuesOf(whole));
 });

@@ -88,20 +88,21 @@ async function optimizerView(
   let unproven = 0;
   for (const name of names) {
     const weight = weights.get(name) as Tensor;
-    const own = [...states].flatMap(([state, tensors]) => {
-      const tensor = tensors.get(name);
-      if (tensor && !sameShape(tensor.shape, weight.shape)) {
+    const found = new Map<string, Tensor>();
+    for (const [state, all] of states) if (all.has(name)) found.set(state, all.get(name) as Tensor);
+    if (found.size === 0) continue;
+    // A plain optimizer updates a float32 weight itself, and saves no copy.
+    const master = found.get(MASTER) ?? (weight.dtype === "float32" ? weight : undefined);
+    const own = Array.from(master ? new Map([[MASTER, master], ...found]) : found, ([state, tensor]) => {
+      if (!sameShape(tensor.shape, weight.shape)) {
         const reason = `its ${state} has shape ${formatShape(tensor.shape)}, not ${formatShape(weight.shape)}`;
         throw new RestitchError("damaged", reason, { tensor: name });
       }
-      const role = { kind: "optimizer", parameter: name, state } as const;
-      return tensor ? [entryAt(["optimizer", "state", name, state], tensor, role)] : [];
+      return entryAt(["optimizer", "state", name, state], tensor, { kind: "optimizer", parameter: name, state });
     });
-    if (own.length === 0) continue;
     entries.push(...own);
     members.push({ name, shape: weight.shape });
-    const master = states.get(MASTER)?.get(name);
-    if (!master) continue;
+    if (!master || master === weight) continue;
     if (master.dtype !== "float32" || !isFloat(weight.dtype) || (hasFp8 && isQuantizable(name, args))) unproven++;
     else checks.push(namingCheck(name, master, weight, own, origin));
   }

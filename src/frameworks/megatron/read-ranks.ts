@@ -102,7 +102,7 @@ function assertSameFolders(found: readonly string[], expected: readonly { name: 
   if (missing.length > 0) {
     const listed = missing.slice(0, 8).join(", ") + (missing.length > 8 ? ", ..." : "");
     throw new RestitchError("damaged", `it was saved at ${layout}, and lacks ${listed}`, {
-      hint: "Gather every node's folders in one place",
+      hint: "If each node saved to its own disk, give every node's folder",
     });
   }
   const stray = found.find((name) => !wanted.has(name));

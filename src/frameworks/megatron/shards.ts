@@ -5,7 +5,7 @@ import { stageLengths } from "../../layouts/pipeline.ts";
 import { type Cut, canCut, joinShards, shardOf } from "../../layouts/tensor-parallel.ts";
 import { formatShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
-import type { Tensor } from "../../tensor/tensor.ts";
+import { Tensor } from "../../tensor/tensor.ts";
 import type { Args } from "./args.ts";
 import { cutOf } from "./cuts.ts";
 import {
@@ -112,14 +112,19 @@ export function cutShard(whole: Tensor, { share }: Shard): Tensor {
   return share ? shardOf(whole, share.cut, share.rank, share.ranks) : whole;
 }
 
-/** Collects ranks' parts into whole tensors. Of replicas it keeps the first. */
+/** Collects ranks' parts into whole tensors. Replicas stay, so that they can be compared. */
 export class Wholes {
-  readonly #found = new Map<string, { shard: Shard; first: Tensor; parts: Map<number, Tensor> }>();
+  readonly #found = new Map<string, { shard: Shard; parts: [rank: number, Tensor][] }>();
+
+  has({ name, share }: Shard): boolean {
+    return this.#found.get(name)?.parts.some(([rank]) => rank === (share?.rank ?? 0)) ?? false;
+  }
 
   add(shard: Shard, tensor: Tensor): void {
-    const found = this.#found.get(shard.name) ?? { shard, first: tensor, parts: new Map() };
+    const found = this.#found.get(shard.name) ?? { shard, parts: [] };
     this.#found.set(shard.name, found);
-    const { first, parts } = found;
+    found.parts.push([shard.share?.rank ?? 0, tensor]);
+    const [[, first]] = found.parts;
     if (first.dtype !== tensor.dtype || !sameShape(first.shape, tensor.shape)) {
       const [a, b] = [first, tensor].map(({ dtype, shape }) => `${dtype} ${formatShape(shape)}`);
       throw new RestitchError("damaged", `one rank holds it as ${a}, and another as ${b}`, {
@@ -127,14 +132,13 @@ export class Wholes {
         hint: "Files from different saves may be mixed",
       });
     }
-    if (!parts.has(shard.share?.rank ?? 0)) parts.set(shard.share?.rank ?? 0, tensor);
   }
 
   join(): Map<string, Tensor> {
     const wholes = new Map<string, Tensor>();
-    for (const [name, { shard, first, parts }] of this.#found) {
+    for (const [name, { shard, parts }] of this.#found) {
       try {
-        wholes.set(name, shard.share ? joinShards(parts, shard.share.cut, shard.share.ranks) : first);
+        wholes.set(name, shard.share ? joinShards(parts, shard.share.cut, shard.share.ranks) : overlay(parts));
       } catch (error) {
         throw withDetails(error, { tensor: name });
       }
@@ -143,7 +147,13 @@ export class Wholes {
   }
 }
 
-/** The same for optimizer state, by the name of the state. */
+function overlay(copies: readonly (readonly [number, Tensor])[]): Tensor {
+  const [[, first]] = copies;
+  const pieces = copies.flatMap(([, copy]) => copy.pieces);
+  return copies.length > 1 ? new Tensor(first.dtype, first.shape, pieces) : first;
+}
+
+/** The same for optimizer state, by the name of the state. Its replicas may be cut unalike, so only the first stays. */
 export class WholeStates {
   readonly #states = new Map<string, Wholes>();
   readonly #parameters = new Set<string>();
@@ -152,7 +162,7 @@ export class WholeStates {
     const wholes = this.#states.get(state) ?? new Wholes();
     this.#states.set(state, wholes);
     this.#parameters.add(shard.name);
-    wholes.add(shard, tensor);
+    if (!wholes.has(shard)) wholes.add(shard, tensor);
   }
 
   /** Throws if a trained parameter was given no state at all. */
