@@ -34,6 +34,11 @@ export function* compileFile(file: PlannedFile, context: CompileContext, size: B
     if (filled > 0) batch.write(batch.start + batch.length - filled, filled);
     filled = 0;
   };
+  const literals = new Map<Uint8Array, Tensor>();
+  const literal = (bytes: Uint8Array): Tensor => {
+    if (!literals.has(bytes)) literals.set(bytes, bytesAsTensor(memoryBytes(bytes)));
+    return literals.get(bytes) as Tensor;
+  };
   for (const segment of file.segments) {
     if ("render" in segment) {
       flush();
@@ -42,7 +47,7 @@ export function* compileFile(file: PlannedFile, context: CompileContext, size: B
       continue;
     }
     const slot = isSlot(segment) ? segment : undefined;
-    const tensor = isSlot(segment) ? (context.tensors.get(segment) as Tensor) : bytesAsTensor(memoryBytes(segment));
+    const tensor = isSlot(segment) ? (context.tensors.get(segment) as Tensor) : literal(segment);
     const tally = slot?.checksum ? new Tally(tensor.byteLength) : undefined;
     if (slot && tally) context.tallies.set(slot, tally);
     const limit = tensor.pieces.some(isTransposed) ? Math.min(wideTileBytes, size.usual * 4) : tileBytes;

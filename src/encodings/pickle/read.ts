@@ -55,7 +55,7 @@ class Reader {
   readonly #marks: number[] = [];
   readonly #expansion: Expansion;
   #at = 0;
-  /** The list that stands for the newest instance of a compacted class, and its attributes. */
+  /** The list that stands for an instance of a compacted class, and for its state too, until it is built. */
   #compacted: PyValue[] | undefined;
   #compactFields: readonly string[] = [];
 
@@ -108,7 +108,7 @@ class Reader {
           stack.push(EMPTY_TUPLE);
           break;
         case 0x7d satisfies typeof Op.EMPTY_DICT:
-          stack.push(new Map());
+          stack.push(this.#isFilling(stack[stack.length - 1]) ? stack[stack.length - 1] : new Map());
           break;
         case 0x85 satisfies typeof Op.TUPLE1:
           stack.push(new PyTuple([this.#pop()]));
@@ -240,31 +240,38 @@ class Reader {
     const fields = type instanceof PyGlobal ? this.#hooks.compact?.(type) : undefined;
     if (fields) {
       this.#compactFields = fields;
-      this.#compacted = new Array<PyValue>(fields.length);
+      this.#compacted = fields.map(() => null);
     }
     this.#stack.push(fields ? (this.#compacted as PyValue[]) : new PyObject("new", type, args));
+  }
+
+  #isFilling(value: PyValue | undefined): value is PyValue[] {
+    return value === this.#compacted && value !== undefined;
   }
 
   #build(): void {
     const state = this.#pop();
     const object = this.#stack[this.#below(1)];
-    if (object instanceof PyObject) {
-      object.state = state;
-    } else if (object === this.#compacted && state instanceof Map) {
-      for (let index = 0; index < object.length; index++) object[index] = state.get(this.#compactFields[index]) ?? null;
-    } else {
-      throw this.#malformed("state is given to something that is not an object");
-    }
+    if (object instanceof PyObject) object.state = state;
+    else if (object === state && this.#isFilling(object)) this.#compacted = undefined;
+    else throw this.#malformed("state is given to something that is not an object");
   }
 
   #setItems(from: number): void {
     const stack = this.#stack;
     const target = stack[from - 1];
-    if (target instanceof PyObject) target.entries ??= new Map();
-    const entries = target instanceof PyObject ? (target.entries as PyDict) : target;
-    if (!(entries instanceof Map) || (stack.length - from) % 2 !== 0)
-      throw this.#malformed("entries have no dict to go in");
-    for (let index = from; index < stack.length; index += 2) entries.set(stack[index], stack[index + 1]);
+    if ((stack.length - from) % 2 !== 0) throw this.#malformed("a key has no value");
+    if (this.#isFilling(target)) {
+      for (let index = from; index < stack.length; index += 2) {
+        const field = this.#compactFields.indexOf(stack[index] as string);
+        if (field >= 0) target[field] = stack[index + 1];
+      }
+    } else {
+      if (target instanceof PyObject) target.entries ??= new Map();
+      const entries = target instanceof PyObject ? (target.entries as PyDict) : target;
+      if (!(entries instanceof Map)) throw this.#malformed("entries have no dict to go in");
+      for (let index = from; index < stack.length; index += 2) entries.set(stack[index], stack[index + 1]);
+    }
     while (stack.length > from) stack.pop();
   }
 

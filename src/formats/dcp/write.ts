@@ -2,8 +2,8 @@ import type { PyValue } from "../../encodings/pickle/values.ts";
 import { type OutputFile, type Segment, totalLength } from "../../engine/plan.ts";
 import { type Path, stepName } from "../../state/entry.ts";
 import type { Shape } from "../../tensor/box.ts";
-import { Tensor } from "../../tensor/tensor.ts";
-import { torchArchive } from "../torch/write.ts";
+import type { Tensor } from "../../tensor/tensor.ts";
+import { tensorArchiver, torchArchive } from "../torch/write.ts";
 import { type Chunk, INDEX_FILE, type IndexEntry, pickleIndex } from "./index-file.ts";
 
 /** An object, or one chunk of a tensor. */
@@ -24,12 +24,11 @@ export function dataFileName(rank: number, part = 0): string {
 
 export function dcpDataFile(file: string, items: readonly Item[]): DataFile {
   const segments: Segment[] = [];
+  const archiveChunk = tensorArchiver();
   let position = 0;
   const index = items.map((item): IndexEntry => {
-    // A chunk is a plain tensor, even if it was read as a Parameter.
-    const value =
-      item.kind === "chunk" ? new Tensor(item.value.dtype, item.value.shape, item.value.pieces) : item.value;
-    const archive = torchArchive(value, () => item.name);
+    const archive =
+      item.kind === "chunk" ? archiveChunk(item.name, item.value) : torchArchive(item.value, () => item.name);
     const place = { file, position, length: totalLength(archive) };
     position += place.length;
     for (const segment of archive) segments.push(segment);

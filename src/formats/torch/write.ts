@@ -46,30 +46,59 @@ export function torchArchive(value: PyValue, nameOf: (tensor: Tensor) => string)
     }
     return spellTensor(tensor, String(key));
   });
+  return framing(pickled, storages.map(totalLength))(storages);
+}
 
+/** Gives the archives of lone tensors. Those of one dtype and shape share every byte but their data and its CRC. */
+export function tensorArchiver(): (name: string, tensor: Tensor) => Segment[] {
+  const framings = new Map<string, Framing>();
+  return (name, tensor) => {
+    const key = `${tensor.dtype} ${tensor.shape}`;
+    let frame = framings.get(key);
+    if (!frame) {
+      // It is stored as a plain tensor, even if it was read as a Parameter.
+      const plain = new Tensor(tensor.dtype, tensor.shape, []);
+      frame = framing(
+        pickle(plain, () => spellTensor(plain, "0")),
+        [tensor.byteLength],
+      );
+      framings.set(key, frame);
+    }
+    return frame([[{ name, tensor, checksum: true }]]);
+  };
+}
+
+/** Puts an archive's records around its storages. */
+type Framing = (storages: readonly (readonly Slot[])[]) => Segment[];
+
+function framing(pickled: Buffer, storageSizes: readonly number[]): Framing {
   // Small records come first, so that everything after the first storage waits only for checksums.
   const small = [pickled, VERSION];
   const smallCrcs = small.map((bytes) => crc32(bytes));
   const zip = layOutZip([
     { name: "archive/data.pkl", size: pickled.length },
     { name: "archive/version", size: VERSION.length },
-    ...storages.map((slots, key) => ({ name: `archive/data/${key}`, size: totalLength(slots) })),
+    ...storageSizes.map((size, key) => ({ name: `archive/data/${key}`, size })),
   ]);
-  const late = (render: LateBytes["render"]): LateBytes => ({
-    length: render(() => 0).length,
-    needs: "earlier",
-    render,
-  });
-  const lead = small.flatMap((bytes, index) => [zip.headers[index], bytes, zip.descriptor(index, smallCrcs[index])]);
-  const directory: LateBytes["render"] = (crcOf) =>
-    zip.directory([...smallCrcs, ...storages.map((slots) => joinedCrc(slots, crcOf))]);
-  if (storages.length === 0) return [Buffer.concat([...lead, directory(() => 0)])];
-  return [
-    Buffer.concat([...lead, zip.headers[small.length]]),
-    ...storages.flatMap((slots, key) => {
-      const index = small.length + key;
-      const next: LateBytes["render"] = key + 1 < storages.length ? () => zip.headers[index + 1] : directory;
-      return [...slots, late((crcOf) => Buffer.concat([zip.descriptor(index, joinedCrc(slots, crcOf)), next(crcOf)]))];
-    }),
-  ];
+  const afterRecord = (index: number, crcOfStorage: (key: number) => number): Buffer => {
+    const descriptor = zip.descriptor(index, smallCrcs[index] ?? crcOfStorage(index - small.length));
+    const next =
+      zip.headers[index + 1] ?? zip.directory([...smallCrcs, ...storageSizes.map((_, key) => crcOfStorage(key))]);
+    return Buffer.concat([descriptor, next]);
+  };
+  const head = Buffer.concat([
+    zip.headers[0],
+    ...small.flatMap((bytes, index) => [bytes, afterRecord(index, () => 0)]),
+  ]);
+  const lengths = storageSizes.map((_, key) => afterRecord(small.length + key, () => 0).length);
+  return (storages) => {
+    const segments: Segment[] = [head];
+    for (const [key, slots] of storages.entries()) {
+      const render: LateBytes["render"] = (crcOf) =>
+        afterRecord(small.length + key, (other) => joinedCrc(storages[other], crcOf));
+      for (const slot of slots) segments.push(slot);
+      segments.push({ length: lengths[key], needs: "earlier", render });
+    }
+    return segments;
+  };
 }
