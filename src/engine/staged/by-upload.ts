@@ -93,7 +93,11 @@ export function stageByUpload({ target, folder, kind }: Site, uploads: Uploads):
       }
     },
 
-    withdraw: () => replaceWith([]),
+    async withdraw() {
+      await replaceWith([]);
+      // Servers with real folders go on listing an empty one.
+      if (!(await target.stat())) await target.remove();
+    },
 
     async release() {
       await mapConcurrently((await tickets.stat()) ? [...(await tickets.list()).keys()] : [], async (name) => {
