@@ -42,11 +42,15 @@ async function read(place: Place, options: ReadOptions): Promise<Snapshot> {
   const folder = /^(.*[^.])\.ckpt$/.exec(place.name)?.[1];
   if (folder && (await place.parent.child(folder).stat())?.kind === "folder")
     return readFolder(place.parent.child(folder), options);
-  throw new RestitchError("not-found", ["no such file or folder", ...warningsOf(place.storage)].join("; "));
+  const reason = ["no such file or folder", ...warningsOf(place.storage)].join("; ");
+  const isHubName = /^\w[\w.-]*\/\w[\w.-]*$/.test(place.path) && !(await place.parent.stat());
+  throw new RestitchError("not-found", reason, {
+    hint: isHubName ? `For a model on the Hugging Face Hub, write hf://${place.path}` : undefined,
+  });
 }
 
 async function readFile(file: Place, options: ReadOptions): Promise<Snapshot> {
-  if (/\.(distcp|metadata|index\.json)$/.test(file.name) || file.name === TRACKER_FILE) {
+  if (/\.(distcp|metadata|index\.json)$/.test(file.name) || [TRACKER_FILE, "config.json"].includes(file.name)) {
     throw new RestitchError("invalid", "it is only one file of a checkpoint", {
       hint: `Give its folder, ${file.parent.path}`,
     });

@@ -24,7 +24,9 @@ export function findValue({ entries, origin }: Snapshot, path: string): PyValue 
     const owner = found === 0 ? "the checkpoint" : JSON.stringify(parts.slice(0, found).join("."));
     const distinct = [...new Set(choices)];
     const listed = distinct.slice(0, MAX_LISTED).join(", ") + (distinct.length > MAX_LISTED ? ", ..." : "");
-    const hint = distinct.length > 0 ? `It has ${listed}` : undefined;
+    const fuller = entries.find(({ name }) => name.endsWith(`.${path}`));
+    const choice = fuller ? `. Did you mean ${JSON.stringify(fuller.name)}?` : "";
+    const hint = distinct.length > 0 ? `It has ${listed}${choice}` : undefined;
     return new RestitchError("not-found", `${owner} has no ${JSON.stringify(parts[found])}`, {
       file: origin,
       tensor: path,
