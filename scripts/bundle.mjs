@@ -16,3 +16,14 @@ await build({
   banner: { js: '"use strict";\nconst bundleUrl = require("node:url").pathToFileURL(__filename).href;' },
   logLevel: "warning",
 });
+
+// The script and the styles of the page that `inspect --html` writes.
+await build({
+  entryPoints: ["src/cli/page/main.ts", "src/cli/page/page.css"],
+  outdir: "dist/bin",
+  entryNames: "page",
+  bundle: true,
+  minify: true,
+  target: "es2022",
+  logLevel: "warning",
+});

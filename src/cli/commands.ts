@@ -12,6 +12,7 @@ function inspect(program: Command): Command {
     .addOption(iterationOption())
     .option("--hash", "give the SHA-256 of each tensor")
     .option("--shards", "show how each tensor is cut over files")
+    .option("--html <file>", "also write a page with a size map, a table and each tensor's cut")
     .option("--raw", "show keys as they are stored")
     .option("--no-check", "do not check stored checksums")
     .action(async (path, patterns, flags) => (await import("./commands/inspect.ts")).run(path, patterns, flags));

@@ -3,6 +3,7 @@ import { createRequire } from "node:module";
 import { Command, CommanderError } from "commander";
 import { COMMANDS } from "./commands.ts";
 import { EXIT_FAILED, reportFailure } from "./exit.ts";
+import { say } from "./output.ts";
 
 const { version, description } = createRequire(import.meta.url)("../../package.json");
 
@@ -10,6 +11,7 @@ const program = new Command("restitch")
   .description(description)
   .version(version)
   .exitOverride()
+  .configureOutput({ outputError: (message) => say(message.trimEnd()) })
   .showHelpAfterError("(--help shows the usage)");
 
 for (const define of COMMANDS) {

@@ -1,22 +1,27 @@
 // Results go to stdout; progress and messages go to stderr.
 
+// Names come from files, and must not be able to steer the terminal. JSON reads these escapes back as they were.
+const STEERING = /(?!\n)[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu;
+
+function defused(text: string): string {
+  return text.replace(STEERING, (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`);
+}
+
 export function print(text: string): void {
-  process.stdout.write(`${text}\n`);
+  process.stdout.write(`${defused(text)}\n`);
 }
 
 export function say(text: string): void {
-  process.stderr.write(`${text}\n`);
+  process.stderr.write(`${defused(text)}\n`);
 }
 
 export function warn(messages: readonly string[] = []): void {
   for (const message of messages) say(`warning: ${printable(message)}`);
 }
 
-/** Names come from files, and must not be able to steer the terminal. */
+/** `text` as it will be printed, and kept to one line. */
 export function printable(text: string): string {
-  return text.replace(/[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu, (character) =>
-    character === "\n" ? "\\n" : `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
-  );
+  return defused(text).replaceAll("\n", "\\n");
 }
 
 function scaled(value: number, units: readonly string[]): string {

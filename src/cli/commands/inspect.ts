@@ -14,6 +14,7 @@ import { withProgress } from "../progress.ts";
 interface Flags extends CommonFlags, ReadOptions {
   hash?: boolean;
   shards?: boolean;
+  html?: string;
 }
 
 const MAX_OBJECT_LINES = 24;
@@ -26,6 +27,7 @@ export async function run(path: string, patterns: string[], flags: Flags): Promi
   const checkShare = check ? 1 : Number.POSITIVE_INFINITY;
   const inspection = await withProgress((onProgress) => inspect(snapshot, patterns, { hash, checkShare, onProgress }));
   warn(snapshot.warnings);
+  if (flags.html !== undefined) await (await import("../report.ts")).writeReport(inspection, flags.html);
   if (flags.json) printJson(asJson(inspection, flags));
   else print(asText(inspection, flags, patterns.length > 0).join("\n"));
 }

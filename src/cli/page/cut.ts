@@ -1,0 +1,86 @@
+// How a tensor is cut, as a picture of two of its axes.
+import type { Box, Shape } from "../../tensor/box.ts";
+import type { ReportData, ReportFile, ReportTensor } from "../report-data.ts";
+import { fileColour } from "./colours.ts";
+import type { Rectangle } from "./dom.ts";
+
+const INK = "#1b1f27";
+
+export interface Piece extends Box {
+  readonly file: ReportFile;
+  readonly colour: string;
+}
+
+/** The axes that a picture shows. A vector has no rows, and a scalar no columns either. */
+export interface Plane {
+  readonly rows?: number;
+  readonly columns?: number;
+}
+
+export function piecesOf({ shape: { length: axes }, cut }: ReportTensor, { cuts, files }: ReportData): Piece[] {
+  const [numbers, pieces] = [cuts[cut], [] as Piece[]];
+  for (let at = 0; at < numbers.length; at += 1 + 2 * axes) {
+    const file = files[numbers[at]];
+    const [offset, size] = [at + 1, at + 1 + axes].map((start) => numbers.slice(start, start + axes));
+    pieces.push({ file, colour: fileColour(file, numbers[at]), offset, size });
+  }
+  return pieces;
+}
+
+export function cutAxesOf(shape: Shape, pieces: readonly Box[]): number[] {
+  return [...shape.keys()].filter((axis) => pieces.some(({ size }) => size[axis] < shape[axis]));
+}
+
+/** Axes that are cut come first, then the longest. */
+export function planeOf(shape: Shape, cutAxes: readonly number[]): Plane {
+  const longest = [...shape.keys()].sort((a, b) => shape[b] - shape[a]);
+  const chosen = [...new Set([...cutAxes, ...longest])].slice(0, 2).sort((a, b) => a - b);
+  return { rows: chosen.at(-2), columns: chosen.at(-1) };
+}
+
+export function holderOf({ file: { name, rank } }: Piece): string {
+  return rank === undefined ? name : `rank ${rank}`;
+}
+
+/** Where a box lies in the picture, as shares of its width and height. */
+export function extentOf({ offset, size }: Box, shape: Shape, { rows, columns }: Plane): Rectangle {
+  const [[y, height], [x, width]] = [rows, columns].map((axis) =>
+    axis === undefined ? [0, 1] : [offset[axis] / shape[axis], size[axis] / shape[axis]],
+  );
+  return { x, y, width, height };
+}
+
+export function drawCut(
+  canvas: HTMLCanvasElement,
+  [width, height]: readonly [number, number],
+  { shape, pieces, plane }: { shape: Shape; pieces: readonly Piece[]; plane: Plane },
+): void {
+  Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+  Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
+  const context = canvas.getContext("2d") as CanvasRenderingContext2D;
+  context.scale(devicePixelRatio, devicePixelRatio);
+  Object.assign(context, { font: "12px system-ui, sans-serif", textAlign: "center", textBaseline: "middle" });
+  for (const { piece, copies } of withoutReplicas(pieces)) {
+    const extent = extentOf(piece, shape, plane);
+    const [x, y, w, h] = [extent.x * width, extent.y * height, extent.width * width, extent.height * height];
+    // Pieces with room for it are set apart by a gap, and those thinner than a pixel get one.
+    const [across, down] = [w, h].map((length) => (length > 6 ? length - 1 : Math.max(1, length)));
+    context.fillStyle = piece.colour;
+    context.fillRect(x, y, across, down);
+    const label = holderOf(piece) + (copies > 1 ? ` and ${copies - 1} more` : "");
+    if (h < 16 || w < 40 || context.measureText(label).width > w - 6) continue;
+    context.fillStyle = INK;
+    context.fillText(label, x + w / 2, y + h / 2);
+  }
+}
+
+function withoutReplicas(pieces: readonly Piece[]): Iterable<{ piece: Piece; copies: number }> {
+  const distinct = new Map<string, { piece: Piece; copies: number }>();
+  for (const piece of pieces) {
+    const key = `${piece.offset};${piece.size}`;
+    const first = distinct.get(key) ?? { piece, copies: 0 };
+    first.copies++;
+    distinct.set(key, first);
+  }
+  return distinct.values();
+}
