@@ -84,6 +84,11 @@ describe.each([
     expectTensors(JSON.parse(restitch("inspect", "out.safetensors", "--json", "--hash")).tensors, tensors);
   });
 
+  test("the command writes the HTML page", () => {
+    run(project, "node_modules/.bin/restitch", "inspect", "large.safetensors", "--html", "report.html");
+    expect(fs.readFileSync(path.join(project, "report.html"), "utf8")).toMatch(/<style>.*\.cell.*<script>.*canvas/s);
+  });
+
   test("the command uses worker threads and WebAssembly", () => {
     const command = "convert large.safetensors large.pt --threads 2 --memory 256KiB --no-sync";
     expectThreadsAndKernels("node_modules/.bin/restitch", ...command.split(" "));

@@ -3,7 +3,7 @@ import type { ReportFile, ReportTensor } from "../report-data.ts";
 /** A guess from the name, good enough for a colour. The first that matches counts. */
 export const PARTS = [
   { label: "norm", hue: 110, pattern: /norm|\bln_/i },
-  { label: "experts", hue: 340, pattern: /expert|moe|router/i },
+  { label: "experts", hue: 340, pattern: /expert|moe|router|\bmlp\.gate\./i },
   { label: "attention", hue: 255, pattern: /attn|attention/i },
   { label: "feed-forward", hue: 170, pattern: /mlp|ffn|feed_forward/i },
   { label: "embedding and head", hue: 60, pattern: /embed|lm_head|output_layer|\bw[tp]e\b/i },

@@ -68,7 +68,7 @@ export function drawCut(
     context.fillStyle = piece.colour;
     context.fillRect(x, y, across, down);
     const label = holderOf(piece) + (copies > 1 ? ` and ${copies - 1} more` : "");
-    if (h < 16 || w < 40 || context.measureText(label).width > w - 6) continue;
+    if (h < 18 || w < 40 || context.measureText(label).width > w - 6) continue;
     context.fillStyle = INK;
     context.fillText(label, x + w / 2, y + h / 2);
   }

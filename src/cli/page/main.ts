@@ -25,7 +25,8 @@ const table = new TensorTable(data, (tensor) => detail.show(tensor));
 const sizeMap = new SizeMap(
   (tensors) => {
     tally.value = `${plural(tensors.length, "tensor")} · ${sizeOf(tensors)}`;
-    table.show(tensors);
+    const shown = new Set(tensors);
+    table.show(data.tensors.filter((tensor) => shown.has(tensor)));
   },
   (tensor) => table.select(tensor),
 );
@@ -33,6 +34,7 @@ const objectsHeading = element("div", "bar");
 const objects = new LongList<ReportData["objects"][number]>("objects", ({ name, text }) =>
   element("div", "row", nameCell(name), Object.assign(element("code", "", text), { title: text })),
 );
+const objectsCard = element("section", "card", objectsHeading, objects.root);
 
 function sizeOf(tensors: ReportData["tensors"]): string {
   return formatBytes(tensors.reduce((sum, { bytes }) => sum + bytes, 0));
@@ -51,8 +53,10 @@ function matcher(query: string): (item: { name: string; dtype?: string }) => boo
 function filter(): void {
   const matches = matcher(search.value);
   sizeMap.show(data.tensors.filter((tensor) => !hiddenGroups.has(tensor.group) && matches(tensor)));
-  objects.show(data.objects.filter(matches));
-  objectsHeading.textContent = plural(objects.items.length, "object");
+  const found = data.objects.filter(matches);
+  objectsCard.style.display = found.length > 0 ? "" : "none";
+  objectsHeading.textContent = plural(found.length, "object");
+  objects.show(found);
 }
 
 function groupToggles(): HTMLElement[] {
@@ -80,6 +84,6 @@ document.body.append(
   element("div", "controls", search, ...groupToggles(), tally),
   sizeMap.root,
   element("main", "", table.root, detail.root),
-  ...(data.objects.length > 0 ? [element("section", "card", objectsHeading, objects.root)] : []),
+  objectsCard,
 );
 filter();

@@ -1,7 +1,18 @@
+import { type Fold, fold } from "../fold.ts";
 import type { ReportTensor } from "../report-data.ts";
 
-/** The tensors whose names begin alike. Its children are found only when they are drawn. */
+type Leaf = Fold<ReportTensor>;
+
+/** Repeated layers and experts are one leaf, so that the map shows what the bytes are for. */
+export function nameTree(tensors: readonly ReportTensor[]): Branch {
+  const folds = fold(tensors, ({ dtype, shape }) => `${dtype}${shape}`);
+  // Here a dot parts a name, so a range cannot have any.
+  return new Branch(folds.map(({ name, items }) => ({ name: name.replace(/(?<=\d)\.\.(?=\d)/g, "–"), items })));
+}
+
+/** The leaves whose names begin alike. Its children are found only when they are drawn. */
 export class Branch {
+  readonly leaves: readonly Leaf[];
   readonly tensors: readonly ReportTensor[];
   readonly bytes: number;
   /** The part of their names that all share. */
@@ -10,26 +21,30 @@ export class Branch {
   readonly label: string;
   #children: Branch[] | undefined;
 
-  constructor(tensors: readonly ReportTensor[], parentName = "") {
-    this.tensors = tensors;
-    this.bytes = tensors.reduce((sum, { bytes }) => sum + bytes, 0);
-    this.name = commonName(tensors);
+  constructor(leaves: readonly Leaf[], parentName = "") {
+    this.leaves = leaves;
+    this.tensors = leaves.flatMap(({ items }) => items);
+    this.bytes = this.tensors.reduce((sum, { bytes }) => sum + bytes, 0);
+    this.name = commonName(leaves);
     this.label = this.name.slice(parentName.length).replace(/^\./, "");
   }
 
-  /** Largest first. */
+  /** Largest first. Those of a single leaf are its repeats. */
   get children(): readonly Branch[] {
     this.#children ??= this.#split().sort((a, b) => b.bytes - a.bytes);
     return this.#children;
   }
 
   #split(): Branch[] {
-    if (this.tensors.length < 2) return [];
-    const groups = new Map<string | ReportTensor, ReportTensor[]>();
-    for (const tensor of this.tensors) {
-      // A tensor that has the branch's own name stands alone, since several may have it.
-      const key = tensor.name === this.name ? tensor : tensor.name.slice(0, partEnd(tensor.name, this.name.length));
-      if (!groups.get(key)?.push(tensor)) groups.set(key, [tensor]);
+    if (this.leaves.length === 1) {
+      const repeats = this.tensors.map((tensor) => ({ name: tensor.name, items: [tensor] }));
+      return repeats.length > 1 ? new Branch(repeats).#split() : [];
+    }
+    const groups = new Map<string | Leaf, Leaf[]>();
+    for (const leaf of this.leaves) {
+      // A leaf that has the branch's own name stands alone, since several may have it.
+      const key = leaf.name === this.name ? leaf : leaf.name.slice(0, partEnd(leaf.name, this.name.length));
+      if (!groups.get(key)?.push(leaf)) groups.set(key, [leaf]);
     }
     return Array.from(groups.values(), (group) => new Branch(group, this.name));
   }
@@ -40,9 +55,9 @@ function partEnd(name: string, after: number): number {
   return dot < 0 ? name.length : dot;
 }
 
-function commonName(tensors: readonly ReportTensor[]): string {
-  let common = tensors[0]?.name ?? "";
-  for (const { name } of tensors) {
+function commonName(leaves: readonly Leaf[]): string {
+  let common = leaves[0]?.name ?? "";
+  for (const { name } of leaves) {
     while (common !== "" && !(name.startsWith(common) && (name[common.length] ?? ".") === "."))
       common = common.slice(0, Math.max(0, common.lastIndexOf(".")));
   }

@@ -4,21 +4,28 @@ import { formatBytes, plural } from "../output.ts";
 import type { ReportTensor } from "../report-data.ts";
 import { PARTS, partColour, partOf, tensorColour } from "./colours.ts";
 import { addTooltip, button, element, type Rectangle, swatch } from "./dom.ts";
-import { Branch } from "./name-tree.ts";
+import { Branch, nameTree } from "./name-tree.ts";
 import { squarify } from "./squarify.ts";
 
-const HEADING_HEIGHT = 17;
+const LINE_HEIGHT = 17;
 const PADDING = 2;
 /** In square pixels. Nothing smaller is drawn, so the work is bounded by the screen and not by the checkpoint. */
 const SMALLEST_CELL = 80;
 const SMALLEST_OPENED = 1200;
+
+interface Tile {
+  /** The branches from the top down to its own. */
+  readonly path: readonly Branch[];
+  readonly box: Rectangle;
+  /** The tensor that gives it its colour. A tile that is opened, to show its children, has none. */
+  readonly largest?: ReportTensor;
+}
 
 export class SizeMap {
   readonly root: HTMLElement;
   readonly #map = element("div", "map");
   readonly #crumbs = element("nav", "crumbs");
   readonly #legend = element("div", "legend");
-  /** For each cell, the branches from the top down to its own. */
   readonly #paths = new WeakMap<EventTarget, readonly Branch[]>();
   readonly #onZoom: (tensors: readonly ReportTensor[]) => void;
   #path: readonly Branch[] = [new Branch([])];
@@ -41,7 +48,7 @@ export class SizeMap {
   }
 
   show(tensors: readonly ReportTensor[]): void {
-    this.#zoom([new Branch(tensors)]);
+    this.#zoom([nameTree(tensors)]);
   }
 
   #zoom(path: readonly Branch[]): void {
@@ -57,66 +64,66 @@ export class SizeMap {
 
   #draw(): void {
     const area = { x: 0, y: 0, width: this.#map.clientWidth, height: this.#map.clientHeight };
-    const cells = element("div");
-    const shown = new Set<ReportTensor>();
     const top = this.#path[this.#path.length - 1];
-    const place = (path: readonly Branch[], box: Rectangle, isRest = false): void => {
-      const { label, bytes, tensors } = path[path.length - 1];
-      const cell = cellAt(box);
-      this.#paths.set(cell, path);
-      cells.append(cell);
-      const isOpened = !isRest && tensors.length > 1 && hasRoom(box);
-      const hasHeading = box.width > 44 && box.height > (isOpened ? 3 : 1) * HEADING_HEIGHT;
-      if (hasHeading)
-        cell.append(
-          element("b", "", label || plural(tensors.length, "tensor")),
-          element("span", "", formatBytes(bytes)),
-        );
-      if (!isOpened) {
-        const largest = tensors.reduce((a, b) => (b.bytes > a.bytes ? b : a));
-        cell.style.background = tensorColour(largest);
-        shown.add(largest);
-        return;
-      }
-      cell.classList.add("opened");
-      const above = hasHeading ? HEADING_HEIGHT : PADDING;
-      const [width, height] = [box.width - 2 * PADDING, box.height - above - PADDING];
-      fill(path, { x: box.x + PADDING, y: box.y + above, width, height });
-    };
-    const fill = (path: readonly Branch[], box: Rectangle): void => {
-      const { children, bytes, name } = path[path.length - 1];
-      const least = (bytes * SMALLEST_CELL) / (box.width * box.height);
-      const large = children.filter((child) => child.bytes >= least);
-      // Those too small to see share one cell.
-      const small = children.slice(large.length).flatMap(({ tensors }) => tensors);
-      const parts = [...large, new Branch(small, name)].filter((part) => part.bytes > 0);
-      const boxes = squarify(
-        parts.map((part) => part.bytes),
-        box,
-      );
-      for (const [index, part] of parts.entries()) place([...path, part], boxes[index], index >= large.length);
-    };
-    if (top.bytes === 0 || area.width === 0) cells.append(element("p", "empty", "No tensor data to show"));
-    else if (top.tensors.length === 1) place(this.#path, area);
-    else fill(this.#path, area);
-    this.#map.replaceChildren(cells);
-    this.#legend.replaceChildren(...legendOf([...shown]));
+    const tiles = top.bytes > 0 && area.width > 0 ? [...tilesIn(this.#path, area)] : [];
+    const cells = document.createDocumentFragment();
+    for (const tile of tiles) this.#paths.set(cells.appendChild(cellOf(tile)), tile.path);
+    this.#map.replaceChildren(tiles.length > 0 ? cells : element("p", "empty", "No tensor data to show"));
+    this.#legend.replaceChildren(...legendOf(tiles.flatMap(({ largest }) => largest ?? [])));
   }
+}
+
+/** The tiles of what is inside the last branch of `path`, each before those that lie on it. */
+function* tilesIn(path: readonly Branch[], area: Rectangle): Generator<Tile> {
+  const branch = path[path.length - 1];
+  if (branch.tensors.length === 1) return yield { path, box: area, largest: branch.tensors[0] };
+  const large = visibleChildren(branch, area);
+  // Those too small to see share one tile.
+  const small = branch.children.slice(large.length).flatMap(({ leaves }) => leaves);
+  const parts = [...large, new Branch(small, branch.name)].filter(({ bytes }) => bytes > 0);
+  const sizes = parts.map(({ bytes }) => bytes);
+  for (const [index, box] of squarify(sizes, area).entries()) {
+    const [part, inner] = [parts[index], [...path, parts[index]]];
+    if (index < large.length && part.leaves.length > 1 && hasRoom(box) && visibleChildren(part, box).length > 0) {
+      yield { path: inner, box };
+      const above = hasHeading(box) ? LINE_HEIGHT : PADDING;
+      const [width, height] = [box.width - 2 * PADDING, box.height - above - PADDING];
+      yield* tilesIn(inner, { x: box.x + PADDING, y: box.y + above, width, height });
+    } else yield { path: inner, box, largest: part.tensors.reduce((a, b) => (b.bytes > a.bytes ? b : a)) };
+  }
+}
+
+function visibleChildren({ children, bytes }: Branch, { width, height }: Rectangle): Branch[] {
+  return children.filter((child) => (child.bytes / bytes) * width * height >= SMALLEST_CELL);
+}
+
+function hasHeading({ width, height }: Rectangle, lines = 4): boolean {
+  return width > 44 && height > lines * LINE_HEIGHT;
 }
 
 function hasRoom({ width, height }: Rectangle): boolean {
   return width * height >= SMALLEST_OPENED && Math.min(width, height) > 6 * PADDING;
 }
 
-function cellAt({ x, y, width, height }: Rectangle): HTMLElement {
-  const cell = element("div", "cell");
+function cellOf({ path, box, largest }: Tile): HTMLElement {
+  const { label, bytes, leaves, tensors } = path[path.length - 1];
+  const cell = element("div", largest ? "cell" : "cell opened");
+  const { x, y, width, height } = box;
   Object.assign(cell.style, { left: `${x}px`, top: `${y}px`, width: `${width}px`, height: `${height}px` });
+  if (largest) cell.style.background = tensorColour(largest);
+  const isUpright =
+    largest !== undefined && width > LINE_HEIGHT - 2 && width < 64 && height > 1.5 * Math.max(width, 40);
+  if (isUpright) cell.classList.add("upright");
+  else if (!hasHeading(box, largest ? 1 : 4)) return cell;
+  const repeats = leaves.length === 1 && tensors.length > 1 ? ` in ${plural(tensors.length, "tensor")}` : "";
+  const title = element("b", "", label || plural(tensors.length, "tensor"));
+  cell.append(element("p", "", title, element("span", "", formatBytes(bytes) + repeats)));
   return cell;
 }
 
-function describe({ name, bytes, tensors }: Branch, whole: Branch): string[] {
+function describe({ name, bytes, leaves, tensors }: Branch, whole: Branch): string[] {
   const [{ dtype, shape }] = tensors;
-  const content = tensors.length > 1 ? plural(tensors.length, "tensor") : `${dtype} ${formatShape(shape)}`;
+  const content = plural(tensors.length, "tensor") + (leaves.length === 1 ? ` of ${dtype} ${formatShape(shape)}` : "");
   return [name, `${content} · ${formatBytes(bytes)} · ${((100 * bytes) / whole.bytes).toPrecision(3)}%`];
 }
 
