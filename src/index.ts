@@ -55,6 +55,18 @@ export type { DType, FloatDType } from "./tensor/dtype.ts";
 export type { ByteReader, FileAddress, MemoryAddress } from "./tensor/source.ts";
 export { Checkpointer, type CheckpointerOptions, type PendingSave, type SaveOptions } from "./training/checkpointer.ts";
 export type { ExtraStateReport, LoadOptions, LoadResult } from "./training/load/options.ts";
+export {
+  type DistributedOptimizerOptions,
+  DistributedOptimizerState,
+  type OptimizerBucket,
+} from "./training/megatron/distributed-state.ts";
+export type { Parallelism } from "./training/megatron/grid.ts";
+export {
+  type ChainedOptimizer,
+  type LayerWiseOptimizerOptions,
+  LayerWiseOptimizerState,
+} from "./training/megatron/layer-wise-state.ts";
+export type { MegatronParameter, OwnedState } from "./training/megatron/parameters.ts";
 export type { Communicator, ReshardBatch } from "./training/reshard/communicator.ts";
 export {
   planReshard,

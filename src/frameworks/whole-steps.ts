@@ -29,9 +29,9 @@ export function assertWhole({ entries, origin, sideFiles, checks = [] }: Snapsho
 }
 
 /** A failure of the storage, or a format that is not understood, says nothing about the step, and so is thrown. */
-export async function examineStep(folder: Place, iteration: Iteration): Promise<StepStatus> {
+export async function examineStep(folder: Place, iteration: Iteration, open = openSnapshot): Promise<StepStatus> {
   try {
-    const snapshot = await openSnapshot(folder);
+    const snapshot = await open(folder);
     assertWhole(snapshot);
     return { iteration, folder, snapshot };
   } catch (fault) {
@@ -41,13 +41,13 @@ export async function examineStep(folder: Place, iteration: Iteration): Promise<
 }
 
 /** Examines a run's steps as they are asked for, newest first and `release` last. */
-export async function* examineSteps(run: Place): AsyncGenerator<StepStatus> {
+export async function* examineSteps(run: Place, open = openSnapshot): AsyncGenerator<StepStatus> {
   for (const [iteration, name] of [...stepsIn(await run.list())].reverse()) {
-    yield await examineStep(run.child(name), iteration);
+    yield await examineStep(run.child(name), iteration, open);
   }
 }
 
-export async function newestWholeStep(run: Place): Promise<StepStatus | undefined> {
-  for await (const step of examineSteps(run)) if (step.snapshot) return step;
+export async function newestWholeStep(run: Place, open = openSnapshot): Promise<StepStatus | undefined> {
+  for await (const step of examineSteps(run, open)) if (step.snapshot) return step;
   return undefined;
 }

@@ -10,14 +10,14 @@ import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
 import type { Storage } from "../storage/storage.ts";
 import { hasSteps } from "./load/find-step.ts";
-import { load } from "./load/load.ts";
 import type { LoadOptions, LoadResult } from "./load/options.ts";
+import { megatronTorchFormat } from "./megatron/format.ts";
+import type { Parallelism } from "./megatron/grid.ts";
 import { onRoot } from "./root.ts";
 import { BackgroundSave } from "./save/background.ts";
-import { type Capture, Capturer } from "./save/capture.ts";
-import { commitStep } from "./save/commit.ts";
-import { dcpStep } from "./save/dcp-step.ts";
+import { commitStep, type StepFiles } from "./save/commit.ts";
 import type { State } from "./state/leaves.ts";
+import { dcpFormat, type StepFormat } from "./step-format.ts";
 
 /** Options of a {@link Checkpointer}. Every rank passes the same. */
 export interface CheckpointerOptions extends Resources, Retention {
@@ -27,6 +27,10 @@ export interface CheckpointerOptions extends Resources, Retention {
   storage?: Storage;
   /** Whether a step is made durable before the tracker names it. The default is true. */
   sync?: boolean;
+  /** `dcp`, the default, or Megatron's folder for each model-parallel rank. */
+  format?: "dcp" | "megatron-torch";
+  /** For `megatron-torch`: how the ranks split the model. */
+  parallelism?: Parallelism;
 }
 
 /** Options of a save. */
@@ -42,8 +46,8 @@ export interface PendingSave {
 }
 
 /**
- * Saves and loads the sharded state of a running job, as PyTorch distributed checkpoints in a run folder. Every rank
- * makes one, makes the same calls, and awaits each before the next. A call that fails, fails on all ranks.
+ * Saves and loads the sharded state of a running job, by default as PyTorch distributed checkpoints, in a run folder.
+ * Every rank makes one, makes the same calls, and awaits each before the next. A call that fails, fails on all ranks.
  *
  * @example
  * ```ts
@@ -55,7 +59,7 @@ export interface PendingSave {
 export class Checkpointer implements AsyncDisposable {
   readonly #path: string;
   readonly #options: CheckpointerOptions;
-  readonly #capturer = new Capturer();
+  readonly #format: StepFormat;
   /** Steps known to be whole, so that retention opens each at most once. */
   readonly #whole = new Set<Iteration>();
   /** A group of its own, so that the job's stays free during a background save. */
@@ -68,6 +72,7 @@ export class Checkpointer implements AsyncDisposable {
   constructor(path: string, options: CheckpointerOptions = {}) {
     assertRetention(options);
     threadCount(options, 0);
+    this.#format = formatOf(options);
     this.#path = path;
     this.#options = { ...options };
   }
@@ -78,7 +83,7 @@ export class Checkpointer implements AsyncDisposable {
       const own = await group.collectively("finding the checkpoint", async () => {
         // Other ranks look too, since rank 0's disk may not be the one that has the tracker.
         if (group.rank === 0) await recover(run);
-        return hasSteps(run);
+        return hasSteps(run, this.#format.open);
       });
       return (await group.allGather(own)).includes(true);
     });
@@ -96,9 +101,7 @@ export class Checkpointer implements AsyncDisposable {
         if (group.rank === 0) await recover(run);
         return run;
       });
-      const { result, loaded } = await load(group, place, state, { ...options, memory, threads });
-      this.#capturer.loaded = loaded;
-      return result;
+      return this.#format.load(group, place, state, { ...options, memory, threads });
     });
   }
 
@@ -106,7 +109,7 @@ export class Checkpointer implements AsyncDisposable {
   save(state: State, options: SaveOptions): Promise<void> {
     return this.#call(async (group, run) => {
       const iteration = options?.iteration;
-      await this.#write(group, run, iteration, await this.#capturer.capture(group, state, iteration, false), false);
+      await this.#write(group, run, iteration, await this.#format.capture(group, state, iteration, false), false);
     });
   }
 
@@ -114,8 +117,8 @@ export class Checkpointer implements AsyncDisposable {
   saveAsync(state: State, options: SaveOptions): Promise<PendingSave> {
     return this.#call(async (group, run) => {
       const iteration = options?.iteration;
-      const capture = await this.#capturer.capture(group, state, iteration, true);
-      this.#pending = new BackgroundSave(this.#write(group, run, iteration, capture, true));
+      const declare = await this.#format.capture(group, state, iteration, true);
+      this.#pending = new BackgroundSave(this.#write(group, run, iteration, declare, true));
       return { committed: this.#pending.committed };
     });
   }
@@ -136,7 +139,7 @@ export class Checkpointer implements AsyncDisposable {
     try {
       await this.#settle();
     } finally {
-      this.#capturer.releaseMemory();
+      await this.#format.close();
       await this.#group?.close();
     }
   }
@@ -170,11 +173,11 @@ export class Checkpointer implements AsyncDisposable {
     group: ProcessGroup,
     run: Place,
     iteration: Iteration,
-    capture: Capture,
+    declare: () => StepFiles<unknown>,
     background: boolean,
   ): Promise<void> {
     const { sync = true, memory, threads, keep } = this.#options;
-    await commitStep(group, run, iteration, () => dcpStep(capture, group.rank), { sync, memory, threads, background });
+    await commitStep(group, run, iteration, declare, { sync, memory, threads, background });
     this.#whole.add(iteration);
     if (keep === undefined) return;
     await onRoot(group, `removing old steps, after iteration ${iteration} was saved,`, () =>
@@ -186,7 +189,8 @@ export class Checkpointer implements AsyncDisposable {
     const steps = stepsIn(await run.list());
     const folderOf = (iteration: number): Place => run.child(steps.get(iteration) as string);
     const isWhole = async (iteration: number): Promise<boolean> => {
-      if (!this.#whole.has(iteration) && (await examineStep(folderOf(iteration), iteration)).fault) return false;
+      if (!this.#whole.has(iteration) && (await examineStep(folderOf(iteration), iteration, this.#format.open)).fault)
+        return false;
       this.#whole.add(iteration);
       return true;
     };
@@ -195,6 +199,13 @@ export class Checkpointer implements AsyncDisposable {
       await removeWhole(folderOf(iteration), this.#options.sync);
     }
   }
+}
+
+function formatOf({ format = "dcp", parallelism, group }: CheckpointerOptions): StepFormat {
+  if (format === "megatron-torch") return megatronTorchFormat(parallelism ?? {}, group ?? { rank: 0, size: 1 });
+  if (format !== "dcp") throw new RestitchError("invalid", `format is "dcp" or "megatron-torch", not ${format}`);
+  if (parallelism) throw new RestitchError("invalid", 'parallelism goes with format: "megatron-torch"');
+  return dcpFormat();
 }
 
 /** Brings back a step that a killed job was replacing. A run that cannot be written to is loaded as it is. */

@@ -265,3 +265,13 @@ describe("which step", () => {
     expect(await stepOf(run, { fallback: true })).toBe(1);
   });
 });
+
+test("a fine-tune loads the model alone, and starts at iteration 0", async () => {
+  const stateOf = (value) => ({ model: { w: Float32Array.of(value) }, optimizer: { lr: value }, extraState: value });
+  await job(1, scratch(), async (checkpointer) => {
+    await checkpointer.save(stateOf(7), { iteration: 5 });
+    const state = stateOf(1);
+    expect(await checkpointer.load(state, { finetune: true })).toMatchObject({ iteration: 0, release: false });
+    expect(state).toEqual({ ...stateOf(1), model: stateOf(7).model });
+  });
+});

@@ -33,7 +33,12 @@ export interface BufferChoice {
 }
 
 /** A buffer for each chunk and dtype, in Megatron's order. */
-export function planBuffers(chunks: Chunks, rank: Rank, args: Args, { takes, splitsFp8 }: BufferChoice): BufferPlan[] {
+export function planBuffers(
+  chunks: Chunks,
+  rank: Pick<Rank, "pp">,
+  args: Args,
+  { takes, splitsFp8 }: BufferChoice,
+): BufferPlan[] {
   const { degrees } = args;
   const trained = chunks.map((chunk) => chunk.filter(({ name }) => isTrained(name)));
   const bucketSize = args.bucketSize(trained.flat().reduce((sum, { count }) => sum + count, 0));

@@ -8,6 +8,8 @@ import type { DType } from "../../tensor/dtype.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 
 export const DISTRIB_OPTIM_FILE = "distrib_optim.pt";
+/** Where a running job of ours records whose state lies where. Megatron passes over it. */
+export const NAMES_KEY = "restitch_names";
 
 export interface FlatBuffer {
   /** The dtype of its parameters, which is `uint8` for FP8 ones. The legacy form does not say. */
@@ -17,6 +19,8 @@ export interface FlatBuffer {
   readonly states: ReadonlyMap<string, Tensor>;
   /** Where the form records them. */
   readonly bucketLengths?: readonly number[];
+  /** What is under `NAMES_KEY`. */
+  readonly names?: PyValue;
 }
 
 function malformed(what: string): RestitchError {
@@ -42,7 +46,7 @@ function parseBuffers(state: PyValue): FlatBuffer[] {
       const states = new Map<string, Tensor>();
       let bucketLengths: number[] | undefined;
       for (const [name, array] of entriesOf(arrays) ?? []) {
-        if (name === "numel_unpadded" || name === "step") continue;
+        if (name === "numel_unpadded" || name === "step" || name === NAMES_KEY) continue;
         if (array instanceof Tensor && array.shape.length === 1) {
           states.set(String(name), array);
           continue;
@@ -51,7 +55,8 @@ function parseBuffers(state: PyValue): FlatBuffer[] {
         states.set(String(name), concat(buckets, 0));
         if (lengths) bucketLengths = buckets.map(({ count }) => count);
       }
-      return { parameterDType: dtypeOf(dtypes[0]), gradientDType: dtypeOf(dtypes[1]), states, bucketLengths };
+      const names = lookup(arrays, NAMES_KEY);
+      return { parameterDType: dtypeOf(dtypes[0]), gradientDType: dtypeOf(dtypes[1]), states, bucketLengths, names };
     }),
   );
 }
@@ -68,9 +73,10 @@ function unpadLegacyBuckets(arrays: PyValue, lengths: PyValue[] | undefined): Te
 /** One optimizer's state in the coalesced form. */
 export function formatBuffers(buffers: readonly FlatBuffer[]): PyDict {
   const state: PyDict = new Map([["buckets_coalesced", true]]);
-  for (const [index, { parameterDType = "float32", gradientDType = "float32", states }] of buffers.entries()) {
+  for (const [index, { parameterDType = "float32", gradientDType = "float32", states, names }] of buffers.entries()) {
     const [{ count }] = states.values();
     const arrays = new Map<PyValue, PyValue>([...states, ["numel_unpadded", count]]);
+    if (names !== undefined) arrays.set(NAMES_KEY, names);
     state.set(index, new Map([[tuple(dtypeGlobal(parameterDType), dtypeGlobal(gradientDType)), arrays]]));
   }
   return state;

@@ -96,8 +96,6 @@ async function readLayerWise(
   load: Load,
   states: WholeStates,
 ): Promise<PyValue[]> {
-  if ((args.number("context_parallel_size") ?? 1) > 1)
-    throw new RestitchError("damaged", "context-parallel ranks wrote over each other's layer-wise files");
   const { degrees } = args;
   const owners = allRanks(degrees).map((rank) => {
     const { place, chunks } = folders.find(
@@ -105,6 +103,9 @@ async function readLayerWise(
     ) as RankFolder;
     return { rank, chunks, file: place.child(layerWiseFileName(rank.dp)) };
   });
+  // Megatron names the files by the data-parallel rank alone. A Checkpointer gives each rank its own.
+  if ((args.number("context_parallel_size") ?? 1) > 1 && !(await owners[owners.length - 1].file.stat()))
+    throw new RestitchError("damaged", "context-parallel ranks wrote over each other's layer-wise files");
   const files = await mapConcurrently(owners, ({ file }) => load(file));
   for (const [index, { rank, chunks, file }] of owners.entries()) {
     const dense = { rank: rank.dp, ranks: degrees.dp };

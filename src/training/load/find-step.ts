@@ -12,27 +12,31 @@ export interface StepChoice {
 }
 
 /** Whether a load would have something to go by. A tracker counts even if it is damaged: that is for the load to say. */
-export async function hasSteps(run: Place): Promise<boolean> {
+export async function hasSteps(run: Place, open = openSnapshot): Promise<boolean> {
   if ((await run.stat())?.kind !== "folder") return false;
-  return (await run.list()).has(TRACKER_FILE) || (await newestWholeStep(run)) !== undefined;
+  return (await run.list()).has(TRACKER_FILE) || (await newestWholeStep(run, open)) !== undefined;
 }
 
 /** The chosen step of a run folder, or whatever other checkpoint is at `place`. */
-export async function findStep(place: Place, { iteration, fallback }: StepChoice): Promise<Snapshot> {
+export async function findStep(
+  place: Place,
+  { iteration, fallback }: StepChoice,
+  open = openSnapshot,
+): Promise<Snapshot> {
   const listing = (await place.stat())?.kind === "folder" ? await place.list() : new Map();
   const isTracked = listing.has(TRACKER_FILE);
-  if (iteration !== undefined || (!isTracked && stepsIn(listing).size === 0)) return openSnapshot(place, { iteration });
+  if (iteration !== undefined || (!isTracked && stepsIn(listing).size === 0)) return open(place, { iteration });
 
   const newest = async (): Promise<Snapshot | undefined> => {
-    const step = await newestWholeStep(place);
-    return step && openSnapshot(place, { iteration: step.iteration });
+    const step = await newestWholeStep(place, open);
+    return step && open(place, { iteration: step.iteration });
   };
   // A job that is killed in its first save can leave a whole step and no tracker.
-  if (!isTracked) return (await newest()) ?? openSnapshot(place);
+  if (!isTracked) return (await newest()) ?? open(place);
   let tracked: Iteration | undefined;
   try {
     tracked = await readTracker(place);
-    const snapshot = await openSnapshot(place, { iteration: tracked });
+    const snapshot = await open(place, { iteration: tracked });
     assertWhole(snapshot);
     return snapshot;
   } catch (error) {

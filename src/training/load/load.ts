@@ -25,29 +25,45 @@ import {
   type View,
 } from "./sources.ts";
 import { openVisible } from "./visible.ts";
-import { type Agreement, matchAll, outlineOf } from "./wanted.ts";
+import { type Agreement, matchAll, type Outline, outlineOf } from "./wanted.ts";
 
-/** Also returns the Python values that it found, by name. */
+export interface Loaded {
+  readonly result: LoadResult;
+  /** The Python values that it found, by name. */
+  readonly loaded: Map<string, PyValue>;
+}
+
 export async function load(
   group: ProcessGroup,
   place: Place,
   state: State,
   options: LoadOptions & Resources,
-): Promise<{ result: LoadResult; loaded: Map<string, PyValue> }> {
+): Promise<Loaded> {
   const snapshot = await openOnReaders(group, place, options);
-  const { rank: reporter, iteration, origin, warnings } = await outlineOf(group, snapshot);
-  const release = iteration === "release";
+  const { rank: reporter, ...outline } = await outlineOf(group, snapshot);
+  const modelOnly = outline.iteration === "release" || options.finetune;
   const leaves = await group.collectively("reading the state", () => {
-    const found = leavesOf(state, release ? "model" : undefined);
-    if (!release || "model" in state || found.tensors.length + found.values.length > 0) return found;
-    throw new RestitchError("invalid", "a release holds only a model, and the state has no `model`", { file: origin });
+    const found = leavesOf(state, modelOnly ? "model" : undefined);
+    if (!modelOnly || "model" in state || found.tensors.length + found.values.length > 0) return found;
+    const why = options.finetune ? "finetune loads only a model" : "a release holds only a model";
+    throw new RestitchError("invalid", `${why}, and the state has no \`model\``, { file: outline.origin });
   });
   const agreement = await matchAll(group, snapshot, reporter, leaves, options);
   const delivery =
     (options.readers ?? "all") === "all"
       ? await group.collectively("planning a load", () => readOwn(group, agreement.view as View, leaves, options))
       : await relay(group, agreement, leaves, { ...options, reporter: group.rank === reporter });
+  return finishLoad(group, leaves, delivery, { ...outline, ...agreement }, options);
+}
 
+/** The last checks, and then the change of the state. */
+export async function finishLoad(
+  group: ProcessGroup,
+  leaves: Leaves,
+  delivery: Delivery,
+  { iteration, origin, warnings, missing, unused }: Omit<Outline, "rank"> & Pick<Agreement, "missing" | "unused">,
+  options: LoadOptions & Resources,
+): Promise<Loaded> {
   const restorer = new Restorer();
   const loaded = new Map(delivery.values);
   await group.collectively("checking the checkpoint", async () => {
@@ -64,10 +80,10 @@ export async function load(
 
   const extraState = leaves.extraState && reportExtraState(group, delivery.extraStateRanks);
   const result = {
-    iteration: typeof iteration === "number" ? iteration : 0,
-    release,
-    missing: [...agreement.missing, ...restorer.missing],
-    unused: agreement.unused,
+    iteration: typeof iteration === "number" && !options.finetune ? iteration : 0,
+    release: iteration === "release",
+    missing: [...missing, ...restorer.missing],
+    unused,
     extraState,
     warnings: [...warnings, ...(extraState ? extraStateWarnings(group, delivery.extraStateRanks, extraState) : [])],
   };

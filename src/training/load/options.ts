@@ -8,6 +8,8 @@ export interface LoadOptions {
   iteration?: number | "release";
   /** If the tracker's step is unfinished, load the newest whole one rather than throw. */
   fallback?: boolean;
+  /** Load `model` alone and report iteration 0, as for a release, to start a new run from these weights. */
+  finetune?: boolean;
   /** Whether a name that the checkpoint lacks is an error. The default is true. */
   strict?: boolean;
   /** Convert between floating dtypes, where a difference is otherwise an error. */
@@ -38,7 +40,7 @@ export interface ExtraStateReport {
 
 /** What a load did. */
 export interface LoadResult {
-  /** The number of steps done. It is 0 for a release, and for a checkpoint that is no step of a run. */
+  /** The number of steps done. It is 0 for a release, for `finetune`, and for a checkpoint that is no step of a run. */
   readonly iteration: number;
   /** Whether it was a release, so that only `model` was loaded. */
   readonly release: boolean;
@@ -46,7 +48,7 @@ export interface LoadResult {
   readonly missing: string[];
   /** Names in the checkpoint that no rank asked for. */
   readonly unused: string[];
-  /** Set if the state has `extraState`, except for a release. */
+  /** Set if the state has `extraState`, except for a release or `finetune`. */
   readonly extraState: ExtraStateReport | undefined;
   /** What is worth logging, such as a fall back to an older step. */
   readonly warnings: string[];

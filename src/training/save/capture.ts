@@ -39,7 +39,7 @@ interface Summary {
 }
 
 const NO_MEMORY = new Uint8Array(0);
-const digest = (data: string | Uint8Array): string => createHash("sha1").update(data).digest("base64");
+export const digest = (data: string | Uint8Array): string => createHash("sha1").update(data).digest("base64");
 
 export class Capturer {
   /** The Python values that the last load found, by name. They say which types to save. */
@@ -50,9 +50,7 @@ export class Capturer {
   /** With `copy`, the result no longer refers to the state, and is good until the next call. */
   async capture(group: ProcessGroup, state: State, iteration: Iteration, copy: boolean): Promise<Capture> {
     const { leaves, values, extraState } = await group.collectively("reading the state", () => {
-      if (iteration !== "release" && !(Number.isSafeInteger(iteration) && iteration >= 0)) {
-        throw new RestitchError("invalid", `iteration must be a count of steps or "release", not ${iteration}`);
-      }
+      assertIteration(iteration);
       const leaves = withStepTensors(leavesOf(state, iteration === "release" ? "model" : undefined));
       // As in torch, an empty object leaves no trace: on another rank it may well have entries.
       const values = leaves.values.filter(({ value }) => !isEmptyContainer(value));
@@ -102,12 +100,23 @@ export class Capturer {
   }
 }
 
-function compareSummaries(all: Summary[]): { changed: boolean; alike: boolean } {
-  const [{ iteration, valuesDigest }] = all;
+export function assertIteration(iteration: Iteration): void {
+  if (iteration !== "release" && !(Number.isSafeInteger(iteration) && iteration >= 0)) {
+    throw new RestitchError("invalid", `iteration must be a count of steps or "release", not ${iteration}`);
+  }
+}
+
+export function assertSameIteration(all: readonly { iteration: Iteration }[]): void {
+  const [{ iteration }] = all;
   const odd = all.findIndex((other) => other.iteration !== iteration);
   if (odd >= 0) {
     throw new RestitchError("invalid", `rank 0 saves iteration ${iteration}, and rank ${odd} ${all[odd].iteration}`);
   }
+}
+
+function compareSummaries(all: Summary[]): { changed: boolean; alike: boolean } {
+  assertSameIteration(all);
+  const [{ valuesDigest }] = all;
   return { changed: all.some((it) => it.changed), alike: all.every((it) => it.valuesDigest === valuesDigest) };
 }
 

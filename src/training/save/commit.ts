@@ -16,6 +16,8 @@ export interface StepFiles<Share> {
   readonly share: Share;
   /** Called on rank 0 once all ranks have written. The last file is the one that makes the step look whole. */
   finalFiles(shares: Share[]): OutputFile[];
+  /** Wraps the writing of `files`, where other ranks have a part in it. */
+  around?<T>(write: () => Promise<T>): Promise<T>;
 }
 
 export interface CommitOptions extends ExecuteOptions {
@@ -46,7 +48,8 @@ export async function commitStep<Share>(
     const staged = stagedFiles({ target, folder, kind: "folder", sync });
     const { step, written } = await group.collectively(saving, async () => {
       const step = declare();
-      return { step, written: await write(staged, step.files, options) };
+      const writeOwn = (): Promise<StagedFile[]> => write(staged, step.files, options);
+      return { step, written: await (step.around?.(writeOwn) ?? writeOwn()) };
     });
     const all = (await group.gather({ written, share: step.share })) ?? [];
     await onRoot(group, saving, async () => {

@@ -1,4 +1,6 @@
 // A step as a DCP folder: a data file and an extra state file for each rank, and one index.
+import type { PyValue } from "../../encodings/pickle/values.ts";
+import type { OutputFile } from "../../engine/plan.ts";
 import type { IndexEntry } from "../../formats/dcp/index-file.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile } from "../../formats/dcp/write.ts";
 import { extraStateFile } from "../../formats/extra-state.ts";
@@ -9,9 +11,11 @@ import type { StepFiles } from "./commit.ts";
 
 export function dcpStep({ items, extraState, order }: Capture, rank: number): StepFiles<IndexEntry[]> {
   const { file, index } = dcpDataFile(dataFileName(rank), items);
-  const files = [file];
-  if (extraState !== undefined) {
-    files.push({ name: extraStateFile(rank), segments: torchArchive(extraState, () => EXTRA_STATE) });
-  }
+  const files = [file, ...extraStateFiles(extraState, rank)];
   return { files, share: index, finalFiles: (shares) => [dcpIndexFile(shares, order)] };
+}
+
+export function extraStateFiles(extraState: PyValue | undefined, rank: number): OutputFile[] {
+  if (extraState === undefined) return [];
+  return [{ name: extraStateFile(rank), segments: torchArchive(extraState, () => EXTRA_STATE) }];
 }

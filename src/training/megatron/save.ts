@@ -1,0 +1,177 @@
+// One rank's files of a step in Megatron's `torch` format.
+import type { ProcessGroup } from "../../comm/process-group.ts";
+import { call, dict, float, type PyDict, PyGlobal, type PyValue } from "../../encodings/pickle/values.ts";
+import type { OutputFile } from "../../engine/plan.ts";
+import { RestitchError } from "../../errors.ts";
+import type { Iteration } from "../../formats/run-folder.ts";
+import { torchArchive } from "../../formats/torch/write.ts";
+import { Args } from "../../frameworks/megatron/args.ts";
+import { DISTRIB_OPTIM_FILE } from "../../frameworks/megatron/distrib-optim.ts";
+import { layerWiseFileName } from "../../frameworks/megatron/indexed-optim.ts";
+import { MODEL_FILE } from "../../frameworks/megatron/reader.ts";
+import { nameOf } from "../../state/entry.ts";
+import type { TypedArray } from "../../tensor/data.ts";
+import { Tensor } from "../../tensor/tensor.ts";
+import { agreeOnRoot } from "../root.ts";
+import { assertIteration, assertSameIteration, digest } from "../save/capture.ts";
+import type { StepFiles } from "../save/commit.ts";
+import { extraStateFiles } from "../save/dcp-step.ts";
+import type { BufferPool } from "../save/pool.ts";
+import { EXTRA_STATE, isPlainObject, type State, type ValueLeaf } from "../state/leaves.ts";
+import { tensorIn } from "../state/shard.ts";
+import { toPython } from "../state/to-python.ts";
+import type { DistributedOptimizerState } from "./distributed-state.ts";
+import { flatArgsOf, flatLayoutOf, gatherBuffers, type MemoryOf } from "./flat-file.ts";
+import type { Grid } from "./grid.ts";
+import { formatShare, ownershipOf } from "./layer-wise-file.ts";
+import { duringLoans, Loan } from "./lending.ts";
+import { isForExperts, type Parts, partsOf } from "./parts.ts";
+
+const ORDERED_DICT = new PyGlobal("collections", "OrderedDict");
+
+export interface SaveContext {
+  readonly group: ProcessGroup;
+  readonly grid: Grid;
+  /** The ranks with this one's dense parameters, and those with its experts. */
+  readonly sharers: { readonly dense: ProcessGroup; readonly expert: ProcessGroup };
+  /** The Python values that the last load found, by name. They say which types to save. */
+  readonly loaded: ReadonlyMap<string, PyValue>;
+  /** Set if the files may not refer to the state. */
+  readonly pool: BufferPool | undefined;
+}
+
+export function groupName(index: number): string {
+  return `optimizer.param_groups.${index}`;
+}
+
+export async function captureRank(state: State, iteration: Iteration, context: SaveContext): Promise<StepFiles<null>> {
+  const { group, grid, sharers, loaded } = context;
+  const loans = { dense: new Loan(sharers.dense), expert: new Loan(sharers.expert) };
+  const { parts, files } = await group.collectively("reading the state", () => {
+    assertIteration(iteration);
+    const parts = partsOf(state, grid, iteration === "release" ? ["args"] : undefined);
+    const memoryOf = takeMemory(parts, context);
+    const convert = ({ name, path, value }: Omit<ValueLeaf, "assign">): PyValue =>
+      toPython(value, path, loaded.get(name));
+    const options = parts.groups.map(({ params: _, ...value }, index) => {
+      return convert({ name: groupName(index), path: ["optimizer", "param_groups", index], value }) as PyDict;
+    });
+
+    const contents = new Map<string, PyValue>();
+    let optimizer: PyValue | undefined;
+    if (parts.layerWise) {
+      optimizer = chained(formatShare(parts.layerWise, options, memoryOf));
+      contents.set(layerWiseFileName(grid.rank.dp), optimizer);
+    } else if (parts.distributed.length > 0) {
+      const gathered = parts.distributed.map((it) =>
+        gatherBuffers(it, loans[isForExperts(it) ? "expert" : "dense"], memoryOf),
+      );
+      if (grid.isFirst) contents.set(DISTRIB_OPTIM_FILE, chained(gathered));
+      optimizer = chained(
+        parts.distributed.map((it) => settingsOf(it, options.splice(0, it.options.paramGroups.length))),
+      );
+    }
+    if (grid.isFirst) {
+      const file: PyDict = new Map(parts.others.map((leaf) => [leaf.name, convert(leaf)]));
+      if (optimizer) file.set("optimizer", optimizer);
+      if (optimizer || file.has("args")) file.set("args", argsOf(file, parts, grid));
+      file.set("checkpoint_version", float(3)).set("iteration", iteration === "release" ? 0 : iteration);
+      contents.set(MODEL_FILE, new Map([...file, ...modelsOf(parts, memoryOf, convert)]));
+    }
+    const { extraState } = parts.leaves;
+    const extra = extraState && convert({ ...extraState, name: EXTRA_STATE, path: [EXTRA_STATE] });
+    const own = Array.from(contents, ([name, value]): OutputFile => {
+      return { name: `${grid.folder}/${name}`, segments: torchArchive(value, () => name) };
+    });
+    return { parts, files: [...extraStateFiles(extra, group.rank), ...own] };
+  });
+  await agreeOnRoot(group, "starting a save", summarize(parts, grid, iteration), assertAlike);
+  return { files, share: null, finalFiles: () => [], around: (write) => duringLoans(Object.values(loans), write) };
+}
+
+/** A chain of one is saved as that one. */
+function chained(links: PyValue[]): PyValue {
+  return links.length === 1 ? links[0] : links;
+}
+
+/** Readers tell a stub by its having no group, and the experts' optimizer by its groups. */
+function settingsOf(optimizer: DistributedOptimizerState, options: PyDict[]): PyDict {
+  const groups = options.length > 0 ? options : [dict({})];
+  if (isForExperts(optimizer)) for (const group of groups) group.set("is_expert_parallel", true);
+  return dict({ optimizer: dict({ param_groups: groups }) });
+}
+
+function takeMemory({ leaves, distributed, layerWise }: Parts, { grid, pool }: SaveContext): MemoryOf {
+  if (!pool) return (array) => array;
+  const arrays: TypedArray[] = [
+    ...(grid.isFirst ? leaves.tensors : []).flatMap(({ parts }) => parts.map(({ data }) => data)),
+    ...distributed.flatMap(({ buckets }) => buckets.flatMap(({ slice }) => Object.values(slice))),
+    ...(layerWise?.owned ?? []).flatMap(({ state }) => Object.values(state)),
+  ];
+  const copies = new Map(pool.copy(arrays).map((copy, index) => [arrays[index], copy]));
+  return (array) => copies.get(array) as ReturnType<MemoryOf>;
+}
+
+function modelsOf({ chunks, leaves }: Parts, memoryOf: MemoryOf, convert: (leaf: ValueLeaf) => PyValue): PyDict {
+  const models = new Map(chunks.map((key) => [key, Object.assign(call(ORDERED_DICT), { entries: new Map() })]));
+  const add = ([chunk, ...path]: ValueLeaf["path"], value: PyValue): unknown =>
+    path.length > 0 && models.get(chunk as string)?.entries.set(nameOf(path), value);
+  for (const { path, dtype, shape, parts } of leaves.tensors)
+    add(path, parts.length > 0 ? tensorIn(memoryOf(parts[0].data), dtype, shape) : new Tensor(dtype, shape, []));
+  for (const leaf of leaves.values) add(leaf.path, convert(leaf));
+  return models;
+}
+
+/** The job's own, with all that describes these files set to match them. */
+function argsOf(file: PyDict, { chunks, others, distributed, layerWise }: Parts, grid: Grid): PyValue {
+  if (others.some(({ name, value }) => name === "args" && !isPlainObject(value)))
+    throw new RestitchError("invalid", "`args` must be a plain object");
+  const bucketed = distributed.find(({ options }) => Number.isFinite(options.bucketSize));
+  if (bucketed && grid.rank.pp > 0)
+    throw new RestitchError("invalid", "Megatron has a bucketSize on the first pipeline rank only: leave it out here");
+  const fields = {
+    ...grid.args(chunks.length),
+    ...(distributed.length > 0 && flatArgsOf(distributed[0])),
+    ...(distributed.length > 0 && { use_layer_wise_distributed_optimizer: false }),
+    ...(layerWise && { use_layer_wise_distributed_optimizer: true, use_layer_wise_param_layout: false }),
+    ...(file.has("optimizer") && !layerWise && distributed.length === 0 && { use_distributed_optimizer: false }),
+    ckpt_format: "torch",
+    use_dist_ckpt: false,
+    no_save_optim: !file.has("optimizer"),
+    no_save_rng: !file.has("rng_state"),
+  };
+  return new Args(file.get("args")).with(fields).toNamespace();
+}
+
+interface Summary {
+  readonly iteration: Iteration;
+  /** By a name for each set of ranks that this one is in, what they must have alike. */
+  readonly layouts: [string, string][];
+}
+
+function summarize({ distributed, layerWise, leaves }: Parts, grid: Grid, iteration: Iteration): Summary {
+  const flat = (forExperts: boolean): string[] =>
+    distributed.filter((it) => isForExperts(it) === forExperts).map(flatLayoutOf);
+  const layouts: Summary["layouts"] = [
+    [
+      `their optimizer's parameters or options${grid.place()}`,
+      digest(`${flat(false)} ${layerWise && ownershipOf(layerWise)}`),
+    ],
+    [`their expert optimizer's parameters or options${grid.place(true)}`, digest(flat(true).join())],
+    ["having extraState", String(leaves.extraState !== undefined)],
+  ];
+  return { iteration, layouts };
+}
+
+function assertAlike(all: Summary[]): void {
+  assertSameIteration(all);
+  const first = new Map<string, { rank: number; layout: string }>();
+  for (const [rank, { layouts }] of all.entries()) {
+    for (const [what, layout] of layouts) {
+      const known = first.get(what) ?? { rank, layout };
+      first.set(what, known);
+      if (known.layout !== layout)
+        throw new RestitchError("invalid", `ranks ${known.rank} and ${rank} differ in ${what}`);
+    }
+  }
+}
