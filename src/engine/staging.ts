@@ -62,11 +62,18 @@ async function sitesIn(parent: Place): Promise<(Site & { key: string; targetName
   });
 }
 
+/** The caller's own plan. */
+export interface OwnWork {
+  readonly key: string;
+  readonly rank?: number;
+  /** Whether what an earlier run of it left unfinished stays. */
+  keep(staged: StagedFiles): boolean | Promise<boolean>;
+}
+
 export interface Clearing {
   /** Clear only what was meant for this name. */
   readonly targetName?: string;
-  /** The caller's own plan, and whether its unfinished work stays. */
-  readonly own?: { readonly key: string; readonly keep: boolean; readonly rank?: number };
+  readonly own?: OwnWork;
 }
 
 /**
@@ -80,7 +87,7 @@ export async function clearLeftovers(parent: Place, { targetName, own }: Clearin
     if (site.targetName !== (targetName ?? site.targetName) || (await isInUse(site.folder, same?.rank))) continue;
     const isPublished = await mend(site);
     if (same && isPublished) isDone = true;
-    if (isPublished || !same?.keep) await removeFolder(site);
+    if (isPublished || !(await same?.keep(stagedFiles(site)))) await removeFolder(site);
   }
   return isDone;
 }

@@ -1,10 +1,11 @@
 // Finds the checkpoint that a path means, and reads it with the format that recognizes it.
 import { RestitchError, withDetails } from "../errors.ts";
-import { iterationOf, readTracker, stepsIn, TRACKER_FILE } from "../formats/run-folder.ts";
+import { iterationOf, readTracker, stepFolderName, stepsIn, TRACKER_FILE } from "../formats/run-folder.ts";
 import { withRoles } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { readRange } from "../storage/bytes.ts";
 import { lfsPointerAt } from "../storage/lfs.ts";
+import { localStorage } from "../storage/local.ts";
 import type { Place } from "../storage/place.ts";
 import { warningsOf } from "../storage/read-only.ts";
 import { isModelFile } from "./huggingface/model-files.ts";
@@ -42,10 +43,22 @@ async function read(place: Place, options: ReadOptions): Promise<Snapshot> {
   const folder = /^(.*[^.])\.ckpt$/.exec(place.name)?.[1];
   if (folder && (await place.parent.child(folder).stat())?.kind === "folder")
     return readFolder(place.parent.child(folder), options);
+  await assertNotDisplaced(place);
   const reason = ["no such file or folder", ...warningsOf(place.storage)].join("; ");
   const isHubName = /^\w[\w.-]*\/\w[\w.-]*$/.test(place.path) && !(await place.parent.stat());
   throw new RestitchError("not-found", reason, {
     hint: isHubName ? `For a model on the Hugging Face Hub, write hf://${place.path}` : undefined,
+  });
+}
+
+/** Where two names cannot be swapped, a writer may die between moving the old folder aside and the new one in. */
+async function assertNotDisplaced(missing: Place): Promise<void> {
+  if (missing.storage !== localStorage) return;
+  const old = await (await import("../engine/staging.ts")).findDisplaced(missing);
+  if (!old) return;
+  throw new RestitchError("not-found", `a job was replacing it, and what it held is whole in ${old.path}`, {
+    file: missing.path,
+    hint: "Run that job again, or move the folder back",
   });
 }
 
@@ -82,8 +95,10 @@ async function readRun(run: Place, listing: Listing, options: ReadOptions): Prom
     readFolder(run.child(name), { ...options, iteration: undefined });
   try {
     const name = steps.get(iteration);
-    if (name === undefined)
+    if (name === undefined) {
+      await assertNotDisplaced(run.child(stepFolderName(iteration)));
       throw new RestitchError("not-found", `it has no iteration ${iteration}`, { file: run.path });
+    }
     return await withModelFilesOf(run, listing, { ...(await readStep(name)), iteration });
   } catch (error) {
     if (!(error instanceof RestitchError) || !["not-found", "damaged"].includes(error.code)) throw error;

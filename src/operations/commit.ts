@@ -1,11 +1,13 @@
 // Writes a plan to its destination: alone or as one of several ranks, afresh or from where a killed run stopped.
 import { detectLauncher } from "../comm/launcher.ts";
+import { mapConcurrently } from "../concurrency.ts";
 import { type ExecuteOptions, execute } from "../engine/execute.ts";
 import { fingerprint } from "../engine/fingerprint.ts";
 import { type OutputFile, type Plan, planFiles } from "../engine/plan.ts";
 import { type Share, shareOf } from "../engine/shares.ts";
+import type { StagedFiles } from "../engine/staged/files.ts";
 import { Receipts } from "../engine/staged/receipts.ts";
-import { clearLeftovers, Staging } from "../engine/staging.ts";
+import { clearLeftovers, type OwnWork, Staging } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
 import type { Output } from "../frameworks/writer.ts";
 import type { Place } from "../storage/place.ts";
@@ -75,25 +77,30 @@ export async function commitPlan(
   output: Output,
   plan: Plan,
   sources: readonly Place[],
-  options: CommitOptions & ExecuteOptions & { addition?: Addition },
+  options: CommitOptions & ExecuteOptions & { addition?: Addition; beforeWriting?: () => Promise<void> },
 ): Promise<Committed> {
   const { dryRun, sync = true, resume = false, addition } = options;
   const ranks = ranksOf(options);
   const real = await canonical(destination);
   const key = dryRun ? "" : fingerprint(plan) + (ranks ? `-of-${ranks.worldSize}` : "");
   const keepsWork = resume || ranks !== undefined;
-  const own = { key, keep: keepsWork, rank: ranks?.rank };
-  const isDone =
-    !dryRun &&
-    [await clearLeftovers(real.parent, { targetName: real.name, own }), await clearLeftovers(real, { own })].includes(
-      true,
-    );
+  const clear = async (keep: OwnWork["keep"]): Promise<boolean> => {
+    const own = { key, keep, rank: ranks?.rank };
+    const isDoneBeside = await clearLeftovers(real.parent, { targetName: real.name, own });
+    return (await clearLeftovers(real, { own })) || isDoneBeside;
+  };
+  const isDone = !dryRun && (await clear(() => keepsWork));
   const share = ranks ? shareOf(plan, ranks.rank, ranks.worldSize) : { files: plan, alsoCheck: [] };
   if (isDone && ranks) return { resumedFiles: share.files.length, pendingRanks: [] };
   // What a run that was cut short put in place may not have been synced or checked, and is this one's to replace.
   const overwrite = isDone || options.overwrite === true;
-  await assertWritable(destination, output, plan, sources, overwrite, addition?.replaces);
+  await assertWritable(destination, output, plan, sources, overwrite, addition?.replaces).catch(async (error) => {
+    // A run that died while tidying up left a folder with none of its files, which no rerun would get to use.
+    if (keepsWork && !dryRun) await clear((staged) => holdsAny(staged, plan));
+    throw error;
+  });
   if (dryRun) return { resumedFiles: 0, pendingRanks: [] };
+  await options.beforeWriting?.();
 
   const target = output.kind === "run" ? real.child(output.step) : real;
   const staging = await Staging.begin(target, {
@@ -119,6 +126,10 @@ export async function commitPlan(
     await (keepsWork ? staging.leave() : staging.discard());
     throw namingDestination(error, staging, destination.path + target.path.slice(real.path.length));
   }
+}
+
+async function holdsAny(staged: StagedFiles, plan: Plan): Promise<boolean> {
+  return (await mapConcurrently(plan, ({ name }) => staged.sizeOf(name))).some((size) => size !== undefined);
 }
 
 async function writeShare(

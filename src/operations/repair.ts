@@ -75,14 +75,14 @@ export async function repair(source: string, destination: string, options: Repai
   const output = { kind: "folder", files: Array.from(files, ([name, bytes]) => copiedFile(name, bytes)) } as const;
   const plan = planFiles(output.files);
   const running = { signal, memory, threads, onProgress };
-  const commit = (dryRun: boolean): Promise<unknown> =>
-    commitPlan(target, output, plan, [sibling, folder], { ...running, overwrite, sync, dryRun });
-  // A destination that cannot be used is refused before the long check.
-  await commit(true);
-  const verified = await verifyPlace(folderOfFiles(folder.path, files), running);
-  if (!verified.ok) throw findingAsError({ ...verified.findings[0], hint: undefined }, MISMATCH_HINT);
-  await commit(false);
-  return { items, bytes: planBytes(plan), warnings: [...warnings, ...verified.warnings] };
+  // A destination that cannot be used is refused before this long check.
+  const beforeWriting = async (): Promise<void> => {
+    const verified = await verifyPlace(folderOfFiles(folder.path, files), running);
+    if (!verified.ok) throw findingAsError({ ...verified.findings[0], hint: undefined }, MISMATCH_HINT);
+    warnings.push(...verified.warnings);
+  };
+  await commitPlan(target, output, plan, [sibling, folder], { ...running, overwrite, sync, beforeWriting });
+  return { items, bytes: planBytes(plan), warnings };
 }
 
 /** All that the folder holds, but for any remains of its index. */
