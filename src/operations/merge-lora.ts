@@ -7,7 +7,7 @@ import { modelWeights, type Weights } from "../frameworks/huggingface/weights.ts
 import { openSnapshot } from "../frameworks/open.ts";
 import { ADAPTER_CONFIG_FILE, readAdapterConfig } from "../frameworks/peft/config.ts";
 import { type Adapter, alignNames, applyAdapter } from "../frameworks/peft/merge.ts";
-import { isAdapterName, sortWeights, unwrappedName } from "../frameworks/peft/names.ts";
+import { EMBEDDING_OR_HEAD, isAdapterName, sortWeights, unwrappedName } from "../frameworks/peft/names.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { nameOf, type TensorEntry } from "../state/entry.ts";
 import { Report } from "../state/report.ts";
@@ -20,7 +20,6 @@ import { sameElements } from "../tensor/tensor.ts";
 
 /** These move a part of the base's weights into the adapter as it is made, so it fits only what they left. */
 const REWRITES_BASE = /^(pissa|olora|corda|loftq|lora_ga)/i;
-const EMBEDDING_OR_HEAD = /(^|\.)(embed_\w+|wte|\w+_embeddings|shared|lm_head)\.weight$/;
 
 interface MergeOptions {
   mergeLora?: boolean | string;
@@ -47,8 +46,9 @@ export async function mergeLora(snapshot: Snapshot, options: MergeOptions, repor
   const model = await readConfig(snapshot.sideFiles);
   const nameInBase = alignNames(inside.rest, adapter);
   const whole = restoreTies(inside.rest, model, new Report());
-  const merged = applyAdapter(whole, adapter, nameInBase, { model, dtype: options.dtype }, report);
-  const edits = settleEmbeddings(whole, merged, model, adapter, report);
+  const tied = tiedNames(whole, model);
+  const merged = applyAdapter(whole, adapter, nameInBase, { model, dtype: options.dtype, tied }, report);
+  const edits = settleEmbeddings(whole, merged, model, tied, adapter, report);
   if (!edits.has("tie_word_embeddings"))
     for (const name of whole.keys()) if (!inside.rest.has(name)) merged.delete(name);
 
@@ -92,7 +92,17 @@ async function adapterIn(holder: Snapshot, base: Snapshot | undefined): Promise<
       },
     );
   }
-  return { origin, config, factors, replacements: base ? new Map([...rest, ...trained]) : trained };
+  const replacements = base ? new Map([...rest, ...trained]) : trained;
+  return { origin, isInside: !base, config, factors, replacements, copies: new Set(trained.keys()) };
+}
+
+/** Whatever the config would restore, were it not stored, is an alias of a tied weight. */
+function tiedNames(weights: Weights, model: JsonObject | undefined): Set<string> {
+  const owners = new Map([...weights].filter(([name]) => !/^(lm_head|embed_out)\.weight$/.test(name)));
+  const aliases = [...restoreTies(owners, model, new Report())].filter(([name]) => !owners.has(name));
+  return new Set(
+    aliases.flatMap(([alias, owner]) => [alias, ...[...owners.keys()].filter((name) => owners.get(name) === owner)]),
+  );
 }
 
 /** What the config must now say, where the adapter changed the embedding or the head. */
@@ -100,6 +110,7 @@ function settleEmbeddings(
   before: Weights,
   after: Weights,
   model: JsonObject | undefined,
+  tied: ReadonlySet<string>,
   { config, origin }: Adapter,
   report: Report,
 ): Map<string, boolean | number> {
@@ -118,15 +129,10 @@ function settleEmbeddings(
     throw new RestitchError("invalid", "it resizes only one of the embedding and the head", { file: origin });
   for (const size of sizes) if (size !== model?.vocab_size) edits.set("vocab_size", size);
 
-  // Whatever the config would restore, were it not stored, is an alias of a tied weight.
-  const owners = new Map([...before].filter(([name]) => !/^(lm_head|embed_out)\.weight$/.test(name)));
-  const tied = [...restoreTies(owners, model, new Report())].filter(([name]) => !owners.has(name));
-  const names = new Set(
-    tied.flatMap(([alias, owner]) => [alias, ...[...owners.keys()].filter((name) => owners.get(name) === owner)]),
-  );
-  const changed = pairs.filter(({ name, old, now }) => names.has(name) && !sameElements(old, now));
-  if (changed.length === 0) return edits;
-  if (config.json.ensure_weight_tying && changed.length < names.size) {
+  const sides = pairs.filter(({ name }) => tied.has(name));
+  const changed = sides.filter(({ old, now }) => !sameElements(old, now));
+  if (changed.length === 0 || sides.every(({ now }) => sameElements(now, sides[0].now))) return edits;
+  if (config.json.ensure_weight_tying && changed.length < tied.size) {
     throw new RestitchError(
       "unsupported",
       "adapters with ensure_weight_tying that store one side of the tie are not supported",

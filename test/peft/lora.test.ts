@@ -89,6 +89,35 @@ test("modules_to_save replace the base's, and may grow the vocabulary", async ()
   await expect(merge(model, adapter(head))).rejects.toThrow(/resizes only one/);
 });
 
+test("a trained copy wins over the original that peft saves beside it", async () => {
+  const grown = floats([3, 2], (index) => index);
+  const saved = {
+    "base_model.model.lm_head.original_module.weight": floats([3, 2], () => 9),
+    "base_model.model.lm_head.modules_to_save.weight": grown,
+    "base_model.model.lm_head.weight": grown,
+  };
+  const { values } = await merge(base({ "lm_head.weight": identity }, { vocab_size: 2 }), adapter(saved));
+  expect(values).toEqual({ "lm_head.weight": [...grown.data], "model.q.weight": [4, 4, 6, 9] });
+});
+
+test("a saved embedding reaches the head that is tied to it, unless it is a copy of its own", async () => {
+  const tied = base({ "model.embed_tokens.weight": identity }, { tie_word_embeddings: true });
+  const saved = { "base_model.model.model.embed_tokens.weight": floats([2, 2], () => 7) };
+  const shared = await merge(tied, adapter(saved));
+  expect([shared.config.tie_word_embeddings, shared.values["lm_head.weight"]]).toEqual([true, undefined]);
+  expect(shared.values["model.embed_tokens.weight"]).toEqual([7, 7, 7, 7]);
+  const apart = await merge(tied, adapter(saved, { modules_to_save: ["embed_tokens"] }));
+  expect([apart.config.tie_word_embeddings, apart.values["lm_head.weight"]]).toEqual([false, [1, 0, 0, 1]]);
+});
+
+test("biases that were trained and not saved are a warning", async () => {
+  const bias = floats([2], () => 1);
+  const [model, config] = [base({ "model.q.bias": bias }), { bias: "lora_only" }];
+  expect((await merge(model, adapter({}, config))).warnings.join()).toMatch(/saved without the biases/);
+  const saved = { "base_model.model.model.q.base_layer.bias": bias };
+  expect((await merge(model, adapter(saved, config))).warnings).toEqual([]);
+});
+
 test.each([
   [{}, { use_dora: true }, /use_dora/],
   [{}, { lora_bias: true }, /lora_bias/],

@@ -18,10 +18,14 @@ const HAS_CONV1D = /^(gpt2|openai-gpt|imagegpt|decision_transformer)$/;
 
 export interface Adapter {
   readonly origin: string;
+  /** Whether it lies in one checkpoint with its base. */
+  readonly isInside: boolean;
   readonly config: AdapterConfig;
   readonly factors: ReadonlyMap<string, Factors>;
   /** Tensors that were trained whole. */
   readonly replacements: Weights;
+  /** Those among them that are known to be copies of their own, which no tie binds. */
+  readonly copies: ReadonlySet<string>;
 }
 
 /**
@@ -42,16 +46,24 @@ export function alignNames(base: Weights, { factors, origin }: Adapter): (name: 
   throw new RestitchError("invalid", `it could adapt ${candidates}`, { file: origin, tensor: first });
 }
 
+interface Setting {
+  readonly model: JsonObject | undefined;
+  readonly dtype: FloatDType | undefined;
+  /** The names that the base gives to its one tied weight. */
+  readonly tied: ReadonlySet<string>;
+}
+
 /** `base` with the adapter's changes, each rounded once, to `dtype` or else to that of the weight it changes. */
 export function applyAdapter(
   base: Weights,
   adapter: Adapter,
   nameInBase: (name: string) => string,
-  { model, dtype }: { model: JsonObject | undefined; dtype: FloatDType | undefined },
+  { model, dtype, tied }: Setting,
   report: Report,
 ): Weights {
   const merged = new Map(base);
   const file = adapter.origin;
+  const replaced = new Set(Array.from(adapter.replacements.keys(), nameInBase));
   for (const [own, entry] of adapter.replacements) {
     const old = base.get(nameInBase(own));
     if (!old && !isModuleToSave(adapter.config, own)) throw unmatched(file, entry.name, nameInBase(own));
@@ -64,10 +76,11 @@ export function applyAdapter(
       throw new RestitchError("invalid", reason, { file, tensor: entry.name });
     }
     const keepsType = old && [old, entry].every(({ value }) => MERGEABLE.includes(value.dtype));
-    merged.set(nameInBase(own), {
-      ...(old ?? entry),
-      value: keepsType ? cast(entry.value, dtype ?? old.value.dtype) : entry.value,
-    });
+    const value = keepsType ? cast(entry.value, dtype ?? old.value.dtype) : entry.value;
+    // peft loads what is not a copy into the base's own parameter, and so under each of its names.
+    const isShared = tied.has(nameInBase(own)) && !adapter.copies.has(own) && !isModuleToSave(adapter.config, own);
+    const aliases = isShared ? [...tied].filter((name) => !replaced.has(name)) : [];
+    for (const name of [nameInBase(own), ...aliases]) merged.set(name, { ...(base.get(name) ?? entry), value });
   }
 
   const targets = Array.from(adapter.factors, ([module, factors]) => {
@@ -91,6 +104,12 @@ export function applyAdapter(
     }
     return { module, name, weight, factors, fits, fitsTransposed };
   });
+
+  const { bias = "none" } = adapter.config.json;
+  const biases = targets.map(({ name }) => name.replace(/weight$/, "bias"));
+  if (bias !== "none" && !adapter.isInside && biases.some((name) => base.has(name) && !replaced.has(name))) {
+    report.warn(`the adapter was trained with bias = "${bias}" and saved without the biases, so the base's are kept`);
+  }
 
   // peft goes by each layer's class, and corrects fan_in_fan_out to suit. Only square weights leave it in doubt.
   const conv1d = HAS_CONV1D.test(String(model?.model_type)) || targets.some((it) => !it.fits && CONV1D.test(it.module));

@@ -4,10 +4,11 @@ import type { TensorEntry } from "../../state/entry.ts";
 import type { Weights } from "../huggingface/weights.ts";
 
 export const SAVED_PREFIX = "base_model.model.";
+export const EMBEDDING_OR_HEAD = /(^|\.)(embed_\w+|wte|\w+_embeddings|shared|lm_head)\.weight$/;
 const OUTER_MODEL = /^(.*\.)?base_model\.model\./;
 const INNER_LAYER = /(?<=^|\.)(base_layer|original_module)\./g;
 const FACTOR = /^(.+)\.lora_(?:([AB])(?:\.([^.]+))?\.weight|embedding_([AB])(?:\.([^.]+))?)$/;
-const TRAINED_COPY = /^(.+)\.modules_to_save\.([^.]+)\.(.+)$/;
+const TRAINED_COPY = /^(.+)\.modules_to_save\.(?:([^.]+)\.)?(.+)$/;
 const VARIANTS: readonly (readonly [RegExp, string])[] = [
   [/\.lora_magnitude_vector(\.|$)/, "DoRA"],
   [/\.lora_B(\.[^.]+)?\.bias$/, "LoRA with lora_bias"],
@@ -28,7 +29,7 @@ export interface Factors {
 export interface AdaptedModel {
   /** By module. */
   readonly factors: ReadonlyMap<string, Factors>;
-  /** The `modules_to_save` of a live model. A saved adapter has them among the rest. */
+  /** The `modules_to_save` of a live model. A saved adapter mostly has them among the rest. */
   readonly trained: Weights;
   readonly rest: Weights;
 }
@@ -62,6 +63,9 @@ export function sortWeights(weights: Weights, file: string): AdaptedModel {
     } else if (copy) {
       adapters.add(copy[2]);
       trained.set(`${copy[1]}.${copy[3]}`, entry);
+    } else if (weights.has(stored.replace(/[^.]+$/, "original_module.$&"))) {
+      // Where it saves the embeddings too, peft stores a trained copy under the plain name, beside the original.
+      trained.set(name, entry);
     } else if (rest.has(name)) {
       throw new RestitchError("invalid", `it and ${JSON.stringify(rest.get(name)?.name)} are both ${name}`, where);
     } else {

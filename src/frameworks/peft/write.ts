@@ -1,11 +1,11 @@
 import { copiedFile, type Slot, textFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { safetensorsFile } from "../../formats/safetensors/write.ts";
-import { isTokenizerFile } from "../huggingface/model-files.ts";
+import { isTokenizerFile, readConfig } from "../huggingface/model-files.ts";
 import { modelWeights, type Weights } from "../huggingface/weights.ts";
 import type { Writer } from "../writer.ts";
 import { ADAPTER_CONFIG_FILE, type AdapterConfig, readAdapterConfig, scaleOf, withGivenConfig } from "./config.ts";
-import { type AdaptedModel, moduleOf, SAVED_PREFIX, sortWeights } from "./names.ts";
+import { type AdaptedModel, EMBEDDING_OR_HEAD, moduleOf, SAVED_PREFIX, sortWeights } from "./names.ts";
 
 export const writePeft: Writer = async (source, { options, report }) => {
   const snapshot = await withGivenConfig(source, options.config);
@@ -24,11 +24,16 @@ export const writePeft: Writer = async (source, { options, report }) => {
   const hasBase = [...factors].some(
     ([module, { isEmbedding }]) => !isEmbedding && rest.has(`${module}.weight`) && !/lm_head$/.test(module),
   );
+  const vocabulary = (await readConfig(snapshot.sideFiles))?.vocab_size;
   for (const [name, entry] of rest) {
     const isAdapted = factors.has(moduleOf(name));
     const isTrainedBias =
       name.endsWith(".bias") && (config.json.bias === "all" || (config.json.bias === "lora_only" && isAdapted));
-    if (trained.has(name) || (hasBase && !isTrainedBias)) report.omit(entry, "a weight of the base model");
+    // The rows of added tokens are in no base model. peft keeps them in the same two cases.
+    const isResized = vocabulary !== undefined && entry.value.shape[0] !== vocabulary && !name.includes("position");
+    const mayHaveNewRows = EMBEDDING_OR_HEAD.test(name) && (isAdapted || isResized);
+    if (trained.has(name) || (hasBase && !isTrainedBias && !mayHaveNewRows))
+      report.omit(entry, "a weight of the base model");
     else saved.set(isAdapted ? name.replace(/[^.]+$/, "base_layer.$&") : name, entry);
   }
 
