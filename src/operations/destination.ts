@@ -9,6 +9,7 @@ import { CHECKPOINT_FILES } from "../frameworks/registry.ts";
 import type { Output } from "../frameworks/writer.ts";
 import { underlying } from "../storage/overlay.ts";
 import { Place } from "../storage/place.ts";
+import { assertNotReadOnly } from "../storage/read-only.ts";
 import { rootOf } from "../tensor/source.ts";
 
 export async function canonical({ storage, path }: Place): Promise<Place> {
@@ -49,6 +50,7 @@ export async function assertWritable(
   overwrite: boolean,
   alsoReplaces: readonly string[] = [],
 ): Promise<void> {
+  await assertNotReadOnly(destination);
   const file = destination.path;
   const [real, ...realSources] = await Promise.all([destination, ...sources.flatMap(underlying)].map(canonical));
   if (realSources.some((source) => contains(real, source))) {

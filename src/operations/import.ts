@@ -36,7 +36,8 @@ export async function importCheckpoint(source: string, given: ImportOptions = {}
   given.signal?.throwIfAborted();
   const { importer, place: found } = await chooseImporter(source, given.family);
   // The key holds the names of the files read, which must not depend on the working folder.
-  const place = found.storage === localStorage ? new Place(localStorage, resolve(found.path)) : found;
+  const isLocal = found.storage === localStorage && (await found.stat());
+  const place = isLocal ? new Place(localStorage, resolve(found.path)) : found;
   const stated = Object.entries(given).filter(([, value]) => value !== undefined);
   const options: ImportOptions = { ...importer.options, ...Object.fromEntries(stated) };
   const output = options.output === undefined ? undefined : await locate(options.output);

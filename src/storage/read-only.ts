@@ -1,4 +1,5 @@
 import { RestitchError } from "../errors.ts";
+import type { Place } from "./place.ts";
 import type { Storage } from "./storage.ts";
 
 /** A storage that is only read, and whose view of its files may be incomplete. */
@@ -9,6 +10,10 @@ export interface ReadOnlyStorage extends Storage {
 
 export function warningsOf(storage: Storage | ReadOnlyStorage): readonly string[] {
   return "warnings" in storage ? storage.warnings : [];
+}
+
+export async function assertNotReadOnly({ storage, path }: Place): Promise<void> {
+  if (storage.create === refuse) await refuse(path);
 }
 
 function refuse(file: string): Promise<never> {

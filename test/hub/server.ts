@@ -3,6 +3,7 @@ import { createHash } from "node:crypto";
 import { once } from "node:events";
 import fs from "node:fs";
 import http from "node:http";
+import https from "node:https";
 import type { AddressInfo } from "node:net";
 import path from "node:path";
 import { onTestFinished, vi } from "vitest";
@@ -15,14 +16,14 @@ const hashOf = (name, content) =>
   isLarge(name) ? digest("sha256", content) : digest("sha1", `blob ${content.length}\0`, content);
 
 /** A `fault` sees each request first, and returns something true if it has answered. */
-export async function serve(answer) {
+export async function serve(answer, tls = undefined) {
   const state = { url: "", requests: [], fault: undefined };
-  const server = http.createServer((request, response) => {
+  const server = (tls ? https.createServer(tls) : http.createServer()).on("request", (request, response) => {
     state.requests.push({ method: request.method, url: request.url, ...request.headers });
     if (!state.fault?.(request, response)) answer(request, response);
   });
   await once(server.listen(0, "127.0.0.1"), "listening");
-  state.url = `http://127.0.0.1:${(server.address() as AddressInfo).port}`;
+  state.url = `${tls ? "https" : "http"}://127.0.0.1:${(server.address() as AddressInfo).port}`;
   const close = () => void server.close().closeAllConnections();
   onTestFinished(close);
   return Object.assign(state, { close });
@@ -44,12 +45,12 @@ export function send(request, response, content, { etag = digest("sha1", content
 
 const pathOf = (request) => decodeURIComponent(new URL(request.url, "http://server").pathname);
 
-export function serveFolder(folder) {
+export function serveFolder(folder, tls = undefined) {
   return serve((request, response) => {
     const file = path.join(folder, pathOf(request));
     if (fs.existsSync(file) && fs.statSync(file).isFile()) send(request, response, fs.readFileSync(file));
     else response.writeHead(404).end();
-  });
+  }, tls);
 }
 
 export function filesIn(folder) {

@@ -36,7 +36,8 @@ test("a folder converts with its config, verifies, and cannot be written", async
   expect(fs.readdirSync(output)).toContain("config.json");
   expect(warnings.join()).toMatch(/cannot list a folder/);
   expect((await verify(url)).ok).toBe(true);
-  expect((await refusal(convert(output, `${url}/new.safetensors`))).message).toMatch(/can only be read/);
+  for (const options of [{}, { overwrite: true, dryRun: true }])
+    expect((await refusal(convert(output, url, { to: "hf", ...options }))).message).toMatch(/can only be read/);
 });
 
 test("a query and a password go with each request, and into no message", async () => {

@@ -1,6 +1,10 @@
+import { execFileSync } from "node:child_process";
+import fs from "node:fs";
 import { expect, test } from "vitest";
 import { serveFolder } from "../hub/server.ts";
-import { describeTensors, FIXTURES, fixture, fixtureNames } from "../support/fixtures.ts";
+import { start } from "../support/cli.ts";
+import { describeTensors, expectTensors, FIXTURES, fixture, fixtureNames } from "../support/fixtures.ts";
+import { scratch } from "../support/scratch.ts";
 
 test("over HTTP, each fixture is read in full or refused, and those with an index are read", async () => {
   const { url } = await serveFolder(FIXTURES);
@@ -17,4 +21,21 @@ test("over HTTP, each fixture is read in full or refused, and those with an inde
   }
   const indexed = [...fixtureNames("hf/"), ...fixtureNames("dcp/fsdp2")];
   expect(read).toEqual(expect.arrayContaining(indexed));
+});
+
+test("over TLS, a certificate must be trusted, and a redirect must stay secure", async () => {
+  const [key, cert] = ["key", "cert"].map((name) => `${scratch()}/${name}.pem`);
+  const request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1";
+  execFileSync("openssl", [...request.split(" "), "-keyout", key, "-out", cert], { stdio: "pipe" });
+  const { source, tensors } = fixture("hf/llama-gqa");
+  const secure = await serveFolder(source, { key: fs.readFileSync(key), cert: fs.readFileSync(cert) });
+  const inspect = (authority) =>
+    start(["inspect", secure.url, "--json", "--hash"], { NODE_EXTRA_CA_CERTS: authority, no_proxy: "127.0.0.1" }).ended;
+
+  expectTensors(JSON.parse((await inspect(cert)).stdout).tensors, tensors);
+  expect((await inspect("")).stderr).toMatch(/certificate.*NODE_EXTRA_CA_CERTS/);
+  const plain = await serveFolder(source);
+  secure.fault = ({ url }, response) => response.writeHead(302, { location: plain.url + url }).end();
+  expect((await inspect(cert)).stderr).toMatch(/not secure/);
+  expect(plain.requests).toEqual([]);
 });
