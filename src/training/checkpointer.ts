@@ -15,6 +15,7 @@ import { megatronTorchFormat } from "./megatron/format.ts";
 import type { Parallelism } from "./megatron/grid.ts";
 import { onRoot } from "./root.ts";
 import { BackgroundSave } from "./save/background.ts";
+import { assertIteration } from "./save/capture.ts";
 import { commitStep, type StepFiles } from "./save/commit.ts";
 import type { State } from "./state/leaves.ts";
 import { dcpFormat, type StepFormat } from "./step-format.ts";
@@ -97,6 +98,7 @@ export class Checkpointer implements AsyncDisposable {
     return this.#call(async (group, run) => {
       const { storage, memory, threads } = this.#options;
       const place = await group.collectively("finding the checkpoint", async () => {
+        if (options.iteration !== undefined) assertIteration(options.iteration);
         if (options.from !== undefined) return locate(options.from, storage);
         if (group.rank === 0) await recover(run);
         return run;

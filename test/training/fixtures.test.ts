@@ -1,6 +1,6 @@
 import fs from "node:fs";
 import { describe, expect, test } from "vitest";
-import { convert, open } from "../../src/index.ts";
+import { convert, open, reshard } from "../../src/index.ts";
 import { expectObjects, fixture, fixtureNames, sha256 } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 import { job, joinedBytes, rowsOf } from "./support.ts";
@@ -130,6 +130,21 @@ describe("other formats", () => {
         };
     }
     await expectLoads(source, 2, { tensors });
+  });
+
+  test.each(["all", "first", "any"])("Megatron's shifted optimizer state is refused, read by %s", async (readers) => {
+    const sound = fixture("megatron/dist-dp2-fully-reshardable");
+    const { source, tensors } = fixture("megatron/dist-dp2-fully-reshardable-shifted");
+    const name = "optimizer.state.embedding.word_embeddings.weight.exp_avg";
+    await expectLoads(sound.source, 2, { tensors: { [name]: sound.tensors[name] } }, { readers });
+    await job(2, source, async (checkpointer, group) => {
+      const target = rowsOf(sound.tensors[name], group);
+      await expect(checkpointer.load(nested({ [name]: target }), { readers })).rejects.toThrow(/is shifted/);
+      await expect(reshard(source, nested({ [name]: target }), { group })).rejects.toThrow(/is shifted/);
+      expect(target.parts[0].data.some(Boolean)).toBe(false);
+    });
+    const weight = "embedding.word_embeddings.weight";
+    await expectLoads(source, 2, { tensors: { [weight]: tensors[weight] } }, { readers });
   });
 
   test("a Paddle folder loads when each rank has only some of its files", async () => {

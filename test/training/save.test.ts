@@ -122,6 +122,7 @@ describe("what a save writes", () => {
     [(rank) => ({ when: rank ? new Date() : 1 }), "failed on rank 1: a Date cannot be saved"],
     [() => ({ "a.b": 1, a: { b: 2 } }), "two parts of the state have this one name"],
     [() => ({ optimizer: [{ state: { w: { step: 1 } } }, { state: { w: { step: 1 } } }] }), "one optimizer only"],
+    [(rank) => ({ extra_state: { rng: Uint8Array.of(rank) } }), "Call the key extraState"],
     [() => loop, "contains itself"],
     [() => ({}), "no tensor and no value"],
   ])("a state that cannot be right is refused on every rank: %#", async (stateOn, message) => {
@@ -131,10 +132,21 @@ describe("what a save writes", () => {
     expect(fs.readdirSync(run)).toEqual([]);
   });
 
+  test("ranks that do not share the folder are told so", async () => {
+    const folders = [scratch(), scratch()];
+    const saving = runRanks(2, async (group) => {
+      await using checkpointer = new Checkpointer(folders[group.rank], { group, sync: false });
+      await checkpointer.save({ w: half(2 * group.rank) }, { iteration: 1 });
+    });
+    await expect(saving).rejects.toThrow(/does not see __1_0.distcp .* on storage that they share/);
+    expect(fs.readdirSync(folders[0])).toEqual([]);
+  });
+
   test("ranks must agree on a valid iteration", async () => {
     await job(2, scratch(), async (checkpointer, { rank }) => {
       await expect(checkpointer.save({ a: 1 }, { iteration: rank })).rejects.toThrow("iteration 0, and rank 1 1");
       await expect(checkpointer.save({ a: 1 })).rejects.toThrow("iteration must be a count");
+      await expect(checkpointer.load({ a: 1 }, { iteration: "1" })).rejects.toThrow(`or "release", not '1'`);
     });
   });
 });

@@ -53,7 +53,8 @@ export async function load(
     (options.readers ?? "all") === "all"
       ? await group.collectively("planning a load", () => readOwn(group, agreement.view as View, leaves, options))
       : await relay(group, agreement, leaves, { ...options, reporter: group.rank === reporter });
-  return finishLoad(group, leaves, delivery, { ...outline, ...agreement }, options);
+  const warnings = [...outline.warnings, ...agreement.warnings];
+  return finishLoad(group, leaves, delivery, { ...outline, ...agreement, warnings }, options);
 }
 
 /** The last checks, and then the change of the state. */

@@ -5,6 +5,7 @@ import { readConfig } from "../../frameworks/huggingface/model-files.ts";
 import { restoreTies } from "../../frameworks/huggingface/ties.ts";
 import { modelWeights } from "../../frameworks/huggingface/weights.ts";
 import { optimizerEntries } from "../../frameworks/pytorch/resumable.ts";
+import { checksOf, type ValueCheck } from "../../state/checks.ts";
 import { type Entry, isTensorEntry, pathWithout } from "../../state/entry.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { Report } from "../../state/report.ts";
@@ -26,6 +27,8 @@ export interface Match {
   readonly found: Map<string, Found>;
   readonly missing: string[];
   readonly unused: string[];
+  /** What must hold before the values found can be trusted. */
+  readonly checks: ValueCheck[];
 }
 
 const ADAPTER = /(^|\.)lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.|$)/;
@@ -80,7 +83,11 @@ export async function match(
     }
   }
   problems.throwIfAny(snapshot.origin);
-  return { ...result, unused: stored.map(({ name }) => name).filter((name) => !used.has(name)) };
+  // An optimizer's step may come from a counter that lies elsewhere.
+  const takesOptimizer = stored.some(({ name, role }) => used.has(name) && role?.kind === "optimizer");
+  const trusted = stored.filter(({ name, role }) => used.has(name) || (takesOptimizer && role?.kind === "other"));
+  const unused = stored.map(({ name }) => name).filter((name) => !used.has(name));
+  return { ...result, unused, checks: checksOf(snapshot.checks, trusted) };
 }
 
 function checkKind(

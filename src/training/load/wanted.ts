@@ -1,11 +1,13 @@
 // What the ranks want between them, and what a checkpoint has of it.
 import type { ProcessGroup } from "../../comm/process-group.ts";
+import type { Resources } from "../../engine/budget.ts";
 import type { Iteration } from "../../formats/run-folder.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { collect, Problems } from "../holdings.ts";
 import { agreeOnRoot } from "../root.ts";
 import { isEmptyContainer, type Leaves } from "../state/leaves.ts";
 import { type Match, match, type Wanted } from "./match.ts";
+import { proveValues } from "./prove.ts";
 import type { View } from "./sources.ts";
 
 /** What the first rank that has a view of the checkpoint tells the others. */
@@ -16,7 +18,8 @@ export interface Outline {
   readonly warnings: readonly string[];
 }
 
-export interface Agreement extends Omit<Match, "found"> {
+export interface Agreement extends Pick<Match, "missing" | "unused"> {
+  readonly warnings: string[];
   readonly wanted: Wanted;
   readonly view: View | undefined;
 }
@@ -33,7 +36,7 @@ export async function matchAll(
   snapshot: Snapshot | undefined,
   reporter: number,
   { tensors, values }: Pick<Leaves, "tensors" | "values">,
-  options: { strict?: boolean; cast?: boolean },
+  options: { strict?: boolean; cast?: boolean } & Resources,
 ): Promise<Agreement> {
   const own = {
     tensors: tensors.map(({ name, dtype, shape }) => ({ name, dtype, shape, boxes: [] })),
@@ -57,5 +60,6 @@ export async function matchAll(
   });
   const matched = await group.collectively("matching the state", () => snapshot && match(wanted, snapshot, options));
   const verdict = await group.broadcast(matched && { missing: matched.missing, unused: matched.unused }, reporter);
-  return { ...verdict, wanted, view: snapshot && matched && { snapshot, found: matched.found } };
+  const warnings = await proveValues(group, matched?.checks ?? [], options);
+  return { ...verdict, warnings, wanted, view: snapshot && matched && { snapshot, found: matched.found } };
 }

@@ -1,5 +1,6 @@
 // Turns a job's state into what this rank must write, in no particular format.
 import { createHash } from "node:crypto";
+import { inspect } from "node:util";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { pickle } from "../../encodings/pickle/write.ts";
@@ -52,6 +53,7 @@ export class Capturer {
     const { leaves, values, extraState } = await group.collectively("reading the state", () => {
       assertIteration(iteration);
       const leaves = withStepTensors(leavesOf(state, iteration === "release" ? "model" : undefined));
+      if (group.size > 1) assertNotMisspelt(leaves);
       // As in torch, an empty object leaves no trace: on another rank it may well have entries.
       const values = leaves.values.filter(({ value }) => !isEmptyContainer(value));
       const convert = ({ value, path, name }: Omit<ValueLeaf, "assign">): PyValue =>
@@ -102,7 +104,7 @@ export class Capturer {
 
 export function assertIteration(iteration: Iteration): void {
   if (iteration !== "release" && !(Number.isSafeInteger(iteration) && iteration >= 0)) {
-    throw new RestitchError("invalid", `iteration must be a count of steps or "release", not ${iteration}`);
+    throw new RestitchError("invalid", `iteration must be a count of steps or "release", not ${inspect(iteration)}`);
   }
 }
 
@@ -134,6 +136,13 @@ function assertValuesAgree(byRank: Map<string, string>[]): void {
     }
   }
   problems.throwIfAny();
+}
+
+/** Under the key that Python trainers use, each rank's own tensors would pass for replicas, and all but one be lost. */
+function assertNotMisspelt({ tensors }: Leaves): void {
+  const tensor = tensors.find(({ path }) => path[0] === "extra_state")?.name;
+  if (tensor === undefined) return;
+  throw new RestitchError("invalid", "only one rank's would be saved", { tensor, hint: "Call the key extraState" });
 }
 
 /** torch keeps a parameter's step in a float32 scalar, and cannot load it from anything else. */

@@ -5,6 +5,7 @@ import { type ExecuteOptions, execute } from "../../engine/execute.ts";
 import { type OutputFile, planFiles } from "../../engine/plan.ts";
 import type { StagedFiles } from "../../engine/staged/files.ts";
 import { clearLeftovers, type StagedFile, Staging, stagedFiles } from "../../engine/staging.ts";
+import { RestitchError } from "../../errors.ts";
 import { type Iteration, stepFolderName, TRACKER_FILE } from "../../formats/run-folder.ts";
 import type { Place } from "../../storage/place.ts";
 import { onRoot } from "../root.ts";
@@ -53,6 +54,14 @@ export async function commitStep<Share>(
     });
     const all = (await group.gather({ written, share: step.share })) ?? [];
     await onRoot(group, saving, async () => {
+      const unseen = await staging?.firstMissing(all.slice(1).flatMap(({ written }) => written.slice(0, 1)));
+      if (unseen) {
+        const hint = "All ranks must save to one folder, on storage that they share";
+        throw new RestitchError("io", `it does not see ${unseen.name} as another rank wrote it`, {
+          file: run.path,
+          hint,
+        });
+      }
       const final = await write(staged, step.finalFiles(all.map(({ share }) => share)), options);
       const tracker = { name: TRACKER_FILE, text: String(iteration) };
       await staging?.commit([...all.flatMap((rank) => rank.written), ...final], tracker);
