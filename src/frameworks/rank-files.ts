@@ -1,7 +1,9 @@
 // Checkpoints in which every rank wrote a torch.save file of its own.
+
 import { mapConcurrently } from "../concurrency.ts";
 import type { PyValue } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
+import { mixedSteps } from "../formats/mixed-steps.ts";
 import { readTorchFile } from "../formats/torch/read.ts";
 import { MAX_RANKS } from "../limits.ts";
 import { readScalars } from "../state/scalars.ts";
@@ -60,5 +62,5 @@ export async function agreedStep(steps: readonly (PyValue | undefined)[]): Promi
   const other = numbers.findIndex((step) => step !== undefined && step !== numbers[first]);
   if (other < 0) return numbers[first];
   const reason = `the optimizer of rank ${first} is at step ${numbers[first]}, and that of rank ${other} at ${numbers[other]}`;
-  throw new RestitchError("damaged", reason, { hint: "Files from different saves may be mixed" });
+  throw mixedSteps(reason);
 }

@@ -1,9 +1,5 @@
-import { RestitchError } from "../errors.ts";
-import { type Iteration, stepsIn } from "../formats/run-folder.ts";
-import { stepOfTag } from "../frameworks/deepspeed/files.ts";
-import type { Listing } from "../frameworks/reader.ts";
 import { locate } from "../storage/locate.ts";
-import type { Place } from "../storage/place.ts";
+import { stepsOfRun } from "./run-steps.ts";
 import { findingAsError } from "./verify/findings.ts";
 import { checkpointsOfStep, faultOfStep } from "./verify/step-status.ts";
 import { type VerifyOptions, verifyPlace } from "./verify.ts";
@@ -57,21 +53,4 @@ export async function latest(run: string, options: LatestOptions = {}): Promise<
     skipped.push({ iteration, path: step.path, reason: fault.message });
   }
   return { skipped };
-}
-
-/** The folder name of each step, oldest first. */
-export async function stepsOfRun(run: Place): Promise<Map<Iteration, string>> {
-  const info = await run.stat();
-  if (!info) throw new RestitchError("not-found", "no such folder", { file: run.path });
-  const listing: Listing = info.kind === "folder" ? await run.list() : new Map();
-  const tags = [...listing].flatMap(([name, { kind }]) => {
-    const iteration = stepOfTag(name);
-    return kind === "folder" && name === `global_step${iteration}` ? [[iteration as number, name] as const] : [];
-  });
-  const steps = [stepsIn(listing), new Map(tags.sort(([a], [b]) => a - b))].find(({ size }) => size > 0);
-  if (steps) return steps;
-  throw new RestitchError("not-found", "it holds no steps of a run", {
-    file: run.path,
-    hint: "Give the folder that holds iter_0000100 or global_step100 and their like",
-  });
 }

@@ -1,15 +1,15 @@
 import { finishRemovals, isStagingName, removeWhole } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
 import { assertRetention, expiredSteps } from "../formats/retention.ts";
-import { type Iteration, iterationOf, readTracker, TRACKER_FILE } from "../formats/run-folder.ts";
-import { LATEST, stepOfTag } from "../frameworks/deepspeed/files.ts";
+import type { Iteration } from "../formats/run-folder.ts";
 import { isModelFile } from "../frameworks/huggingface/model-files.ts";
 import { CHECKPOINT_FILES } from "../frameworks/registry.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
 import type { FileInfo } from "../storage/storage.ts";
 import { filesUnder } from "../storage/walk.ts";
-import { type ExplainedStep, type RunStep, stepsOfRun } from "./latest.ts";
+import type { ExplainedStep, RunStep } from "./latest.ts";
+import { stepsOfRun, trackedStep } from "./run-steps.ts";
 import { faultOfStep } from "./verify/step-status.ts";
 
 /** Options of {@link prune}. */
@@ -100,19 +100,6 @@ export async function prunePlace(run: Place, { keep, keepEvery, dryRun, signal }
     result.removed.push({ iteration, path: step.path });
   }
   return result;
-}
-
-/** A tracker that cannot be read is an error, since the step that it means would go unprotected. */
-async function trackedStep(run: Place): Promise<Iteration | undefined> {
-  if (await run.child(TRACKER_FILE).stat()) return readTracker(run);
-  const tracker = run.child(LATEST);
-  if ((await tracker.stat())?.kind !== "file") return undefined;
-  const tag = (await tracker.readText()).trim();
-  const iteration = stepOfTag(tag) ?? iterationOf(tag);
-  if (iteration !== undefined) return iteration;
-  throw new RestitchError("unsupported", `it holds ${JSON.stringify(tag.slice(0, 40))}, which is no numbered step`, {
-    file: tracker.path,
-  });
 }
 
 async function examine(step: Place, iteration: Iteration, signal: AbortSignal | undefined): Promise<State> {

@@ -101,7 +101,7 @@ describe("a folder of per-rank files", () => {
     const tensors = await describeTensors(output);
     expectTensors(tensors, fixture(FSDP1).tensors);
     expect(tensors["model.running_mean"]).toEqual({ ...tensors["model.mask"], shape: [4] });
-    expect(warnings).toEqual([expect.stringMatching(/unequal copies of 1 .*running_mean/)]);
+    expect(warnings).toEqual([expect.stringMatching(/different values.* of model.running_mean;/)]);
   });
 });
 

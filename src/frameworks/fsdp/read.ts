@@ -43,19 +43,12 @@ export async function readPerRank(source: RankFolder): Promise<Snapshot> {
   }
   if (wants("extra_state")) entries.push(...sharedExtraState(await readPart("extra_state")));
 
-  const differing = [...weights].filter(([, { copiesDiffer }]) => copiesDiffer).map(([name]) => name);
-  const warnings = differing
-    .slice(0, 1)
-    .map(
-      (name) => `ranks hold unequal copies of ${differing.length} tensors, such as ${name}: the lowest rank's are used`,
-    );
   return {
     format: "fsdp",
     origin: folder.path,
     entries,
     optimizer,
     ranks,
-    warnings,
     sideFiles: await sideFilesOf(source),
   };
 }

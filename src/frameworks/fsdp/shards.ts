@@ -16,15 +16,13 @@ import type { DType } from "../../tensor/dtype.ts";
 import { assemble, type Placement } from "../../tensor/primitives.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 
-/** A tensor as all ranks hold it together. */
+/** A tensor as all ranks hold it together. Replicas stay, so that they can be compared. */
 export interface Joined {
   readonly tensor: Tensor;
   /** Whether it was a DTensor or a ShardedTensor. Under FSDP, parameters are and buffers are not. */
   readonly isSharded: boolean;
   /** The ranks of one replica, in the order of their shards, unless the tensor is cut in more than one way. */
   readonly holders?: readonly number[];
-  /** Whether the checksums of copies that should be equal show that they are not. */
-  readonly copiesDiffer: boolean;
 }
 
 interface Wrapper {
@@ -69,19 +67,14 @@ export function joinShards(ofRanks: readonly (PyValue | undefined)[]): Joined | 
     const reason = `rank ${present[0]} holds ${describe(first)}, and rank ${present[odd]} ${describe(all[odd])}`;
     throw new RestitchError("damaged", reason, { hint: "Files from different saves may be mixed" });
   }
-  if (first instanceof Tensor) return { tensor: first, isSharded: false, copiesDiffer: differ(all as Tensor[]) };
+  if (first instanceof Tensor) {
+    const copies = (all as Tensor[]).flatMap(({ pieces }) => pieces);
+    return { tensor: new Tensor(first.dtype, first.shape, copies), isSharded: false };
+  }
 
   const { parts, holders } = (first.kind === "DTensor" ? placeOnMesh : placeByOffsets)(all as Wrapper[]);
-  const byOffset = new Map<string, Placement[]>();
-  for (const part of parts.filter(({ tensor }) => tensor.count > 0))
-    byOffset.set(String(part.offset), [...(byOffset.get(String(part.offset)) ?? []), part]);
-  const copies = [...byOffset.values()];
-  const tensor = assemble(
-    first.dtype,
-    first.shape,
-    copies.map(([part]) => part),
-  );
-  return { tensor, isSharded: true, holders, copiesDiffer: copies.some((it) => differ(it.map((part) => part.tensor))) };
+  const filled = parts.filter(({ tensor }) => tensor.count > 0);
+  return { tensor: assemble(first.dtype, first.shape, filled), isSharded: true, holders };
 }
 
 function isWrapper(value: Wrapper | PyValue | undefined): value is Wrapper {

@@ -1,7 +1,9 @@
 // Megatron's `torch` format: a folder of files for each model-parallel rank.
+
 import { mapConcurrently } from "../../concurrency.ts";
 import { entriesOf, lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
+import { mixedSteps } from "../../formats/mixed-steps.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
 import { type Degrees, type Rank, rankFolderName, savingRanks } from "../../layouts/megatron-ranks.ts";
 import { type Entry, entryAt } from "../../state/entry.ts";
@@ -38,7 +40,7 @@ export async function readRankFolders(folder: Place, listing: Listing, options: 
     const [own, first] = [saved, files[0]].map((file) => repr(lookup(file, "iteration") ?? null));
     if (own !== first) {
       const reason = `it is from iteration ${own}, and ${names[0]} from ${first}`;
-      throw new RestitchError("damaged", reason, { file: place.path, hint: MIXED });
+      throw mixedSteps(reason, { file: place.path });
     }
     return { rank, place, saved, chunks: [] };
   });

@@ -1,4 +1,5 @@
 import { RestitchError } from "../../errors.ts";
+import { showsMixedSteps } from "../../formats/mixed-steps.ts";
 import { type Box, formatBox } from "../../tensor/box.ts";
 
 /**
@@ -71,7 +72,8 @@ export class Findings {
   }
 
   addError(kind: FindingKind, error: RestitchError, tensor = error.tensor, region?: Box): void {
-    this.add({ kind, reason: error.reason, file: error.file, tensor, region, hint: error.hint });
+    const { reason, file, hint } = error;
+    this.add({ kind: showsMixedSteps(error) ? "mixed-steps" : kind, reason, file, tensor, region, hint });
   }
 
   /** Whether this was reported already, under any tensor's name. */

@@ -1,8 +1,10 @@
 // Opens a checkpoint for a job to which damage is a result, and not a failure.
+
 import { readDirectory } from "../../encodings/zip/read.ts";
 import { RestitchError } from "../../errors.ts";
 import { type Iteration, iterationOf, TRACKER_FILE } from "../../formats/run-folder.ts";
 import { LATEST, LATEST_UNIVERSAL, stepOfTag } from "../../frameworks/deepspeed/files.ts";
+import { isModelFile } from "../../frameworks/huggingface/model-files.ts";
 import { openSnapshot } from "../../frameworks/open.ts";
 import type { ReadOptions } from "../../frameworks/reader.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
@@ -14,9 +16,22 @@ export async function openOrExplain(place: Place, options: ReadOptions): Promise
   try {
     return await openSnapshot(place, options);
   } catch (error) {
-    if (error instanceof RestitchError && (await showsDamage(error, place, options))) return error;
+    if (!(error instanceof RestitchError)) throw error;
+    if (await showsDamage(error, place, options)) return error;
+    const lost = error.code === "not-found" && (await lostWeights(place));
+    if (lost) return lost;
     throw error;
   }
+}
+
+/** A model's folder in which nothing could be the weights, as an unfinished download leaves it. */
+async function lostWeights(folder: Place): Promise<RestitchError | undefined> {
+  const names = (await folder.stat())?.kind === "folder" ? [...(await folder.list()).keys()] : [];
+  const isSmallFile = (name: string): boolean => isModelFile(name) || /^\.|^LICENSE|\.md$/.test(name);
+  const config = names.find((name) => /^(adapter_)?config\.json$/.test(name));
+  if (!config || !names.every(isSmallFile)) return undefined;
+  const file = folder.child(config.replace("config.json", "model.safetensors")).path;
+  return new RestitchError("damaged", `the file is missing: the folder has ${config}, and no weights`, { file });
 }
 
 async function showsDamage({ code, file }: RestitchError, place: Place, { iteration }: ReadOptions): Promise<boolean> {

@@ -1,9 +1,11 @@
 // A save over an old step that only some ranks finished passes every checksum. What gives it away is that the ranks
 // disagree on how far training had come.
+
 import { itemsOf, numberOf, type PyValue } from "../../encodings/pickle/values.ts";
 import type { ReadOptions } from "../../engine/read.ts";
 import { INDEX_FILE } from "../../formats/dcp/index-file.ts";
 import { isDcpDataFile } from "../../formats/dcp/read.ts";
+import { mixedSteps } from "../../formats/mixed-steps.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import type { Place } from "../../storage/place.ts";
 import { usedFiles } from "./files.ts";
@@ -16,8 +18,7 @@ const STEP_KEY = /^(iteration|global_steps?|lr_scheduler\.last_epoch)$/;
 const LATE_MS = 5000;
 
 function addMix(findings: Findings, evidence: string, file: string, tensor: string): void {
-  const hint = "A save over an older one did not finish on every rank; use another step";
-  findings.add({ kind: "mixed-steps", reason: `the files are from mixed steps: ${evidence}`, file, tensor, hint });
+  findings.addError("mixed-steps", mixedSteps(evidence, { file, tensor }));
 }
 
 /** Files whose names differ only in their numbers are those of different ranks, which must be at one step. */

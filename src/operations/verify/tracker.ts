@@ -1,18 +1,25 @@
 import { RestitchError } from "../../errors.ts";
-import { type Iteration, readTracker, stepsIn, TRACKER_FILE } from "../../formats/run-folder.ts";
+import { type Iteration, TRACKER_FILE } from "../../formats/run-folder.ts";
+import { LATEST } from "../../frameworks/deepspeed/files.ts";
 import { examineStep, type StepStatus } from "../../frameworks/whole-steps.ts";
 import type { Place } from "../../storage/place.ts";
+import { namedSteps, trackedStep } from "../run-steps.ts";
 import { examples, type Findings } from "./findings.ts";
 
 const order = (iteration: Iteration): number => (iteration === "release" ? -1 : iteration);
 
 /** Call it once the tracker's step has been checked. Later steps are no damage, whole or not: one may be being written. */
 export async function checkTracker(run: Place, findings: Findings): Promise<void> {
-  const tracker = run.child(TRACKER_FILE);
-  if ((await run.stat())?.kind !== "folder" || !(await tracker.stat())) return;
-  const current = await readTracker(run).catch((error) => findings.catch(error, "tracker"));
+  if ((await run.stat())?.kind !== "folder") return;
+  const listing = await run.list();
+  const tracker = run.child(listing.has(TRACKER_FILE) ? TRACKER_FILE : LATEST);
+  const steps = namedSteps(listing);
+  // DeepSpeed's tags are free text, and its reader has checked that this one is there.
+  if (tracker.name === LATEST && steps.size === 0) return;
+  const current = await trackedStep(run).catch((error) =>
+    tracker.name === LATEST && error.code === "unsupported" ? undefined : findings.catch(error, "tracker"),
+  );
   if (current === undefined) return;
-  const steps = stepsIn(await run.list());
   const later = [...steps].filter(([iteration]) => order(iteration) > order(current)).map(([, name]) => name);
   if (later.length > 0) findings.unchecked.add(`steps after the tracker's: ${examples(later)}`);
   if (findings.found.length === 0) return;

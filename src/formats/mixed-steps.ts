@@ -1,0 +1,13 @@
+// A save over an old step that only some ranks finished. Readers meet it as well as `verify`.
+import { type ErrorDetails, RestitchError } from "../errors.ts";
+
+const OPENING = "the files are from mixed steps: ";
+
+export function mixedSteps(evidence: string, details: ErrorDetails = {}): RestitchError {
+  const hint = "A save over an older one did not finish on every rank; use another step";
+  return new RestitchError("damaged", OPENING + evidence, { ...details, hint });
+}
+
+export function showsMixedSteps({ reason }: RestitchError): boolean {
+  return reason.startsWith(OPENING);
+}
