@@ -36,7 +36,7 @@ function withConvertOptions(command: Command): Command {
   return command
     .option(
       "--to <format>",
-      "safetensors, torch, hf, peft, dcp, megatron, megatron-torch or paddle; implied by .safetensors, .pt, .pth, .bin and .pdparams",
+      "safetensors, torch, hf, peft, dcp, megatron, megatron-torch, deepspeed or paddle; implied by .safetensors, .pt, .pth, .bin and .pdparams",
     )
     .addOption(iterationOption())
     .optionsGroup("Choosing and changing:")

@@ -1,6 +1,7 @@
 import path from "node:path";
 import { expect, test } from "vitest";
-import { attempt } from "../support/cli.ts";
+import { TARGETS } from "../../src/frameworks/registry.ts";
+import { attempt, restitch } from "../support/cli.ts";
 import { fixture } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 
@@ -25,4 +26,9 @@ test.each([
   const { status, stderr } = attempt(...args.map((arg) => (arg === OUT ? path.join(scratch(), "out") : arg)));
   expect(stderr).toMatch(advice);
   expect(status).toBe(2);
+});
+
+test("convert --help names every format", () => {
+  const described = /--to <format>(.*?)--iteration/s.exec(restitch("convert", "--help"))[1];
+  expect(described.split(/[\s,;]+/)).toEqual(expect.arrayContaining(Object.keys(TARGETS)));
 });

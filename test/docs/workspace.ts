@@ -52,7 +52,7 @@ export async function workspaceFor(page) {
   for (const [name, words] of Object.entries(commands)) {
     fs.writeFileSync(path.join(bin, name), `#!/bin/sh\nexec ${quoted(words)} "$@"\n`, { mode: 0o755 });
   }
-  const caches = { HF_HOME: path.join(cwd, "hf"), XDG_CACHE_HOME: path.join(cwd, "cache") };
+  const caches = { HF_HOME: path.join(cwd, "hf"), RESTITCH_CACHE: path.join(cwd, "cache") };
   return {
     cwd,
     env: { ...process.env, ...caches, FORCE_COLOR: "0", PATH: `${bin}${path.delimiter}${process.env.PATH}` },
