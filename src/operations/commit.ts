@@ -43,7 +43,7 @@ export interface Committed {
 export interface Addition {
   files(): Promise<OutputFile[]>;
   /** The names that an earlier addition left at the destination, which may therefore be replaced. */
-  readonly replaces: readonly string[];
+  replaces(): Promise<readonly string[]>;
 }
 
 interface Ranks {
@@ -94,11 +94,13 @@ export async function commitPlan(
   if (isDone && ranks) return { resumedFiles: share.files.length, pendingRanks: [] };
   // What a run that was cut short put in place may not have been synced or checked, and is this one's to replace.
   const overwrite = isDone || options.overwrite === true;
-  await assertWritable(destination, output, plan, sources, overwrite, addition?.replaces).catch(async (error) => {
-    // A run that died while tidying up left a folder with none of its files, which no rerun would get to use.
-    if (keepsWork && !dryRun) await clear((staged) => holdsAny(staged, plan));
-    throw error;
-  });
+  await assertWritable(destination, output, plan, sources, overwrite, await addition?.replaces()).catch(
+    async (error) => {
+      // A run that died while tidying up left a folder with none of its files, which no rerun would get to use.
+      if (keepsWork && !dryRun) await clear((staged) => holdsAny(staged, plan));
+      throw error;
+    },
+  );
   if (dryRun) return { resumedFiles: 0, pendingRanks: [] };
   await options.beforeWriting?.();
 
@@ -117,7 +119,7 @@ export async function commitPlan(
     if (turn === "commit") {
       const added = addition ? await writeAddition(staging, addition, options.signal) : [];
       // Hours may have passed, in which someone else may have put something there.
-      await assertWritable(destination, output, plan, sources, overwrite, addition?.replaces);
+      await assertWritable(destination, output, plan, sources, overwrite, await addition?.replaces());
       const tracker = output.kind === "run" ? output.tracker : undefined;
       await staging.commit([...added, ...plan], tracker, ranks && (() => receipts.clear()));
     } else await staging.leave();

@@ -1,6 +1,5 @@
 // A conversion that is done once: its result is found again by whoever asks for the same.
 import { createHash } from "node:crypto";
-import { existsSync } from "node:fs";
 import { resolve } from "node:path";
 import { fingerprint } from "../engine/fingerprint.ts";
 import { type OutputFile, planFiles } from "../engine/plan.ts";
@@ -14,7 +13,7 @@ import { withLock } from "../storage/lock.ts";
 import { Place } from "../storage/place.ts";
 import { type Conversion, carryOut, impliedFormat, planConversion, resultOf } from "./convert.ts";
 import { canonical } from "./destination.ts";
-import { cacheEntry, isWhole, lockFor, readRecord, recordFile } from "./import/cache.ts";
+import { cacheEntry, hasRemains, isWhole, lockFor, readRecord, recordFile } from "./import/cache.ts";
 import { runHooks, tokenizerHook } from "./import/hooks.ts";
 import { chooseImporter } from "./import/importers.ts";
 import type { ImportOptions, ImportResult } from "./import/options.ts";
@@ -56,7 +55,6 @@ export async function importCheckpoint(source: string, given: ImportOptions = {}
   if (options.dryRun || options.distributed) return (await reuse()) ?? make(job);
 
   const real = await canonical(destination);
-  const lock = lockFor(real);
   const obtain = async (): Promise<ImportResult> => {
     const result = await reuse();
     if (!result) return make(job);
@@ -66,7 +64,7 @@ export async function importCheckpoint(source: string, given: ImportOptions = {}
     return result;
   };
   // A hit writes nothing, so a cache can be shared read-only.
-  return (existsSync(lock) ? undefined : await reuse()) ?? withLock(lock, obtain, options.signal);
+  return ((await hasRemains(real)) ? undefined : await reuse()) ?? withLock(lockFor(real), obtain, options.signal);
 }
 
 /**
@@ -144,12 +142,13 @@ async function make({ conversion, origin, key, destination, options }: Job): Pro
     files = [...planFiles(added), ...plan];
     return [...added, recordFile(key, origin, files)];
   };
-  const earlier = isFolder ? await readRecord(destination, output) : undefined;
+  const replaces = async (): Promise<string[]> =>
+    (await readRecord(destination, output))?.files.map(({ name }) => name) ?? [];
   const committed = await carryOut({ ...conversion, plan }, destination, {
     ...options,
     // What lies in the cache and is not whole is of use to nobody.
     overwrite: options.overwrite || options.output === undefined,
-    addition: isFolder ? { files: addFiles, replaces: earlier?.files.map(({ name }) => name) ?? [] } : undefined,
+    addition: isFolder ? { files: addFiles, replaces } : undefined,
   });
   return { path, cached: false, ...resultOf(conversion, committed, files) };
 }

@@ -2,7 +2,7 @@
 import fs from "node:fs";
 import path from "node:path";
 import { afterAll, beforeEach, expect, test, vi } from "vitest";
-import { convert, latest, prune, repair } from "../../src/index.ts";
+import { convert, importCheckpoint, latest, prune, repair } from "../../src/index.ts";
 import { along, counting, saveDcp } from "../support/checkpoints.ts";
 import { type Scenario, tryEveryFault } from "../support/faults.ts";
 import { fixture } from "../support/fixtures.ts";
@@ -44,6 +44,21 @@ function conversion(
     },
     targets: options.release ? ["run/release", TRACKER] : [name],
     ...rest,
+  };
+}
+
+function importing(options): Scenario {
+  const run = (from, root) =>
+    importCheckpoint(from, {
+      ...RUN,
+      ...options,
+      output: path.join(root, "run"),
+      afterImport: ({ addFile }) => addFile("notes/origin.txt", from),
+    });
+  return {
+    prepare: (root) => options.overwrite && run(older, root),
+    job: (root) => run(source, root),
+    targets: ["run/release", TRACKER],
   };
 }
 
@@ -108,6 +123,9 @@ const SCENARIOS: Record<string, Scenario> = {
   "distributed: a new run folder": conversion("run", RUN, { worldSize: 2 }),
   "distributed: over a folder": conversion("out", { ...FOLDER, overwrite: true }, { worldSize: 2 }),
   "distributed: into an empty folder": conversion("out", FOLDER, { ...emptyFolder, worldSize: 2 }),
+  "import: a new run folder": importing({}),
+  "import: over another": importing({ overwrite: true }),
+  "import: over another, with no swap": { ...importing({ overwrite: true }), swaps: false },
   "repair: into a new folder": {
     job: (root) => repair(lost, path.join(root, "out"), { indexFrom: older }),
     targets: ["out"],

@@ -197,6 +197,10 @@ export class FaultyDisk {
       this.#change([file, undefined]);
     };
     patch(fs.promises, "rm", isWatched, async (file) => remove(file));
+    patch(fs, "rmSync", isWatched, remove);
+    patch(fs, "rmdirSync", isWatched, (folder) =>
+      (this.#nodeAt(folder)?.entries?.size === 0 ? remove : real.rmdirSync)(folder),
+    );
 
     // Handles are opened only to sync.
     const sync = (file: string): void => {

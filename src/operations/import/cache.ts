@@ -2,8 +2,8 @@
 import fs from "node:fs";
 import path from "node:path";
 import { type OutputFile, textFile, totalLength } from "../../engine/plan.ts";
+import { isStagingName, parseStagingName, type StagedFile } from "../../engine/staged/files.ts";
 import { readJson } from "../../engine/staged/owners.ts";
-import type { StagedFile } from "../../engine/staging.ts";
 import type { Output } from "../../frameworks/writer.ts";
 import { userCacheFolder } from "../../storage/hub/settings.ts";
 import { localStorage } from "../../storage/local.ts";
@@ -35,15 +35,29 @@ export function cacheEntry(source: string, key: string): Place {
 
 /** Beside the destination where that can be, so that every machine that sees the one sees the other. */
 export function lockFor(destination: Place): string {
-  const isBeside = destination.storage === localStorage && canCreateIn(destination.parent.path);
-  return isBeside
+  return canCreateBeside(destination)
     ? destination.parent.child(`.${destination.name}.lock`).path
     : path.join(cacheFolder(), `.${labelOf(destination.path)}.lock`);
 }
 
-function canCreateIn(folder: string): boolean {
+/** Whether a lock or a staging folder is there, which this process could clear if its owner is dead. */
+export async function hasRemains(destination: Place): Promise<boolean> {
+  if (!canCreateBeside(destination)) return false;
+  const holdsStaging = async (folder: Place, targetName?: string): Promise<boolean> =>
+    [...(await folder.list().catch(() => []))].some(
+      ([name]) => isStagingName(name) && (targetName === undefined || parseStagingName(name).targetName === targetName),
+    );
+  return (
+    fs.existsSync(lockFor(destination)) ||
+    (await holdsStaging(destination.parent, destination.name)) ||
+    holdsStaging(destination)
+  );
+}
+
+function canCreateBeside({ storage, parent }: Place): boolean {
+  if (storage !== localStorage) return false;
   try {
-    fs.accessSync(folder, fs.constants.W_OK);
+    fs.accessSync(parent.path, fs.constants.W_OK);
     return true;
   } catch (error) {
     return (error as NodeJS.ErrnoException).code === "ENOENT";
