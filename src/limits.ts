@@ -59,3 +59,13 @@ export function overLimit(reason: string, file?: string): RestitchError {
     hint: "That is beyond restitch's limits, and no real checkpoint is known to need it",
   });
 }
+
+/** One byte of a file can make an object of two hundred, so no limit on its length keeps it within the heap. */
+export function assertHeapLeft(needed = 0, file?: string): void {
+  const { used_heap_size: used, heap_size_limit: limit } = process.getBuiltinModule("node:v8").getHeapStatistics();
+  if (used + needed <= MAX_HEAP_SHARE * limit) return;
+  throw new RestitchError("unsupported", `its values do not fit in Node's heap of ${Math.round(limit / 1e6)} MB`, {
+    file,
+    hint: "If the file is sound, raise that with NODE_OPTIONS=--max-old-space-size=MEGABYTES",
+  });
+}

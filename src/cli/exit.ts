@@ -28,6 +28,7 @@ export function reportFailure(error: unknown, verbose: boolean): void {
   const isExpected = error instanceof RestitchError || error instanceof Interrupted;
   const message = printable(error instanceof Error ? error.message : String(error));
   say(`restitch: ${message}${isExpected || verbose ? "" : ". This may be a bug; --verbose shows where"}`);
-  if (verbose) for (let cause = error; cause instanceof Error; cause = cause.cause) say(cause.stack ?? "");
+  for (let cause = error; verbose && cause instanceof Error; cause = cause.cause)
+    say((cause.stack ?? "").replace(cause.message, printable));
   process.exitCode = error instanceof Interrupted ? error.exitCode : EXIT_FAILED;
 }

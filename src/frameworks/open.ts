@@ -83,9 +83,18 @@ async function readFolder(folder: Place, options: ReadOptions): Promise<Snapshot
   const listing = await folder.list();
   const isRun = listing.has(TRACKER_FILE) || (options.iteration !== undefined && stepsIn(listing).size > 0);
   if (isRun) return readRun(folder, listing, options);
+  const revision = await mainRevisionIn(folder, listing);
+  if (revision) return readFolder(revision, options);
   const reader = FOLDER_READERS.find((each) => each.recognizes(listing));
   const snapshot = await (reader ? reader.read(folder, listing, options) : readBelow(folder, listing, options));
   return { ...snapshot, iteration: snapshot.iteration ?? iterationOf(folder.name) };
+}
+
+/** A model's folder in the Hub's cache has a snapshot of each revision that was downloaded. */
+async function mainRevisionIn(folder: Place, listing: Listing): Promise<Place | undefined> {
+  if (!listing.has("snapshots") || !listing.has("blobs")) return undefined;
+  const [snapshots, main] = [folder.child("snapshots"), folder.child("refs/main")];
+  return (await main.stat()) ? snapshots.child((await main.readText()).trim()) : snapshots;
 }
 
 async function readRun(run: Place, listing: Listing, options: ReadOptions): Promise<Snapshot> {

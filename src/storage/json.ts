@@ -1,5 +1,5 @@
 import { RestitchError } from "../errors.ts";
-import { MAX_NESTING, overLimit } from "../limits.ts";
+import { assertHeapLeft, MAX_NESTING, overLimit } from "../limits.ts";
 import { lfsPointerIn } from "./lfs.ts";
 
 export type JsonObject = Record<string, unknown>;
@@ -9,17 +9,21 @@ export function isJsonObject(value: unknown): value is JsonObject {
 }
 
 const NON_FINITE_MARK = "\0number:";
+const HEAP_PER_VALUE = 80;
+/** No shorter text can be a danger to the heap. */
+const LONG_TEXT = 2 ** 19;
 
 /** Parses a JSON object as Python writes them, which allows `Infinity` and `NaN`. */
 export function parseJsonObject(text: string, file: string): JsonObject {
+  if (text.length > LONG_TEXT) assertHeapLeft(text.length + HEAP_PER_VALUE * mostValuesIn(text), file);
+  const marked = /Infinity|NaN/.test(text) ? markNonFinite(text) : text;
   let value: unknown;
   try {
-    value = /Infinity|NaN/.test(text) ? parseWithNonFinite(text) : JSON.parse(text);
+    value = JSON.parse(marked, marked === text ? undefined : reviveNonFinite);
   } catch (cause) {
-    throw (
-      lfsPointerIn(text, file) ??
-      new RestitchError("damaged", `it is not valid JSON (${(cause as Error).message})`, { file, cause })
-    );
+    const lineAt = (position: number): string => `at line ${marked.slice(0, position).split(/\r\n?|\n/).length}`;
+    const fault = (cause as Error).message.replace(/(?:in JSON )?at position (\d+).*/, (_, at) => lineAt(Number(at)));
+    throw lfsPointerIn(text, file) ?? new RestitchError("damaged", `it is not valid JSON (${fault})`, { file, cause });
   }
   if (!isJsonObject(value)) throw new RestitchError("damaged", "it does not hold a JSON object", { file });
   if (isDeeperThan(MAX_NESTING, value)) throw overLimit(`it is nested over ${MAX_NESTING} deep`, file);
@@ -31,14 +35,21 @@ function isDeeperThan(depth: number, value: unknown): boolean {
   return depth === 0 || Object.values(value).some((item) => isDeeperThan(depth - 1, item));
 }
 
-function parseWithNonFinite(text: string): unknown {
+/** Each value but the first follows a comma or a bracket. */
+function mostValuesIn(text: string): number {
+  let count = 1;
+  for (const mark of ",[{") for (let at = text.indexOf(mark); at >= 0; at = text.indexOf(mark, at + 1)) count++;
+  return count;
+}
+
+function markNonFinite(text: string): string {
   // The closing quote is optional so that a string without one is not searched again from each quote inside it.
-  const marked = text.replace(/"[^"\\]*(?:\\.[^"\\]*)*"?|(-?Infinity|NaN)/g, (token, word) =>
+  return text.replace(/"[^"\\]*(?:\\.[^"\\]*)*"?|(-?Infinity|NaN)/g, (token, word) =>
     word ? JSON.stringify(NON_FINITE_MARK + word) : token,
   );
-  return JSON.parse(marked, (_, value) =>
-    typeof value === "string" && value.startsWith(NON_FINITE_MARK)
-      ? Number(value.slice(NON_FINITE_MARK.length))
-      : value,
-  );
+}
+
+function reviveNonFinite(_key: string, value: unknown): unknown {
+  const isMarked = typeof value === "string" && value.startsWith(NON_FINITE_MARK);
+  return isMarked ? Number(value.slice(NON_FINITE_MARK.length)) : value;
 }

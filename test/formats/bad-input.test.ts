@@ -5,9 +5,20 @@ import { describe, expect, test } from "vitest";
 import { dcpIndexFile } from "../../src/formats/dcp/write.ts";
 import { convert, open, RestitchError } from "../../src/index.ts";
 import { convertPlaces } from "../../src/operations/convert.ts";
+import { toPlain } from "../../src/state/plain.ts";
 import { readAll } from "../../src/storage/bytes.ts";
 import { Place } from "../../src/storage/place.ts";
-import { along, contentOf, counting, flipBit, refusal, saveDcp, writeFiles } from "../support/checkpoints.ts";
+import {
+  along,
+  contentOf,
+  counting,
+  flipBit,
+  python,
+  refusal,
+  saveDcp,
+  saveTorch,
+  writeFiles,
+} from "../support/checkpoints.ts";
 import { copyOfFixture, fixture } from "../support/fixtures.ts";
 import { memoryStorage } from "../support/memory-storage.ts";
 import { seeded } from "../support/random.ts";
@@ -25,7 +36,7 @@ const sharded = (cut = along(0, 2)) => saveDcp(scratch(), { w: counting([8, 4]),
 
 test.each([
   ["empty", "", /the file is empty/],
-  ["a Git LFS pointer", "version https://git-lfs.github.com/spec/v1\n", /no known checkpoint format.*version https/],
+  ["a web page", "<!doctype html>\n<title>404</title>", /no known checkpoint format.*doctype html/],
   ["the start of a zip", "PK\x03\x04", /truncated/],
   ["the start of safetensors", "\x40\0\0\0\0\0\0\0{", /truncated/],
 ])("a file that is %s", async (_, content, reason) => {
@@ -88,6 +99,15 @@ test.each(["../outside", "a/../../outside", "/outside", "..\\outside"])("an inde
   const hf = scratch();
   fs.writeFileSync(`${hf}/model.safetensors.index.json`, JSON.stringify({ weight_map: { w: file } }));
   for (const folder of [dcp, hf]) expect((await failure(folder)).reason).toContain("points outside the checkpoint");
+});
+
+test("keys called __proto__ and constructor are keys like any other", async () => {
+  const text = '{"__proto__":{"changed":1},"constructor":{"prototype":{"changed":1}}}';
+  const value = new Map(Object.entries(JSON.parse(text)).map(([key, inner]) => [key, python(inner)]));
+  const file = await saveTorch(path.join(scratch(), "a.pt"), value);
+  expect([...(await open(file)).objects.keys()]).toEqual(["__proto__.changed", "constructor.prototype.changed"]);
+  expect(JSON.stringify(toPlain(value, String))).toBe(text);
+  expect("changed" in {}).toBe(false);
 });
 
 test("a Hugging Face folder with a shard missing", async () => {

@@ -5,7 +5,7 @@ import { fileURLToPath } from "node:url";
 import { RestitchError } from "../../src/errors.ts";
 import { openSnapshot } from "../../src/frameworks/open.ts";
 import { TARGETS } from "../../src/frameworks/registry.ts";
-import { convert, open, verify } from "../../src/index.ts";
+import { convert, diff, open, verify } from "../../src/index.ts";
 import { inspect } from "../../src/operations/inspect.ts";
 import { repr } from "../../src/state/repr.ts";
 import { locate } from "../../src/storage/locate.ts";
@@ -25,7 +25,7 @@ const filesUnder = (folder) =>
 const prototypes = () =>
   String([Object, Array, Map, Function].map(({ prototype }) => Reflect.ownKeys(prototype).length));
 
-async function runJobs(source, output, random) {
+async function runJobs(source, original, output, random) {
   const outcomes = [];
   const attempt = async (job) => {
     try {
@@ -51,6 +51,7 @@ async function runJobs(source, output, random) {
   if (isSmall) await attempt(() => checkpoint.readAll());
   const outcome = outcomes.includes("refused") ? "refused" : "accepted";
   if (isSmall) await attempt(() => convert(source, output, { to, dryRun: true, threads: 1 }));
+  if (isSmall && random.chance(0.3)) await attempt(() => diff(source, original, { threads: 1 }));
   return outcome;
 }
 
@@ -70,7 +71,8 @@ export function trialsIn(folder) {
     const sound = fs.readFileSync(file);
     try {
       fs.writeFileSync(file, await mutate(file, sound, random));
-      const outcome = await runJobs(source, path.join(folder, "output"), random);
+      const original = path.join(FIXTURES, path.relative(folder, source));
+      const outcome = await runJobs(source, original, path.join(folder, "output"), random);
       if (prototypes() !== clean) throw new Error("a prototype was changed");
       return outcome;
     } catch (error) {

@@ -5,6 +5,8 @@ import { fileColour } from "./colours.ts";
 import type { Rectangle } from "./dom.ts";
 
 const INK = "#1b1f27";
+/** In pixels. */
+const THINNEST = 2;
 
 export interface Piece extends Box {
   readonly file: ReportFile;
@@ -62,16 +64,21 @@ export function drawCut(
   Object.assign(context, { font: "12px system-ui, sans-serif", textAlign: "center", textBaseline: "middle" });
   for (const { piece, copies } of withoutReplicas(pieces)) {
     const extent = extentOf(piece, shape, plane);
-    const [x, y, w, h] = [extent.x * width, extent.y * height, extent.width * width, extent.height * height];
-    // Pieces with room for it are set apart by a gap, and those thinner than a pixel get one.
-    const [across, down] = [w, h].map((length) => (length > 6 ? length - 1 : Math.max(1, length)));
+    const [x, w] = spanOf(extent.x * width, extent.width * width);
+    const [y, h] = spanOf(extent.y * height, extent.height * height);
     context.fillStyle = piece.colour;
-    context.fillRect(x, y, across, down);
+    context.fillRect(x, y, w, h);
     const label = holderOf(piece) + (copies > 1 ? ` and ${copies - 1} more` : "");
     if (h < 18 || w < 40 || context.measureText(label).width > w - 6) continue;
     context.fillStyle = INK;
     context.fillText(label, x + w / 2, y + h / 2);
   }
+}
+
+/** Pieces with room for it are set apart by a gap. The thinnest are widened, since they would blend to grey. */
+function spanOf(start: number, length: number): [number, number] {
+  if (length < THINNEST) return [start - (start % THINNEST), THINNEST];
+  return [start, length > 6 ? length - 1 : length];
 }
 
 function withoutReplicas(pieces: readonly Piece[]): Iterable<{ piece: Piece; copies: number }> {

@@ -1,7 +1,6 @@
 // A pickle of a few hundred bytes can stand for a vast tree, by referring to the same values again and again.
 // Measuring that once, here, lets everything that walks a value be simple.
-import { RestitchError } from "../../errors.ts";
-import { FREE_EXPANSION, MAX_EXPANSION_RATIO, MAX_HEAP_SHARE, MAX_NESTING, overLimit } from "../../limits.ts";
+import { FREE_EXPANSION, MAX_EXPANSION_RATIO, MAX_NESTING, overLimit } from "../../limits.ts";
 import { PyGlobal, type PyValue, referencesOf } from "./values.ts";
 
 /** What a value counts for, apart from its content. */
@@ -57,13 +56,4 @@ function sizeOf(value: PyValue, sizes: Map<PyValue, number>, depth: number): num
   for (const part of referencesOf(value)) size += sizeOf(part, sizes, depth + 1);
   sizes.set(value, size);
   return size;
-}
-
-/** One byte of a pickle can make a dict of two hundred, so no limit on its length keeps it within the heap. */
-export function assertHeapLeft(): void {
-  const { used_heap_size: used, heap_size_limit: limit } = process.getBuiltinModule("node:v8").getHeapStatistics();
-  if (used <= MAX_HEAP_SHARE * limit) return;
-  throw new RestitchError("unsupported", `the pickle does not fit in Node's heap of ${Math.round(limit / 1e6)} MB`, {
-    hint: "If the file is sound, raise that with NODE_OPTIONS=--max-old-space-size=MEGABYTES",
-  });
 }

@@ -1,7 +1,7 @@
 import { isUtf8 } from "node:buffer";
 import { RestitchError } from "../../errors.ts";
-import { MAX_INTEGER_BYTES, overLimit } from "../../limits.ts";
-import { assertHeapLeft, Expansion, type Shared } from "./expansion.ts";
+import { assertHeapLeft, MAX_INTEGER_BYTES, overLimit } from "../../limits.ts";
+import { Expansion, type Shared } from "./expansion.ts";
 import { FIXED_LENGTHS, instructionEnd, LENGTH_WIDTHS, Op, readUnsigned, survey } from "./opcodes.ts";
 import { decodeText, modernGlobal } from "./spelling.ts";
 import {

@@ -52,11 +52,17 @@ export async function readNemoContext(weights: Place): Promise<NemoContext | und
 }
 
 async function readConfig(file: Place): Promise<Record<string, unknown>> {
-  const { parseDocument } = await import("yaml");
-  const document = parseDocument(await file.readText());
+  const { parseYaml } = await import("../../storage/yaml.ts");
+  // Looking for repeated keys takes quadratic time.
+  const document = parseYaml(await file.readText(), file.path, { uniqueKeys: false });
   const [error] = document.errors;
   if (error) throw new RestitchError("damaged", `it is not YAML: ${error.message.split("\n")[0]}`, { file: file.path });
-  const model: unknown = document.toJS();
+  let model: unknown;
+  try {
+    model = document.toJS();
+  } catch (cause) {
+    throw new RestitchError("damaged", `it is not YAML: ${(cause as Error).message}`, { file: file.path, cause });
+  }
   if (isJsonObject(model) && isJsonObject(model.config)) return model.config;
   throw new RestitchError("damaged", "it has no `config`", { file: file.path });
 }

@@ -97,9 +97,12 @@ export function scaleOf(config: AdapterConfig, module: string, { a }: Factors): 
   const declared = settingFor(config, module, "r", "rank_pattern") ?? rank;
   if (declared !== rank) {
     const hint = "The config may be that of another adapter";
-    throw new RestitchError("invalid", `it has rank ${rank}, and the config says ${declared}`, { ...where, hint });
+    const reason = `it has rank ${rank}, and the config says ${JSON.stringify(declared)}`;
+    throw new RestitchError("invalid", reason, { ...where, hint });
   }
   const alpha = settingFor(config, module, "lora_alpha", "alpha_pattern");
+  if (typeof alpha === "string")
+    throw new RestitchError("invalid", `its lora_alpha is ${JSON.stringify(alpha)}, and should be a number`, where);
   if (typeof alpha !== "number" || !Number.isFinite(alpha))
     throw new RestitchError("invalid", "the config gives it no lora_alpha", where);
   return alpha / (config.json.use_rslora ? Math.sqrt(rank) : rank);

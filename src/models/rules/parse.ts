@@ -1,8 +1,9 @@
 // Validates rules, from a file or from a caller, and says where a fault is.
 import * as v from "valibot";
-import { isMap, isNode, isScalar, LineCounter, parseDocument } from "yaml";
+import { isMap, isNode, isScalar, LineCounter } from "yaml";
 import { RestitchError } from "../../errors.ts";
 import { isJsonObject } from "../../storage/json.ts";
+import { parseYaml } from "../../storage/yaml.ts";
 import { FLOAT_DTYPES } from "../../tensor/dtype.ts";
 import type { Rule } from "./rule.ts";
 import { type RuleVerb, type Step, stepOf, VERBS } from "./step.ts";
@@ -89,7 +90,7 @@ export function checkRules(rules: unknown, where: Locator = (index) => `rules[${
 /** Reads YAML, and so JSON too: `{ version, rules }`, or the list alone. */
 export function parseRules(text: string, file: string): Step[] {
   const lineCounter = new LineCounter();
-  const document = parseDocument(text, { lineCounter, prettyErrors: false });
+  const document = parseYaml(text, file, { lineCounter, prettyErrors: false });
   const at = (offset = 0): string => `${file}:${lineCounter.linePos(offset).line}`;
   const where: Locator = (...path) => {
     const parent = document.getIn(path.slice(0, -1), true);
