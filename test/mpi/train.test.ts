@@ -16,8 +16,15 @@ for (const family of FAMILIES) {
   });
 }
 
-/** A rank, and the change to the file system before which it dies. */
-const KILLS = ["1:2", "0:9", "0:25", "1:14", "0:28", "0:45"].map((kill) => kill.split(":"));
+/** A rank, and the call before which it dies. Renames are the steps of a commit, however many writes come first. */
+const KILLS = [
+  "1:writeSync:2",
+  "0:writeSync:9",
+  "0:renameSync:3",
+  "0:renameSync:4",
+  "0:renameSync:5",
+  "1:openSync:6",
+].map((kill) => kill.split(":"));
 
 test.each([
   ["sync", []],
@@ -32,9 +39,9 @@ test.each([
       args: ["--dir", run, "--steps", steps, "--save-every", 2, "--keep", 1, ...flags],
     });
   await launch(2, 2);
-  for (const [rank, point] of KILLS) {
+  for (const [rank, call, point] of KILLS) {
     const done = committedStep(run);
-    const { status, lines, stderr } = await launch(2, 60, { ...killAt(point), KILL_RANK: rank });
+    const { status, lines, stderr } = await launch(2, 60, { ...killAt(point), KILL_ON: call, KILL_RANK: rank });
     expect(status).not.toBe(0);
     expect(stderr + status).toMatch(/signal 9|137/);
     expectContinues(lines, done, reference);
