@@ -37,6 +37,8 @@ export interface Target {
   readonly naming?: Naming;
   /** Whether, with these options, it holds nothing but weights. */
   readonly weightsOnly?: (options: FormatOptions) => boolean;
+  /** Whether it keeps a float32 master beside each trained weight. */
+  readonly hasMasters?: boolean;
   /** The names of objects that describe the model, which it needs even where only weights are asked for. */
   readonly needs?: readonly string[];
   /** `name` is that of the destination. */
@@ -46,6 +48,7 @@ export interface Target {
 const MEGATRON = {
   options: ["tp", "pp", "vpp", "ep", "dp", "spec", "config"],
   naming: "megatron",
+  hasMasters: true,
   needs: ["args"],
 } as const;
 const PADDLE_FILES = [".pdparams", ".pdopt", ".pdtensor"];
@@ -89,6 +92,7 @@ export const TARGETS: Record<OutputFormat, Target> = {
   },
   deepspeed: {
     options: ["config", "names"],
+    hasMasters: true,
     load: async () => (await import("./deepspeed/write.ts")).writeDeepSpeed,
   },
 };

@@ -1,6 +1,7 @@
 import { canCast } from "../engine/kernels/index.ts";
 import { RestitchError } from "../errors.ts";
-import { type Entry, isTensorEntry } from "../state/entry.ts";
+import { type Entry, entryAt, isTensorEntry } from "../state/entry.ts";
+import { MASTER, parametersOf } from "../state/optimizer.ts";
 import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { FLOAT_DTYPES, isFloat, isNarrowFloat } from "../tensor/dtype.ts";
@@ -18,6 +19,16 @@ function quantizerTest(source: readonly Entry[]): (name: string) => boolean {
   for (const { name, value } of source.filter(isTensorEntry))
     if (/^u?int/.test(value.dtype) && QUANTIZED.test(name)) holders.add(moduleOf(name)).add(`${name}.`);
   return (name) => holders.has(moduleOf(name)) && !/(^|\.)bias$/.test(name);
+}
+
+/** Makes each trained float32 weight its own master where it has none, so that a cast loses nothing. */
+export function withMasters(snapshot: Snapshot): Snapshot {
+  const masters = [...parametersOf(snapshot)]
+    .filter(([, { weight, rounded, state }]) => !rounded && state.size > 0 && weight.value.dtype === "float32")
+    .map(([parameter, { weight }]) =>
+      entryAt(["optimizer", "state", parameter, MASTER], weight.value, { kind: "optimizer", parameter, state: MASTER }),
+    );
+  return { ...snapshot, entries: [...snapshot.entries, ...masters] };
 }
 
 /** Casts the floating weights. `source` is the checkpoint before selection: excluding scales does not make them moot. */

@@ -16,7 +16,7 @@ import { Place } from "../storage/place.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { assertAccountedFor } from "./account.ts";
 import { adapt } from "./adapt.ts";
-import { castWeights } from "./cast-weights.ts";
+import { castWeights, withMasters } from "./cast-weights.ts";
 import { type Addition, type CommitOptions, type Committed, commitPlan, ranksOf } from "./commit.ts";
 import { type Selection, select, stripPrefix } from "./select.ts";
 import { refuseEvidentDamage } from "./verify/evident.ts";
@@ -133,7 +133,13 @@ export async function planConversion(source: Place, destination: Place, options:
     snapshot = await (await import("./transform.ts")).transformValues(snapshot, whole, options, report);
     options = { ...options, config: undefined };
   }
-  if (options.dtype !== undefined) snapshot = castWeights(snapshot, options.dtype, whole.entries, report);
+  if (options.dtype !== undefined)
+    snapshot = castWeights(
+      TARGETS[to].hasMasters ? withMasters(snapshot) : snapshot,
+      options.dtype,
+      whole.entries,
+      report,
+    );
   if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);
 
   const reading = { signal, memory, threads, origin, checkShare: check ? CHECK_SHARE : Number.POSITIVE_INFINITY };

@@ -88,6 +88,40 @@ describe("writes", () => {
     expect(other.warnings.join()).toContain("--no-load-rng");
   });
 
+  test("the flags that the new layout needs, and those that it must go without", async () => {
+    const flagsFor = async (source, options) =>
+      (await converted(source, { to: "megatron-torch", ...options })).warnings.at(-1);
+    const interleaved = real("torch-pp2-vpp2-tied").source;
+    expect(await flagsFor(interleaved, {})).toMatch(/ --num-virtual-stages-per-pipeline-rank 2 [^(]*$/);
+    expect(await flagsFor(interleaved, { pp: 1 })).toMatch(/\(and without --num-virtual-stages-per-pipeline-rank\)$/);
+    expect(await flagsFor(real("dist-moe-ep2").source, { ep: 1 })).toMatch(
+      /--expert-model-parallel-size 1 .*\(and without --moe-grouped-gemm\)$/,
+    );
+  });
+
+  test("the remainders of masters as they were, and never as weights", async () => {
+    const name = "embedding.word_embeddings.weight";
+    const run = copyOfFixture("megatron/torch-dp2");
+    await edit(run, "mp_rank_00/model_optim_rng.pt", (state) =>
+      state.get("args").state.set("use_precision_aware_optimizer", true),
+    );
+    await edit(run, "mp_rank_00/distrib_optim.pt", (state) => {
+      const [arrays] = state.get(0).values();
+      arrays.set(
+        "param",
+        tensorOf(new Int16Array(arrays.get("param").count).fill(-3), arrays.get("param").shape, "int16"),
+      );
+    });
+    const again = await converted(run, { to: "megatron", tp: 2 });
+    expect(again.warnings.join()).toContain("only the lengths");
+    expect(await valuesOf(again.output, `optimizer.state.${name}.param_remainder`)).toEqual(Array(48 * 12).fill(-3));
+    const { output } = await converted(run, { to: "dcp", names: "transformers" });
+    const exported = await converted(run, { to: "hf" });
+    expect(await valuesOf(output, "model.model.norm.weight")).toEqual(
+      await valuesOf(exported.output, "model.norm.weight"),
+    );
+  });
+
   test("weights alone as a release that keeps its args", async () => {
     const { source, tensors } = real("dist-dp2-fully-reshardable-shifted");
     const { output } = await converted(source, { to: "megatron-torch", tp: 2, weightsOnly: true });
@@ -122,7 +156,7 @@ describe("writes", () => {
     const { output, warnings } = await converted(source, { to: "megatron-torch", tp: 2 });
     expect((await open(output)).iteration).toBe(7);
     expect(await valuesOf(output, `optimizer.state.${name}.exp_avg`)).toEqual([10, 11, 12, 13, 14, 15, 0, 0]);
-    expect(warnings.join()).toContain("--use-distributed-optimizer --lr 0.5");
+    expect(warnings.join()).toMatch(/pass --dtype bfloat16.*--use-distributed-optimizer --lr 0.5/);
   });
 
   test("FP8 weights' state in buffers of their own, of which only the lengths can be checked", async () => {

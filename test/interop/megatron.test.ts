@@ -2,15 +2,21 @@
 import path from "node:path";
 import { afterAll, describe, expect, test } from "vitest";
 import { convert } from "../../src/index.ts";
-import { describeTensors, expectTensors, fixture, readJson } from "../support/fixtures.ts";
+import { describeTensors, expectTensors, fixture, pick, readJson } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 import { pythonModule } from "./support/python.ts";
 
 const megatron = pythonModule("megatron_judge.py");
 afterAll(megatron.close);
 
-/** bfloat16 sums round differently in each layout. Zeroed moments move the loss several times as far. */
+/** bfloat16 sums round differently in each layout. Zeroed moments move the loss further. */
 const TOLERANCE = 0.01;
+
+const SMALL = `--hidden-size 8 --ffn-hidden-size 12 --num-attention-heads 4 --vocab-size 30 --make-vocab-size-divisible-by 8
+  --normalization RMSNorm --position-embedding-type rope --disable-bias-linear`;
+const MOE = `--num-experts 4 --moe-ffn-hidden-size 6 --moe-token-dispatcher-type allgather --swiglu
+  --moe-router-load-balancing-type none --untie-embeddings-and-output-weights`;
+const ZERO = "--use-distributed-optimizer --bf16";
 
 const ranksOf = ({ tp = 1, pp = 1, dp = 1 }) => ({ ranks: tp * pp * dp });
 const largestGap = (a, b) => Math.max(...a.map((loss, step) => Math.abs(loss - b[step])));
@@ -37,10 +43,10 @@ async function convertAndLoad(source, flags, options, more = {}) {
   return { checkpoint, ...(await megatron.call("resume", keywords, ranksOf(options))) };
 }
 
-function expectResumed(loaded, { tensors, losses }) {
+function expectResumed(loaded, { tensors, losses }, tolerance = TOLERANCE) {
   expectTensors(loaded.tensors, tensors);
   expect(loaded).toMatchObject({ iteration: 2, samples: 24 });
-  expect(largestGap(loaded.losses, losses)).toBeLessThan(TOLERANCE);
+  expect(largestGap(loaded.losses, losses)).toBeLessThan(tolerance);
 }
 
 describe("resumes", () => {
@@ -84,18 +90,27 @@ describe("resumes", () => {
   });
 });
 
+test("a float32 run goes on to 1e-4, but not with zeroed moments, and goes on in bfloat16", async () => {
+  const source = path.join(scratch(), "source");
+  const flags = `${SMALL} --swiglu --num-layers 4 --use-distributed-optimizer`;
+  const layout = { tp: 2, pp: 2 };
+  const run = await megatron.call("train", { flags, layout, seed: 1, save: source }, ranksOf(layout));
+  const loaded = await convertAndLoad(source, flags, { to: "megatron", tp: 1, pp: 4 });
+  expectResumed(loaded, run, 1e-4);
+  const zeroed = await convertAndLoad(source, flags, { to: "megatron", tp: 1, pp: 1 }, { zero_moments: true });
+  expect(largestGap(zeroed.losses, run.losses)).toBeGreaterThan(3e-3);
+
+  // The float32 weights become the masters of a bfloat16 job.
+  const mixed = await convertAndLoad(source, flags, { to: "megatron-torch", tp: 1, pp: 1, dtype: "bfloat16" });
+  expectResumed(mixed, { ...run, tensors: pick(run.tensors, (name) => name.startsWith("optimizer.")) });
+});
+
 test("loads weights alone as a release", async () => {
   const { folder, source, tensors } = fixture("megatron/nemo2-llama");
   const { flags } = readJson(path.join(folder, "megatron.json"));
   const loaded = await convertAndLoad(source, flags, { to: "megatron", tp: 2 }, { weights_only: true, steps: 0 });
   expectTensors(loaded.tensors, tensors);
 });
-
-const SMALL = `--hidden-size 8 --ffn-hidden-size 12 --num-attention-heads 4 --vocab-size 30 --make-vocab-size-divisible-by 8
-  --normalization RMSNorm --position-embedding-type rope --disable-bias-linear`;
-const MOE = `--num-experts 4 --moe-ffn-hidden-size 6 --moe-token-dispatcher-type allgather --swiglu
-  --moe-router-load-balancing-type none --untie-embeddings-and-output-weights`;
-const ZERO = "--use-distributed-optimizer --bf16";
 
 describe("reads what Megatron saves, and writes it for Megatron again", () => {
   test.each([

@@ -2,7 +2,7 @@ import path from "node:path";
 import { expect, test } from "vitest";
 import { convert } from "../../src/index.ts";
 import { saveSafetensors, zeros } from "../support/checkpoints.ts";
-import { describeTensors } from "../support/fixtures.ts";
+import { describeTensors, fixture } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 
 test.each([
@@ -21,4 +21,14 @@ test.each([
   const found = Object.entries(await describeTensors(output)).map(([name, { dtype }]) => [name, dtype]);
   expect(Object.fromEntries(found)).toEqual({ ...kept, "up.bias": "bfloat16", "norm.scale": "bfloat16" });
   expect(warnings.join()).toContain("integer-quantized");
+});
+
+test.each([
+  ["per-rank/fsdp2-ws4-tied", "megatron", "optimizer.state.decoder.final_layernorm.weight.param"],
+  ["deepspeed/trainer_zero3", "deepspeed", "model.model.norm.weight"],
+] as const)("--dtype keeps the float32 weights of %s as the masters of %s", async (name, to, master) => {
+  const { source, tensors } = fixture(name);
+  const output = path.join(scratch(), "out");
+  await convert(source, output, { to, dtype: "bfloat16", sync: false });
+  expect((await describeTensors(output))[master]).toEqual(tensors["model.model.norm.weight"]);
 });

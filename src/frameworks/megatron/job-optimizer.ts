@@ -10,7 +10,7 @@ import { cast, type Tensor } from "../../tensor/tensor.ts";
 import type { WriteContext } from "../writer.ts";
 import type { Args } from "./args.ts";
 import { buildChain, type Link, megatronGroups } from "./chain.ts";
-import { WITHOUT_OPTIMIZER } from "./logical.ts";
+import { MASTER_REMAINDER, WITHOUT_OPTIMIZER } from "./logical.ts";
 import { expertOf, isTrained } from "./names.ts";
 import { keepsExpertsApart } from "./shards.ts";
 
@@ -64,6 +64,10 @@ export async function takeOptimizer(source: OptimizerSource, context: WriteConte
   }));
   const chain = buildChain(megatronGroups(settings, members, args, report), members, step, args);
   for (const link of chain) assertAlike(link, states);
+  if (chain[0].distributed && args.get("ckpt_format") === "torch" && !args.flag("bf16") && !args.flag("fp16"))
+    report.warn(
+      "Megatron 0.19 fails to load a float32 model's distrib_optim.pt: pass --dtype bfloat16, or --to megatron",
+    );
   return { chain, states, step, scaler: stored("optimizer.grad_scaler"), flags: flagsFor(chain, args) };
 }
 
@@ -76,7 +80,8 @@ function statesOf(name: string, { weight, state }: Parameter, { args, fit }: Opt
       throw new RestitchError("unsupported", reason, { tensor: entry.name, hint: WITHOUT_OPTIMIZER });
     }
     exactCover(entry.value, entry.name);
-    states.set(key, fit(name, args.flag("use_precision_aware_optimizer") ? entry.value : cast(entry.value, "float32")));
+    const value = args.flag("use_precision_aware_optimizer") ? entry.value : cast(entry.value, "float32");
+    states.set(key === MASTER_REMAINDER ? MASTER : key, fit(name, value));
   }
   return states;
 }

@@ -20,7 +20,7 @@ import { constantSchedule } from "./chain.ts";
 import { type JobOptimizer, takeOptimizer } from "./job-optimizer.ts";
 import { rngName } from "./logical.ts";
 import { countOf, EMBEDDING, isExtraState, isVocabulary, layerOf, OUTPUT_LAYER, respell, type Spec } from "./names.ts";
-import { layoutFlags, withLayout } from "./target-layout.ts";
+import { flagOf, layoutFlags, STAGE_FIELDS, withLayout } from "./target-layout.ts";
 import { padRows, withPaddedVocabulary } from "./vocabulary.ts";
 
 export type CheckpointFormat = "torch_dist" | "torch";
@@ -84,7 +84,8 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   else if (byName.has("args")) report.omit(byName.get("args") as Entry, "too few for Megatron to check");
   common.set("checkpoint_version", float(3)).set("iteration", iteration === "release" ? 0 : iteration);
 
-  const flags = [`--ckpt-format ${format}`, ...layoutFlags(args), ...modelFlags(args, source, format)];
+  const flags = [`--ckpt-format ${format}`, ...layoutFlags(args), ...modelFlags(args, format)];
+  if (optimizer) flags.push(...["bf16", "fp16"].filter((it) => args.flag(it) && !source.flag(it)).map(flagOf));
   if (optimizer) flags.push(...optimizer.flags);
   if (optimizer && !common.has("opt_param_scheduler")) {
     common.set("opt_param_scheduler", constantSchedule(optimizer.chain[0].groups, args));
@@ -93,6 +94,8 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   }
   if (iteration !== "release") flags.push(...(optimizer ? [] : ["--no-load-optim"]), ...(rng ? [] : ["--no-load-rng"]));
   else if (hasArgs && args.get("tokenizer_type") === undefined) flags.push("--finetune");
+  const unwanted = unwantedFlags(args, source, format);
+  if (unwanted.length > 0) flags.push(`(and without ${unwanted.join(" ")})`);
   report.warn(`load it in Megatron with ${flags.join(" ")}`);
 
   const modelFiles = keepModelFiles(await gatherModelFiles(snapshot, options.config), report);
@@ -125,8 +128,10 @@ function withModel(args: Args, weights: ReadonlyMap<string, Tensor>, spec: Spec,
     transformer_impl: spec === "te" ? "transformer_engine" : "local",
     use_distributed_optimizer: args.get("use_distributed_optimizer") ?? true,
     ...(spec === "local" && { moe_grouped_gemm: false }),
+    ...(format === "torch" && args.flag("moe_use_legacy_grouped_gemm") && { moe_use_legacy_grouped_gemm: false }),
     ...(weights.has(EMBEDDING) && { untie_embeddings_and_output_weights: weights.has(OUTPUT_LAYER) }),
     ...(dtype && { params_dtype: dtypeGlobal(dtype), bf16: dtype === "bfloat16", fp16: dtype === "float16" }),
+    ...(dtype === "bfloat16" && !args.flag("bf16") && { accumulate_allreduce_grads_in_fp32: true }),
     // These two decide how optimizer state is laid out, in ways that per-rank files cannot or need not follow.
     overlap_param_gather_with_optimizer_step: false,
     ...(format === "torch" ? { use_layer_wise_param_layout: false } : { dist_ckpt_optim_fully_reshardable: true }),
@@ -142,15 +147,23 @@ function assertSamePrecision(source: Args, args: Args): void {
   });
 }
 
-function modelFlags(args: Args, source: Args, format: CheckpointFormat): string[] {
+function modelFlags(args: Args, format: CheckpointFormat): string[] {
   const flags = [`--transformer-impl ${args.get("transformer_impl")}`];
   const divisor = args.number("make_vocab_size_divisible_by");
   if (divisor !== undefined) flags.push(`--make-vocab-size-divisible-by ${divisor}`);
   if (format === "torch" && args.flag("moe_grouped_gemm")) flags.push("--moe-grouped-gemm");
   if (args.isLayerWise && !args.flag("use_layer_wise_param_layout")) flags.push("--no-use-layer-wise-param-layout");
-  if (source.flag("overlap_param_gather_with_optimizer_step"))
-    flags.push("(and without --overlap-param-gather-with-optimizer-step)");
   return flags;
+}
+
+/** What the source's job was started with, or any job might be, that does not fit what is written. */
+function unwantedFlags(args: Args, source: Args, format: CheckpointFormat): string[] {
+  const dropped = [...STAGE_FIELDS, "overlap_param_gather_with_optimizer_step", "moe_use_legacy_grouped_gemm"].filter(
+    (field) => source.get(field) && !args.get(field),
+  );
+  // Such a job looks for other keys in per-rank files, and keeps its random experts without a word.
+  if (format === "torch" && args.get("num_experts") && !args.flag("moe_grouped_gemm")) dropped.push("moe_grouped_gemm");
+  return dropped.map(flagOf);
 }
 
 /** Each model-parallel rank has generators of its own, so they follow only where those ranks stay the same. */

@@ -17,6 +17,9 @@ import { countOf, EMBEDDING, inRegistrationOrder, layerOf, OUTPUT_LAYER } from "
 
 export const WITHOUT_OPTIMIZER = "Pass --weights-only to go without the optimizer state";
 
+/** In place of a master, a precision-aware optimizer may keep only the 16 bits that the bfloat16 weight lacks. */
+export const MASTER_REMAINDER = "param_remainder";
+
 export interface FoundOptimizer {
   /** Whole tensors, by the name of the state and then of the parameter. */
   readonly states: ReadonlyMap<string, ReadonlyMap<string, Tensor>>;
@@ -89,7 +92,10 @@ async function optimizerView(
   for (const name of names) {
     const weight = weights.get(name) as Tensor;
     const found = new Map<string, Tensor>();
-    for (const [state, all] of states) if (all.has(name)) found.set(state, all.get(name) as Tensor);
+    for (const [state, all] of states) {
+      const tensor = all.get(name);
+      if (tensor) found.set(state === MASTER && !isFloat(tensor.dtype) ? MASTER_REMAINDER : state, tensor);
+    }
     if (found.size === 0) continue;
     // A plain optimizer updates a float32 weight itself, and saves no copy.
     const master = found.get(MASTER) ?? (weight.dtype === "float32" ? weight : undefined);
@@ -102,8 +108,8 @@ async function optimizerView(
     });
     entries.push(...own);
     members.push({ name, shape: weight.shape });
-    if (!master || master === weight) continue;
-    if (master.dtype !== "float32" || !isFloat(weight.dtype) || (hasFp8 && isQuantizable(name, args))) unproven++;
+    if (master === weight) continue;
+    if (master?.dtype !== "float32" || !isFloat(weight.dtype) || (hasFp8 && isQuantizable(name, args))) unproven++;
     else checks.push(namingCheck(name, master, weight, own, origin));
   }
 

@@ -14,13 +14,17 @@ type Weights = ReadonlyMap<string, Tensor>;
 
 const MAX_SUGGESTED = 128;
 
+/** The `args` that split layers into stages, each with its value for an even split into one chunk. */
 const EVEN_STAGES = {
+  num_layers_per_virtual_pipeline_stage: null,
+  num_virtual_stages_per_pipeline_rank: null,
   decoder_first_pipeline_num_layers: null,
   decoder_last_pipeline_num_layers: null,
   account_for_embedding_in_pipeline_split: false,
   account_for_loss_in_pipeline_split: false,
   pipeline_model_parallel_layout: null,
 };
+export const STAGE_FIELDS = Object.keys(EVEN_STAGES);
 
 /** `objection` says why a value of the degree will not do. */
 function assertPossible(flag: string, value: number, objection: (value: number) => string | undefined): void {
@@ -66,6 +70,7 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
   const dp = options.dp ?? leastCommonMultiple(old.dp / cp, leastDp);
   assertPossible("dp", dp, (ranks) => (ranks % leastDp !== 0 ? `EP ${ep} must divide the ranks` : undefined));
 
+  const keepsSplit = keepsStages(pp, vpp) && STAGE_FIELDS.some((field) => source.get(field));
   const copiesOfDegrees: Record<string, PyValue> = {
     tensor_parallel_num_weight_shards: tp,
     expert_tensor_parallel_num_weight_shards: etp,
@@ -74,9 +79,8 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
   };
   return source.with({
     ...Object.fromEntries(Object.entries(copiesOfDegrees).filter(([name]) => source.get(name) !== undefined)),
-    ...(!keepsStages(pp, vpp) && {
+    ...(!keepsSplit && {
       ...EVEN_STAGES,
-      num_layers_per_virtual_pipeline_stage: null,
       num_virtual_stages_per_pipeline_rank: vpp > 1 ? vpp : null,
     }),
     tensor_model_parallel_size: tp,
@@ -102,14 +106,24 @@ function objectionToTp(tp: number, etp: number, weights: Weights, args: Args): s
   return undefined;
 }
 
+export function flagOf(field: string): string {
+  return `--${field.replaceAll("_", "-")}`;
+}
+
 /** The flags that give a Megatron job this layout. */
 export function layoutFlags(args: Args): string[] {
-  const { tp, pp, vpp, ep, etp } = args.degrees;
+  const { tp, pp, ep, etp } = args.degrees;
+  const stages = STAGE_FIELDS.flatMap((field) => {
+    const value = args.get(field);
+    if (typeof value === "number" || typeof value === "string")
+      return `${flagOf(field)} ${typeof value === "string" ? `'${value}'` : value}`;
+    return value === true ? flagOf(field) : [];
+  });
   return [
     `--tensor-model-parallel-size ${tp}`,
     `--pipeline-model-parallel-size ${pp}`,
-    ...(vpp > 1 && !args.unevenness.layout ? [`--num-virtual-stages-per-pipeline-rank ${vpp}`] : []),
-    ...(ep > 1 ? [`--expert-model-parallel-size ${ep}`] : []),
+    ...stages,
+    ...(ep > 1 || args.get("num_experts") ? [`--expert-model-parallel-size ${ep}`] : []),
     ...(etp !== tp ? [`--expert-tensor-parallel-size ${etp}`] : []),
   ];
 }

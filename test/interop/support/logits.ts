@@ -9,7 +9,7 @@ export function distance(found, wanted) {
 /** A Megatron checkpoint, with the flags that its conversion said to load it with. */
 export function withPrintedFlags(output, warnings) {
   const printed = (start) =>
-    warnings.find((warning) => warning.startsWith(start))?.match(/--.*?(?=, which|$)/)[0] ?? "";
+    warnings.find((warning) => warning.startsWith(start))?.match(/--.*?(?=, which| \(and without|$)/)[0] ?? "";
   return { output, layoutFlags: printed("load it in Megatron"), modelFlags: printed("start Megatron") };
 }
 
