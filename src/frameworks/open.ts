@@ -140,14 +140,11 @@ async function readBelow(folder: Place, listing: Listing, options: ReadOptions):
     throw new RestitchError("invalid", `it holds several checkpoints: ${listed(found)}`, { file: folder.path, hint });
   }
   const files = [...listing.keys()].filter((name) => /\.(safetensors|pt|pth|bin|ckpt|pdparams|pdopt)$/.test(name));
-  throw new RestitchError(
-    "not-found",
-    listing.size === 0 ? "the folder is empty" : "the folder holds no checkpoint in a known format",
-    {
-      file: folder.path,
-      hint: files.length > 0 ? `If you meant one of its files, give that: ${listed(files)}` : undefined,
-    },
-  );
+  const reason = listing.size === 0 ? "the folder is empty" : "the folder holds no checkpoint in a known format";
+  throw new RestitchError("not-found", [reason, ...warningsOf(folder.storage)].join("; "), {
+    file: folder.path,
+    hint: files.length > 0 ? `If you meant one of its files, give that: ${listed(files)}` : undefined,
+  });
 }
 
 /** A config and a tokenizer in the folder above belong to the checkpoint too. */

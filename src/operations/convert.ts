@@ -162,7 +162,8 @@ export async function planConversion(source: Place, destination: Place, options:
   if (plan.length < worldSize) {
     report.warn(`ranks write whole files, and this output has ${plan.length} for ${worldSize} ranks`);
   }
-  const sources = [source, new Place(source.storage, origin)];
+  const adapter = typeof options.mergeLora === "string" ? [await locate(options.mergeLora)] : [];
+  const sources = [...adapter, source, new Place(source.storage, origin)];
   return { from: whole.format, to, output, plan, report, checks, sources, reading };
 }
 

@@ -56,6 +56,9 @@ test("opening reads headers only, by range", async () => {
   const ends = cdn.requests.map(({ range }) => Number(range.split("-")[1]));
   expect(Math.max(...ends)).toBeLessThan(8 + Number(WEIGHTS.readBigUInt64LE()));
   expect(fs.existsSync(`${cached}/blobs/${sha256(WEIGHTS)}`)).toBe(false);
+  await expectCopy(`${LLAMA.source}/model.safetensors`, { config: MODEL });
+  vi.stubEnv("HF_HUB_OFFLINE", "1");
+  expect((await refusal(open(MODEL))).message).toMatch(/weights are not in the cache/);
 });
 
 test.each([false, true])(

@@ -143,3 +143,10 @@ test("damage to a weight that is only read to be merged is noticed", async () =>
   fs.writeFileSync(source, bytes);
   await expect(merge(source, adapter())).rejects.toThrow(/fail their checksum/);
 });
+
+test("the adapter is a source too, and is never overwritten", async () => {
+  const folder = adapter();
+  const options = { ...TO_HF, mergeLora: folder, overwrite: true };
+  await expect(convert(base(), folder, options)).rejects.toThrow(/the destination is the source/);
+  expect(fs.readdirSync(folder)).toContain("adapter_model.safetensors");
+});

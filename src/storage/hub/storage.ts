@@ -12,6 +12,7 @@ import { hasherFor, ModelCache, wrongHash } from "./cache.ts";
 import { type HubSettings, hubSettings } from "./settings.ts";
 
 const ADDRESS = /^hf:\/\/(\w[\w.-]*(?:\/\w[\w.-]*)?)(?:@(refs\/(?:pr|convert)\/[^/]+|[^/]+))?(\/.*)?$/i;
+const WEIGHTS = /\.(safetensors|bin|pt|pth|ckpt|distcp|pdparams)$/;
 
 interface Model extends Revision {
   readonly settings: HubSettings;
@@ -47,6 +48,9 @@ export async function locateOnHub(address: string): Promise<Place> {
   if (!found) {
     const hint = `Unset HF_HUB_OFFLINE, or download it to ${settings.cache} first`;
     throw new RestitchError("not-found", "it is not in the cache, and the Hub is turned off", { file: root, hint });
+  }
+  if (settings.offline && ![...found.files.keys()].some((name) => WEIGHTS.test(name))) {
+    warnings.push("HF_HUB_OFFLINE is set, and the model's weights are not in the cache");
   }
   return new Place(hubStorage(root, { ...found, settings, cache, repository, revision }, warnings), address);
 }
