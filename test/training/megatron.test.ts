@@ -475,6 +475,16 @@ describe("the megatron-torch format", () => {
     });
   });
 
+  test("an optimizer that every rank holds whole stays in the model file", async () => {
+    const [run, { source, tensors }] = [scratch(), fixture("megatron/torch-gpt2-tp2-plain-adam")];
+    await fixtureJob("torch-gpt2-tp2-plain-adam", { run, dp: 2 }, async ({ state, checkpointer }) => {
+      Object.assign(state, { optimizer: {}, args: {} });
+      await checkpointer.load(state, { from: source });
+      await checkpointer.save(state, { iteration: 2 });
+    });
+    expectTensors(await describeTensors(run), tensors);
+  });
+
   test("layer-wise files from different saves are refused", async () => {
     const run = scratch();
     for (const [ranks, step] of [
