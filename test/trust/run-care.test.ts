@@ -29,7 +29,7 @@ describe("latest", () => {
       stderr: expect.stringMatching(/iteration 10.*__1_0.distcp.*truncated/),
     });
     loseIndex(stepAt(run, 9));
-    expect(attempt("latest", run)).toMatchObject({ status: 1, stdout: "" });
+    expect(attempt("latest", run)).toMatchObject({ status: 2, stdout: "" });
   });
 
   test("looks past the tracker and past mixed steps, and reads data only with verify", async () => {

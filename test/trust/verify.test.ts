@@ -17,6 +17,7 @@ import {
   zeros,
 } from "../support/checkpoints.ts";
 import { copyOfFixture, fixture } from "../support/fixtures.ts";
+import { seeded } from "../support/random.ts";
 import { chunk, convertRefusal, flipElement, floats, inScratch, kindsFound, saveAdam, setTimes } from "./support.ts";
 
 const stepsOf = (run) =>
@@ -102,6 +103,40 @@ describe("mixed steps", () => {
     fs.copyFileSync(path.join(newer, name), path.join(older, name));
     expect((await verify(older)).findings).toMatchObject([{ kind: "mixed-steps", tensor: "iteration" }]);
     expect((await convertRefusal(older)).message).toContain("mixed steps");
+  });
+
+  test.each(["__0_", "__0_2.", "__1_5."])("%s* copied from another step is found, in the copy alone", async (start) => {
+    for (const direction of [1, -1]) {
+      const run = copyOfFixture("run-dir/two-iterations");
+      setTimes(run, 1);
+      const [from, to] = stepsOf(run).sort((a, b) => direction * a.localeCompare(b));
+      for (const name of fs.readdirSync(from).filter((each) => each.startsWith(start)))
+        fs.copyFileSync(path.join(from, name), path.join(to, name));
+      expect((await verify(to)).findings[0]).toMatchObject({
+        kind: "mixed-steps",
+        file: expect.stringContaining(start),
+      });
+      expect((await convertRefusal(to)).message).toContain("mixed steps");
+      expect(await kindsFound(from)).toEqual([]);
+    }
+  });
+
+  test("a run is sound in whatever order its files were copied", async () => {
+    const [run, random] = [copyOfFixture("run-dir/two-iterations"), seeded(1)];
+    for (let round = 0; round < 3; round++) {
+      for (const name of fs.readdirSync(run, { recursive: true, encoding: "utf8" }))
+        fs.utimesSync(path.join(run, name), 0, random.int(1, 1000));
+      for (const step of stepsOf(run)) expect(await kindsFound(step)).toEqual([]);
+    }
+  });
+
+  test("moments that stay zero on one rank are sound", async () => {
+    const run = inScratch("run");
+    for (const step of [1, 2]) {
+      const state = { model: { w: floats(step, 0) }, optimizer: { state: { w: { exp_avg: floats(step, 0) } } } };
+      setTimes(await saveDcp(path.join(run, `iter_000000${step}`), state, along(0, 2)), 10 - step);
+    }
+    expect(await verify(stepsOf(run)[1])).toMatchObject({ findings: [], warnings: [] });
   });
 
   test("a rank with no step count is named as unchecked, and its newer files as odd", async () => {

@@ -11,6 +11,7 @@ import type { Place } from "../../storage/place.ts";
 import { usedFiles } from "./files.ts";
 import { examples, type Findings } from "./findings.ts";
 import { type Count, rankOf, readCounts, splitOfCounts } from "./step-counts.ts";
+import { findTwins } from "./twins.ts";
 
 /** What every rank's file records about how far training had come. */
 const STEP_KEY = /^(iteration|global_steps?|lr_scheduler\.last_epoch)$/;
@@ -71,6 +72,7 @@ export async function findMixedSteps(
     const { file, name } = split?.odd ?? counts[0];
     return addMix(findings, evidence, file.name, name);
   }
+  await findTwins(snapshot, folder, findings);
   if (values.length > 1) {
     findings.warnings.add(
       `parameters have different step counts (${examples(values)}), which is sound if some were frozen, unused or under another optimizer`,
@@ -81,7 +83,7 @@ export async function findMixedSteps(
   const silent = [...ranks].filter((rank) => !counted.has(rank)).map((rank) => rank.replace(/.*\//, ""));
   if (ranks.size > 1 && silent.length > 0)
     findings.unchecked.add(
-      `no step count lies in ${examples(silent.sort())}, so data from another step goes unnoticed there`,
+      `no step count lies in ${examples(silent.sort())}, so a later save over those could go unnoticed`,
     );
 }
 
