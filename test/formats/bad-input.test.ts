@@ -23,6 +23,7 @@ import { copyOfFixture, fixture } from "../support/fixtures.ts";
 import { memoryStorage } from "../support/memory-storage.ts";
 import { seeded } from "../support/random.ts";
 import { scratch } from "../support/scratch.ts";
+import { editTorchFile } from "../support/torch-files.ts";
 
 /** The error of a conversion, which must leave nothing behind. */
 async function failure(source, options = {}) {
@@ -108,6 +109,14 @@ test("keys called __proto__ and constructor are keys like any other", async () =
   expect([...(await open(file)).objects.keys()]).toEqual(["__proto__.changed", "constructor.prototype.changed"]);
   expect(JSON.stringify(toPlain(value, String))).toBe(text);
   expect("changed" in {}).toBe(false);
+});
+
+test("a rank's optimizer state under a key that is no name", async () => {
+  const folder = copyOfFixture("per-rank/fsdp2-tp-frozen");
+  await editTorchFile(`${folder}/optim_world_size_4_rank_3.pt`, (saved) => {
+    [...saved.get("state").values()][0].set(7, 1);
+  });
+  expect((await failure(folder)).reason).toContain("has the key 7, not a name");
 });
 
 test("a Hugging Face folder with a shard missing", async () => {

@@ -4,6 +4,7 @@ import { RestitchError, withDetails } from "../../errors.ts";
 import { cutTogether } from "../../layouts/zero.ts";
 import { findAliases } from "../../state/aliases.ts";
 import { commonStep, groupOptions } from "../../state/optimizer.ts";
+import { repr } from "../../state/repr.ts";
 import type { OptimizerSettings } from "../../state/snapshot.ts";
 import type { Shape } from "../../tensor/box.ts";
 import { concat } from "../../tensor/compose.ts";
@@ -46,7 +47,11 @@ export function joinSlots(files: readonly PyValue[], weights: ReadonlyMap<string
       const ofRanks = states.map((state) => entriesOf(state?.get(key)));
       const state = new Map<string, PyValue>();
       let slices: number | undefined;
-      for (const field of new Set(ofRanks.flatMap((stored) => Array.from(stored?.keys() ?? [], String)))) {
+      for (const field of new Set(ofRanks.flatMap((stored) => [...(stored?.keys() ?? [])]))) {
+        if (typeof field !== "string")
+          throw new RestitchError("unsupported", `optim.state.${repr(key)} has the key ${repr(field)}, not a name`, {
+            hint: HINT,
+          });
         const values = ofRanks.map((stored) => stored?.get(field));
         const first = values.find((value) => value !== undefined) as PyValue;
         const isSlice = isMoment(field, first) && first.shape.length === 1;
