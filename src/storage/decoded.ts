@@ -10,6 +10,9 @@ export type Codec = "zstd" | "deflate" | "latin1";
 const INPUT_BYTES = 2 ** 16;
 /** Each decoder holds a window of a few megabytes. One that is put away starts again from the beginning. */
 const MAX_LIVE_DECODERS = 16;
+/** More are kept of those that were put away and then needed again, as the column shards of one tensor are. */
+const MAX_RECALLED_DECODERS = 128;
+const TRAILER_BYTES = 2 ** 12;
 
 async function* chunksOf({ bytes, position, length }: ByteRange): AsyncGenerator<Buffer> {
   for (let done = 0; done < length; done += INPUT_BYTES) {
@@ -75,7 +78,28 @@ interface Cursor {
   start: number;
 }
 
+/** The oldest come first. */
 const cursors = new Map<ByteSource, Cursor>();
+const recalledCursors = new Map<ByteSource, Cursor>();
+const putAway = new WeakSet<ByteSource>();
+
+/** Taking the cursor out keeps overlapping reads from sharing it. */
+function takeCursor(source: ByteSource): Cursor | undefined {
+  const cursor = cursors.get(source) ?? recalledCursors.get(source);
+  cursors.delete(source);
+  recalledCursors.delete(source);
+  return cursor;
+}
+
+function keepCursor(source: ByteSource, cursor: Cursor): void {
+  // Nobody reads a container's last bytes, so a cursor near them is as good as finished.
+  const isRecalled = putAway.has(source) && source.size - cursor.start - cursor.chunk.length > TRAILER_BYTES;
+  const [pool, limit] = isRecalled ? [recalledCursors, MAX_RECALLED_DECODERS] : [cursors, MAX_LIVE_DECODERS];
+  if (pool.set(source, cursor).size <= limit) return;
+  const [oldest] = pool.keys();
+  pool.delete(oldest);
+  putAway.add(oldest);
+}
 
 /** The `size` bytes that `range` decodes to. Reading forwards is cheap; going back decodes from the start. */
 export function decodedBytes(range: ByteRange, codec: Codec, size: number): ByteSource {
@@ -85,9 +109,7 @@ export function decodedBytes(range: ByteRange, codec: Codec, size: number): Byte
     version: `${range.bytes.version}@${range.position}`,
     serial: true,
     async read(into, position) {
-      // Taking the cursor out keeps overlapping reads from sharing it.
-      let cursor = cursors.get(source);
-      cursors.delete(source);
+      let cursor = takeCursor(source);
       if (!cursor || cursor.start > position)
         cursor = { chunks: decode(range, codec), chunk: new Uint8Array(0), start: 0 };
       for (let done = 0; done < into.length; ) {
@@ -103,8 +125,7 @@ export function decodedBytes(range: ByteRange, codec: Codec, size: number): Byte
       }
       if (cursor.start + cursor.chunk.length > size)
         throw new RestitchError("damaged", `the ${codec} data is longer than ${size} bytes`, { file: source.name });
-      if (position + into.length < size) cursors.set(source, cursor);
-      if (cursors.size > MAX_LIVE_DECODERS) cursors.delete(cursors.keys().next().value as ByteSource);
+      if (position + into.length < size) keepCursor(source, cursor);
     },
   };
   return source;

@@ -6,6 +6,8 @@ import { unpickle } from "../../src/encodings/pickle/read.ts";
 import { lookup } from "../../src/encodings/pickle/values.ts";
 import { pickle } from "../../src/encodings/pickle/write.ts";
 import { convert, open } from "../../src/index.ts";
+import { memoryBytes, wholeRange } from "../../src/storage/bytes.ts";
+import { decodedBytes } from "../../src/storage/decoded.ts";
 import { along, counting, flipBit, refusal, saveDcp, saveTorch, tensorOf } from "../support/checkpoints.ts";
 import { describeTensors } from "../support/fixtures.ts";
 import { seeded } from "../support/random.ts";
@@ -63,6 +65,25 @@ test.each([
   await expectSameAfterConversion(folder, expected);
   flipBit(`${folder}/item0`, 200_000);
   expect(await refusal(describeTensors(folder))).toMatchObject({ code: "damaged", tensor: "wide" });
+});
+
+test("many compressed items that are read in turn are not decoded again and again", async () => {
+  const plain = seeded(3).bytes(2 ** 20);
+  const stored = memoryBytes(zstdFrame(plain));
+  let fetched = 0;
+  const read = (into, position) => {
+    fetched += into.length;
+    return stored.read(into, position);
+  };
+  const items = Array.from({ length: 24 }, () => decodedBytes(wholeRange({ ...stored, read }), "zstd", plain.length));
+  const rows = Buffer.alloc(2 ** 15);
+  for (let at = 0; at < plain.length; at += rows.length) {
+    for (const item of items) {
+      await item.read(rows, at);
+      expect(rows.equals(plain.subarray(at, at + rows.length))).toBe(true);
+    }
+  }
+  expect(fetched / (items.length * stored.size)).toBeLessThan(5);
 });
 
 test("an unknown transform is refused by name", async () => {
