@@ -92,6 +92,12 @@ export async function clearLeftovers(parent: Place, { targetName, own }: Clearin
   return isDone;
 }
 
+/** Whether a plan other than `key` has unfinished work for `target`. */
+export async function hasOtherPlan(target: Place, key: string): Promise<boolean> {
+  const sites = [...(await sitesIn(target.parent)), ...(await sitesIn(target))];
+  return sites.some((site) => site.target.path === target.path && site.key !== key && site.key !== REMOVAL);
+}
+
 /** Where a missing target is, if a writer moved it aside and did not get to put the new one in its place. */
 export async function findDisplaced(target: Place): Promise<Place | undefined> {
   for (const { targetName, folder } of await sitesIn(target.parent)) {

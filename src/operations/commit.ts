@@ -7,9 +7,10 @@ import { type OutputFile, type Plan, planFiles } from "../engine/plan.ts";
 import { type Share, shareOf } from "../engine/shares.ts";
 import type { StagedFiles } from "../engine/staged/files.ts";
 import { Receipts } from "../engine/staged/receipts.ts";
-import { clearLeftovers, type OwnWork, Staging } from "../engine/staging.ts";
+import { clearLeftovers, hasOtherPlan, type OwnWork, Staging } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
 import type { Output } from "../frameworks/writer.ts";
+import type { Report } from "../state/report.ts";
 import type { Place } from "../storage/place.ts";
 import { assertWritable, canonical } from "./destination.ts";
 import { downloadSources } from "./download.ts";
@@ -51,6 +52,9 @@ interface Ranks {
   readonly worldSize: number;
 }
 
+const OTHER_PLAN =
+  "another run left work for this destination that cannot be used: its source's path or files, its options or its world size differ";
+
 export function ranksOf({ distributed, worldSize }: CommitOptions): Ranks | undefined {
   if (!distributed) {
     if (worldSize !== undefined) throw new RestitchError("invalid", "--world-size goes with --distributed");
@@ -77,13 +81,17 @@ export async function commitPlan(
   output: Output,
   plan: Plan,
   sources: readonly Place[],
-  options: CommitOptions & ExecuteOptions & { addition?: Addition; beforeWriting?: () => Promise<void> },
+  options: CommitOptions &
+    ExecuteOptions & { addition?: Addition; beforeWriting?: () => Promise<void>; report?: Report },
 ): Promise<Committed> {
   const { dryRun, sync = true, resume = false, addition } = options;
   const ranks = ranksOf(options);
   const real = await canonical(destination);
   const key = dryRun ? "" : fingerprint(plan) + (ranks ? `-of-${ranks.worldSize}` : "");
   const keepsWork = resume || ranks !== undefined;
+  const target = output.kind === "run" ? real.child(output.step) : real;
+  // Ranks that disagree would each succeed, and wait for the others for ever.
+  if (keepsWork && !dryRun && (await hasOtherPlan(target, key))) options.report?.warn(OTHER_PLAN);
   const clear = async (keep: OwnWork["keep"]): Promise<boolean> => {
     const own = { key, keep, rank: ranks?.rank };
     const isDoneBeside = await clearLeftovers(real.parent, { targetName: real.name, own });
@@ -104,7 +112,6 @@ export async function commitPlan(
   if (dryRun) return { resumedFiles: 0, pendingRanks: [] };
   await options.beforeWriting?.();
 
-  const target = output.kind === "run" ? real.child(output.step) : real;
   const staging = await Staging.begin(target, {
     kind: output.kind === "run" ? "step" : output.kind,
     key,

@@ -168,12 +168,12 @@ export async function planConversion(source: Place, destination: Place, options:
 }
 
 export async function carryOut(
-  { output, plan, checks, sources, reading }: Conversion,
+  { output, plan, report, checks, sources, reading }: Conversion,
   destination: Place,
   options: ConvertOptions & { addition?: Addition },
 ): Promise<Committed> {
   if (!options.dryRun) await assertChecksPass(checks, reading);
-  return commitPlan(destination, output, plan, sources, { ...options, ...reading });
+  return commitPlan(destination, output, plan, sources, { ...options, ...reading, report });
 }
 
 export function resultOf(

@@ -45,6 +45,15 @@ describe("a distributed conversion", () => {
     expect(fs.readdirSync(path.dirname(output))).toEqual(["out"]);
   });
 
+  it.each([TO_DCP, { ...TO_DCP, release: true }])("warns a rank whose plan is another: %o", async (options) => {
+    const output = path.join(scratch(), "out");
+    const warningsOf = async (rank, change) =>
+      (await convert(source, output, asRank(rank, 3, { ...options, ...change }))).warnings.join();
+    expect(await warningsOf(0)).not.toContain("another run");
+    expect(await warningsOf(1)).not.toContain("another run");
+    expect(await warningsOf(2, { ranks: 5 })).toContain("another run");
+  });
+
   it("lets a failed rank run again alone", async () => {
     const output = path.join(scratch(), "out");
     await convert(source, output, asRank(0, 2));
