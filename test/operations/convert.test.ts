@@ -48,12 +48,48 @@ describe("to hf", () => {
   test.each(["model", "state_dict"])("drops the container %s once, and wrappers anywhere", async (container) => {
     const names = {
       "module._orig_mod.model.layers.0._fsdp_wrapped_module._checkpoint_wrapped_module.w": "model.layers.0.w",
-      "module.model.submodule.w": "model.submodule.w",
+      "_forward_module.model.submodule.w": "model.submodule.w",
       "module.model.norm.module": "model.norm.module",
     };
     const weights = Object.fromEntries(Object.keys(names).map((name) => [name, counting([2])]));
     const { output } = await converted(await torchFile({ [container]: weights }), "hf", { to: "hf" });
     expect(await namesIn(output)).toEqual(Object.values(names));
+  });
+
+  test.each([
+    ["llm.", "model.embed_tokens.weight", "lm_head.weight"],
+    ["module.policy.llm.", "_orig_mod.model.norm.weight", "model.embed_tokens.weight"],
+    ["model.", "bert.pooler.weight", "cls.bias"],
+  ])("names the flag that removes a trainer's own prefix %s", async (prefix, ...names) => {
+    const source = await torchFile({ state_dict: Object.fromEntries(names.map((it) => [prefix + it, counting([2])])) });
+    const options = { to: "hf", config: configFile({ model_type: "bert" }) };
+    const { warnings } = await converted(source, "hf", options);
+    const stripPrefix = /--strip-prefix (.*)/.exec(warnings.join("\n"))[1];
+    const mended = await converted(source, "hf", { ...options, stripPrefix });
+    expect(await namesIn(mended.output)).toEqual(names.map((name) => name.replace("_orig_mod.", "")));
+    expect(mended.warnings).toEqual([]);
+  });
+
+  test.each([
+    [1, [expect.stringContaining("ignore the extra")]],
+    [2, []],
+    [3, [expect.stringContaining("make up the missing")]],
+  ])("holds two layers against a config with %i", async (num_hidden_layers, warnings) => {
+    const source = await torchFile({ "model.layers.0.w": counting([2]), "model.layers.1.w": counting([2]) });
+    const config = configFile({ num_hidden_layers });
+    expect(await converted(source, "hf", { to: "hf", config })).toMatchObject({ warnings });
+  });
+
+  test.each([
+    ["whisper", "WhisperForConditionalGeneration", "model.decoder.embed_tokens.weight", ["model.proj_out.weight"]],
+    ["mamba", "MambaForCausalLM", "backbone.embeddings.weight", ["model.lm_head.weight"]],
+    ["bert", "BertForMaskedLM", "bert.embeddings.word_embeddings.weight", []],
+  ])("a release of %s has its own tied head, or a warning", async (model_type, architecture, embedding, heads) => {
+    const config = configFile({ model_type, architectures: [architecture], tie_word_embeddings: true });
+    const source = await torchFile({ [embedding]: counting([2, 2]) });
+    const { output, warnings } = await converted(source, "run", { to: "dcp", release: true, config });
+    expect(await namesIn(output)).toEqual([`model.${embedding}`, ...heads]);
+    expect(warnings).toEqual(heads.length > 0 ? [] : [expect.stringContaining("not restored")]);
   });
 
   test("refuses two names that become one", async () => {
@@ -151,6 +187,12 @@ test("float8 weights with scales are not cast, even if the scales are left out",
     const { message } = await refusal(converted(source, "out.pt", { dtype: "bfloat16", exclude }));
     expect(message).toMatch(/"a.weight": .*"a.weight_scale_inv"/);
   }
+});
+
+test.each(["hf", "safetensors"])("a module that was pickled whole is explained, to %s", async (to) => {
+  const module = instance(new PyGlobal("torch.nn.modules.linear", "Linear"), { weight: counting([2, 2]) });
+  const error = await refusal(converted(await torchFile({ model: module }), "out", { to }));
+  expect(error.hint).toContain("state_dict()");
 });
 
 test("objects keep their types, order and cycles from torch to torch", async () => {

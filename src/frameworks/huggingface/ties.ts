@@ -7,8 +7,14 @@ import type { Report } from "../../state/report.ts";
 import { isJsonObject, type JsonObject } from "../../storage/json.ts";
 import type { Weights } from "./weights.ts";
 
-const EMBEDDING = /(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings)\.weight$/;
+const EMBEDDING = /(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|backbone\.embeddings)\.weight$/;
 const HEADS = ["lm_head.weight", "embed_out.weight"];
+/** Where the head is not `lm_head`, by `model_type`. */
+const OTHER_HEADS = new Map([
+  ["gpt_neox", "embed_out.weight"],
+  ["whisper", "proj_out.weight"],
+  ["biogpt", "output_projection.weight"],
+]);
 const EMBEDDING_BY_LAYERS = [
   ["model.layers.", "model.embed_tokens.weight"],
   ["transformer.h.0.ln_1.", "transformer.wte.weight"],
@@ -24,11 +30,14 @@ interface Tie {
   readonly aliases: string[];
 }
 
-function findTie(weights: Weights, config: JsonObject | undefined): Tie | undefined {
-  if (!config) return undefined;
+function isTied(config: JsonObject): boolean {
   const text = isJsonObject(config.text_config) ? config.text_config : {};
-  if (!(config.tie_word_embeddings ?? text.tie_word_embeddings ?? TIED_BY_DEFAULT.test(String(config.model_type))))
-    return undefined;
+  const stated = config.tie_word_embeddings ?? text.tie_word_embeddings;
+  return Boolean(stated ?? TIED_BY_DEFAULT.test(String(config.model_type)));
+}
+
+function findTie(weights: Weights, config: JsonObject | undefined): Tie | undefined {
+  if (!config || !isTied(config)) return undefined;
   const names = [...weights.keys()];
   const shared = names.find((name) => SHARED.test(name));
   const owners = shared ? [shared] : names.filter((name) => EMBEDDING.test(name));
@@ -37,7 +46,7 @@ function findTie(weights: Weights, config: JsonObject | undefined): Tie | undefi
   const embedding = EMBEDDING_BY_LAYERS.find(([layers]) => names.some((name) => name.startsWith(layers)))?.[1];
   if (lone && embedding) return { owner: lone, aliases: [embedding] };
   if (owners.length !== 1) return undefined;
-  const head = HEADS.find((name) => weights.has(name)) ?? HEADS[owners[0].includes("embed_in") ? 1 : 0];
+  const head = HEADS.find((name) => weights.has(name)) ?? OTHER_HEADS.get(String(config.model_type)) ?? HEADS[0];
   const hasHead = weights.has(head) || HAS_HEAD.test(String(config.architectures ?? "ForCausalLM"));
   const stacks = shared ? ["encoder", "decoder"].map((stack) => shared.replace("shared", `${stack}.embed_tokens`)) : [];
   return { owner: weights.get(owners[0]) as TensorEntry, aliases: [...stacks, ...(hasHead ? [head] : [])] };
@@ -90,6 +99,13 @@ export function restoreTies(weights: Weights, config: JsonObject | undefined, re
   const tie = findTie(weights, config);
   const restored = new Map(weights);
   if (tie) for (const name of tie.aliases) if (!weights.has(name)) restored.set(name, tie.owner);
+  const isTieUnknown =
+    !tie?.aliases.length && /For\w*LM|LMHead|ForConditionalGeneration/.test(String(config?.architectures));
+  if (config && isTied(config) && isTieUnknown) {
+    report.warn(
+      `the config ties the embeddings, but a ${config.model_type} model's tied names are not known, and were not restored`,
+    );
+  }
   if (!config && !HEADS.some((name) => weights.has(name)) && [...weights.keys()].some((name) => EMBEDDING.test(name))) {
     report.warn("there is no lm_head.weight, and no config to say whether it is tied: pass --config to restore it");
   }

@@ -3,10 +3,10 @@ import { isTensorEntry, type TensorEntry } from "../../state/entry.ts";
 import type { Report } from "../../state/report.ts";
 import { isWeight, parameterOf, reasonNotWeight } from "../../state/roles.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
-import { assertNotForeign } from "../pytorch/tensors-only.ts";
+import { assertNotForeign, hintOfHidden } from "../pytorch/tensors-only.ts";
 
-/** What DDP, torch.compile, FSDP and activation checkpointing put into names. */
-const WRAPPERS = /(?<=^|\.)(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\./g;
+/** What DDP, torch.compile, FSDP, activation checkpointing and Lightning put into names. */
+const WRAPPERS = /(?<=^|\.)(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\./g;
 
 /** Entries by their names in the model. Each keeps its name in the source, for messages. */
 export type Weights = Map<string, TensorEntry>;
@@ -19,7 +19,8 @@ export function withoutWrappers(name: string): string {
 export function modelWeights({ entries, origin, format }: Snapshot, report: Report): Weights {
   for (const entry of entries) if (entry.role?.kind !== "optimizer") assertNotForeign(entry, origin);
   const found = report.keep(entries, (entry) => !isWeight(entry) && reasonNotWeight(entry)).filter(isTensorEntry);
-  if (found.length === 0) throw new RestitchError("invalid", "it holds no model weights", { file: origin });
+  if (found.length === 0)
+    throw new RestitchError("invalid", "it holds no model weights", { file: origin, hint: hintOfHidden(entries) });
   const containers = [...new Set(found.map((entry) => entry.name.slice(0, -parameterOf(entry).length || undefined)))];
   if (containers.length > 1) {
     throw new RestitchError(

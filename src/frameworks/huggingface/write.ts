@@ -4,6 +4,7 @@ import { safetensorsFile } from "../../formats/safetensors/write.ts";
 import { readText } from "../../storage/place.ts";
 import { isFloat } from "../../tensor/dtype.ts";
 import type { Writer } from "../writer.ts";
+import { warnOfMisfit } from "./fit.ts";
 import {
   CONFIG_FILE,
   gatherModelFiles,
@@ -26,6 +27,7 @@ export const writeHuggingFace: Writer = async (snapshot, { options, report, read
   const isAdapter = !config && modelFiles.has("adapter_config.json");
   if (!config && !isAdapter) report.warn(`the source has no ${CONFIG_FILE}, which transformers needs: pass --config`);
   const weights = await dropTies(modelWeights(snapshot, report), config, report, reading);
+  warnOfMisfit(weights, config, report);
   const slots = Array.from(weights, ([name, { value }]) => ({ name, tensor: value }));
   const files = isAdapter
     ? weightFiles("adapter_model", slots, Number.POSITIVE_INFINITY)

@@ -11,9 +11,18 @@ export function tensorsOnly(entries: readonly Entry[], report: Report, origin: s
   return report.keep(entries, (entry) => {
     if (isTensorEntry(entry)) return undefined;
     assertNotForeign(entry, origin);
-    const holdsTensors = [...reachableFrom(entry.value)].some((value) => value instanceof Tensor);
-    return holdsTensors ? "an object with tensors inside, which only torch and dcp can hold" : "not a tensor";
+    return hidesTensors(entry) ? "an object with tensors inside, which only torch and dcp can hold" : "not a tensor";
   }) as TensorEntry[];
+}
+
+function hidesTensors(entry: Entry): boolean {
+  return !isTensorEntry(entry) && [...reachableFrom(entry.value)].some((value) => value instanceof Tensor);
+}
+
+/** Why a checkpoint may seem to have no tensors, as after `torch.save(model)`. */
+export function hintOfHidden(entries: readonly Entry[]): string | undefined {
+  if (!entries.some(hidesTensors)) return undefined;
+  return "It has tensors inside a pickled object, such as a whole module. Save its state_dict() instead";
 }
 
 export function assertNotForeign({ name, value }: Entry, origin: string): void {

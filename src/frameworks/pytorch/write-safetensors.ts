@@ -2,11 +2,12 @@ import { RestitchError } from "../../errors.ts";
 import { safetensorsFile } from "../../formats/safetensors/write.ts";
 import { assertDistinctNames } from "../../state/entry.ts";
 import type { Writer } from "../writer.ts";
-import { tensorsOnly } from "./tensors-only.ts";
+import { hintOfHidden, tensorsOnly } from "./tensors-only.ts";
 
 export const writeSafetensors: Writer = async ({ entries, sideFiles, origin, notes = [] }, { report }) => {
   const tensors = tensorsOnly(entries, report, origin);
-  if (tensors.length === 0) throw new RestitchError("invalid", "there are no tensors to write", { file: origin });
+  if (tensors.length === 0)
+    throw new RestitchError("invalid", "there are no tensors to write", { file: origin, hint: hintOfHidden(entries) });
   assertDistinctNames(tensors, origin);
   for (const name of sideFiles.keys()) report.omitFile(name, "the output is a single file");
   const slots = tensors.map(({ name, value }) => ({ name, tensor: value }));
