@@ -1,4 +1,5 @@
 // Decides whether a destination may be written.
+import { posix } from "node:path";
 import type { Plan } from "../engine/plan.ts";
 import { isStagingName } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
@@ -17,7 +18,8 @@ export async function canonical({ storage, path }: Place): Promise<Place> {
 }
 
 function contains(outer: Place, inner: Place): boolean {
-  const parts = (place: Place): string => `${place.path.replaceAll("\\", "/").replace(/\/$/, "")}/`;
+  // Some object stores take `a//b` and `a/./b` for `a/b`.
+  const parts = (place: Place): string => posix.normalize(`${place.path.replaceAll("\\", "/")}/`);
   return outer.storage === inner.storage && parts(inner).startsWith(parts(outer));
 }
 

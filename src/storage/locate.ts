@@ -8,7 +8,7 @@ import type { Storage } from "./storage.ts";
 /** How each URL scheme is reached. Back ends load on first use. */
 const SCHEMES: Record<string, (url: string) => Promise<Place>> = {
   file: async (url) => new Place(localStorage, fileURLToPath(url)),
-  s3: async (url) => new Place(await (await import("./s3/storage.ts")).sharedS3Storage(), url),
+  s3: async (url) => new Place(await (await import("./s3/storage.ts")).sharedS3Storage(), url.replace(/^S/, "s")),
   hf: async (url) => (await import("./hub/storage.ts")).locateOnHub(url),
   https: onWeb,
   http: onWeb,

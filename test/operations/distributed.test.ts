@@ -84,7 +84,7 @@ describe("a distributed conversion", () => {
         JOB_COMPLETION_INDEX: index,
       }).ended;
     expect(await run(0)).toMatchObject({ status: 2, stderr: expect.stringContaining("--world-size") });
-    expect((await run(0, "--world-size", 2)).stdout).toMatch(/appears once ranks 1 have/);
+    expect((await run(0, "--world-size", 2)).stdout).toMatch(/appears once rank 1 has/);
     await run(1, "--world-size", 2);
     expect(contentOf(output)).toEqual(await reference());
   });

@@ -138,6 +138,14 @@ describe("convert", () => {
     expect(await output.readText()).toBe("theirs");
   });
 
+  it.each([`s3://${BUCKET}//llama`, `s3://${BUCKET}/./llama`, `S3://${BUCKET}/llama`])(
+    "does not overwrite its source, spelt %s",
+    async (output) => {
+      const error = await refusal(convert(SOURCE, output, { to: "dcp", weightsOnly: true, overwrite: true }));
+      expect(error.reason).toContain("the destination is the source");
+    },
+  );
+
   it("names a missing bucket and a missing key", async () => {
     expect((await refusal(open("s3://no-such-bucket/x"))).code).toBe("not-found");
     expect((await refusal(open(fresh()))).message).toMatch(/s3:\/\/checkpoints\/test-\d+: no such file/);

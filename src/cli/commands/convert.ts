@@ -20,9 +20,7 @@ export async function run(sources: string[], destination: string, flags: CommonF
   }
   const output = `${printable(destination)}: ${result.to}, ${plural(result.files.length, "file")}, ${formatBytes(result.bytes)}`;
   if (result.pendingRanks.length > 0) {
-    print(
-      `Wrote this rank's share; ${printable(destination)} appears once ranks ${ranges(result.pendingRanks)} have too`,
-    );
+    print(`Wrote this rank's share; ${printable(destination)} appears ${onceDone(result.pendingRanks)}`);
   } else if (!flags.dryRun) print(`Wrote ${output} in ${formatDuration(process.uptime())}`);
   else
     print(
@@ -34,6 +32,10 @@ export async function run(sources: string[], destination: string, flags: CommonF
         ),
       ].join("\n"),
     );
+}
+
+export function onceDone(ranks: readonly number[]): string {
+  return ranks.length === 1 ? `once rank ${ranks[0]} has too` : `once ranks ${ranges(ranks)} have too`;
 }
 
 /** What was left out, a line for each reason, and the warnings. */

@@ -2,11 +2,10 @@ import type { ImportOptions } from "../../operations/import/options.ts";
 import { importCheckpoint } from "../../operations/import.ts";
 import type { CommonFlags } from "../arguments.ts";
 import { interruptSignal } from "../exit.ts";
-import { ranges } from "../fold.ts";
 import { printJson } from "../json.ts";
 import { formatBytes, plural, print, say } from "../output.ts";
 import { withProgress } from "../progress.ts";
-import { sayRemarks } from "./convert.ts";
+import { onceDone, sayRemarks } from "./convert.ts";
 
 export async function run(source: string, flags: CommonFlags & ImportOptions): Promise<void> {
   const signal = interruptSignal();
@@ -14,7 +13,7 @@ export async function run(source: string, flags: CommonFlags & ImportOptions): P
   const { to, files, bytes, cached, pendingRanks } = result;
   sayRemarks(result, flags);
   const verb = cached ? "already imported" : flags.dryRun ? "would import" : "imported";
-  if (pendingRanks.length > 0) say(`wrote this rank's share; it appears once ranks ${ranges(pendingRanks)} have too`);
+  if (pendingRanks.length > 0) say(`wrote this rank's share; it appears ${onceDone(pendingRanks)}`);
   else say(`${verb} as ${to}: ${plural(files.length, "file")}, ${formatBytes(bytes)}`);
   if (flags.json) printJson(result);
   else print(result.path);
