@@ -61,6 +61,13 @@ describe("the storage, listing two keys to a page", () => {
   writeConformance(place);
 });
 
+it("finds a folder whose first entry is an empty folder", async () => {
+  const folder = await locate(fresh());
+  for (const name of ["a/gone", "b"]) await folder.child(name).write("data", { sync: true });
+  await folder.child("a/gone").remove();
+  expect(await folder.stat()).toMatchObject({ kind: "folder" });
+});
+
 describe("convert", () => {
   it("goes from S3 to a Hugging Face folder in S3", async () => {
     const output = fresh();

@@ -11,6 +11,7 @@ import { MIN_PART_BYTES, s3Uploads } from "./uploads.ts";
 
 /** A request's latency is worth about this many bytes. */
 const CHEAP_GAP = 2 ** 20;
+const MAX_PAGE_KEYS = 1000;
 const MAX_STALLED_READS = 6;
 const FOLDER: FileInfo = { kind: "folder", size: 0 };
 
@@ -22,7 +23,7 @@ export function sharedS3Storage(): Promise<Storage> {
   return shared;
 }
 
-export function s3Storage(connection: Connection, pageSize = 1000): Storage {
+export function s3Storage(connection: Connection, pageSize = MAX_PAGE_KEYS): Storage {
   const { sdk, client } = connection;
   const uploads = s3Uploads(connection);
 
@@ -65,7 +66,8 @@ export function s3Storage(connection: Connection, pageSize = 1000): Storage {
       if (head && (head.ContentLength || !/directory/.test(head.ContentType ?? ""))) {
         return { kind: "file", size: head.ContentLength ?? 0, version: head.ETag };
       }
-      for await (const [{ Contents }] of pages(path, { MaxKeys: 1 })) if (Contents?.length) return FOLDER;
+      // One key would do, but SeaweedFS counts empty folders against the limit and then reports that nothing follows.
+      for await (const [{ Contents }] of pages(path, { MaxKeys: MAX_PAGE_KEYS })) if (Contents?.length) return FOLDER;
       return address.Key ? undefined : FOLDER;
     },
 
