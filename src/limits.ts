@@ -39,7 +39,7 @@ export const FREE_EXPANSION = 64 * MiB;
 /** How many values may be listed a second time, because the container that they are in is shared. */
 export const MAX_REPEATS = 2 ** 19;
 /** Of Node's heap. Parsing stops here, since a process that runs out is ended with no error to catch. */
-export const MAX_HEAP_SHARE = 0.8;
+const MAX_HEAP_SHARE = 0.8;
 
 // What a checkpoint declares.
 

@@ -9,7 +9,7 @@ import { CRC, type Outcome, READ, WRITE } from "./program.ts";
 const MAX_COPIED_BYTES = 2 ** 16;
 
 /** The endpoint that stands for the batch's output. */
-export const OUTPUT = 0;
+const OUTPUT = 0;
 
 /** A few milliseconds of work: instructions that fill one contiguous range of an output file. */
 export class Batch {

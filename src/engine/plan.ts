@@ -44,7 +44,7 @@ export function isSlot(segment: Segment): segment is Slot {
   return "tensor" in segment;
 }
 
-export function segmentLength(segment: Segment): number {
+function segmentLength(segment: Segment): number {
   return isSlot(segment) ? segment.tensor.byteLength : segment.length;
 }
 

@@ -41,7 +41,7 @@ export async function examineStep(folder: Place, iteration: Iteration, open = op
 }
 
 /** Examines a run's steps as they are asked for, newest first and `release` last. */
-export async function* examineSteps(run: Place, open = openSnapshot): AsyncGenerator<StepStatus> {
+async function* examineSteps(run: Place, open = openSnapshot): AsyncGenerator<StepStatus> {
   for (const [iteration, name] of [...stepsIn(await run.list())].reverse()) {
     yield await examineStep(run.child(name), iteration, open);
   }

@@ -56,7 +56,7 @@ export async function prune(run: string, options: PruneOptions): Promise<PruneRe
   return prunePlace(await locate(run), options);
 }
 
-export async function prunePlace(run: Place, { keep, keepEvery, dryRun, signal }: PruneOptions): Promise<PruneResult> {
+async function prunePlace(run: Place, { keep, keepEvery, dryRun, signal }: PruneOptions): Promise<PruneResult> {
   if (keep === undefined) throw new RestitchError("invalid", "keep must say how many steps stay");
   assertRetention({ keep, keepEvery });
   if (!dryRun) await finishRemovals(run);

@@ -30,7 +30,7 @@ export function checksOf(
 }
 
 /** Runs checks on all threads and in fixed memory, and gives an error for each that fails. None passes twice. */
-export async function failedChecks(checks: readonly ValueCheck[], options: ReadOptions = {}): Promise<RestitchError[]> {
+async function failedChecks(checks: readonly ValueCheck[], options: ReadOptions = {}): Promise<RestitchError[]> {
   const pending = checks.filter((check) => !passed.has(check));
   const parts = pending.map((check) => comparisonsOf(check, options.origin));
   const probes = parts.flat().map(({ probe }) => probe);

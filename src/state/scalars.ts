@@ -5,7 +5,7 @@ import { memoryBytes } from "../storage/bytes.ts";
 import { elementReader } from "../tensor/elements.ts";
 import { Tensor, tensorOver } from "../tensor/tensor.ts";
 
-export function isScalarTensor(value: PyValue | undefined): value is Tensor {
+function isScalarTensor(value: PyValue | undefined): value is Tensor {
   return value instanceof Tensor && value.count === 1;
 }
 

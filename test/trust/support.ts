@@ -57,7 +57,7 @@ export const chunk = (name, whole, box = { offset: whole.shape.map(() => 0), siz
 });
 
 /** A DCP folder from each rank's items. */
-export function saveRanks(folder, ranks) {
+function saveRanks(folder, ranks) {
   const shares = ranks.map((items, rank) => dcpDataFile(dataFileName(rank), items));
   return writeFiles(folder, [...shares.map(({ file }) => file), dcpIndexFile(shares.map(({ index }) => index))]);
 }

@@ -11,12 +11,12 @@ const number = new Float32Array(1);
 const pattern = new Int32Array(number.buffer);
 
 /** The float32 nearest to `value`, which must not be NaN. */
-export function float32Bits(value: number): number {
+function float32Bits(value: number): number {
   number[0] = value;
   return pattern[0];
 }
 
-export function float32Value(bits: number): number {
+function float32Value(bits: number): number {
   pattern[0] = bits;
   return number[0];
 }

@@ -31,7 +31,7 @@ export function isDcpDataFile(name: string): boolean {
   return name.endsWith(".distcp");
 }
 
-export async function readDcpIndex(bytes: ByteSource): Promise<Index> {
+async function readDcpIndex(bytes: ByteSource): Promise<Index> {
   try {
     if (bytes.size > MAX_INDEX_BYTES)
       throw new RestitchError("unsupported", `the index is over ${MAX_INDEX_BYTES} bytes`);

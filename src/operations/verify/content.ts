@@ -17,7 +17,7 @@ import { checkCoverage, checkPieces } from "./structure.ts";
 import { NonFiniteCheck } from "./values.ts";
 
 /** Each tensor, those inside objects included. */
-export function slotsOf(entries: readonly Entry[]): Slot[] {
+function slotsOf(entries: readonly Entry[]): Slot[] {
   return entries.flatMap(({ name, value }) =>
     (value instanceof Tensor ? [value] : [...reachableFrom(value)])
       .filter((inner) => inner instanceof Tensor)

@@ -58,12 +58,6 @@ export async function runPython(args: string[], options: PythonOptions = {}): Pr
   return output.join("\n");
 }
 
-/** Runs a script once, and returns the JSON on the last line it printed. */
-export async function runScript(script: string, args: unknown[] = [], options: PythonOptions = {}) {
-  const output = await runPython([path.resolve(MODULES, script), ...args.map(String)], options);
-  return JSON.parse(output.trimEnd().split("\n").at(-1));
-}
-
 /**
  * The functions of a Python file, callable from here. The file is imported once, on the first call, because importing
  * a framework takes longer than most checks. Every call then runs in fresh forks, so calls share no state.
