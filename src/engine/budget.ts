@@ -64,7 +64,7 @@ export function arenaLayout(
   const areas = WORK_AREAS + depth * AREAS_PER_FORMULA;
   const share = 2 ** Math.floor(Math.log2(memory / arenas));
   const affordable = 2 ** Math.floor(Math.log2(share / 2 / areas));
-  const tileBytes = Math.max(64, 2 ** Math.ceil(Math.log2(4 * rank)), Math.min(512 * KiB, affordable));
+  const tileBytes = Math.max(64, 2 ** Math.ceil(Math.log2(4 * rank)), Math.min(1 * MiB, affordable));
   const wideTileBytes = Math.max(tileBytes, Math.min(16 * MiB, share / 2));
   const openFiles = Math.max(2, Math.floor(OPEN_FILES / arenas));
   return { tileBytes, wideTileBytes, arenaBytes: wideTileBytes + areas * tileBytes, openFiles };

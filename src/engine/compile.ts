@@ -10,7 +10,7 @@ import { bytesAsTensor, isSlot, type PlannedFile, type Slot } from "./plan.ts";
 import { type Tile, tiles } from "./tiles.ts";
 
 /** A batch ends early once its program is this long, where the sink allows. */
-export const MAX_CODE_LENGTH = 2 ** 15;
+export const MAX_CODE_LENGTH = 2 ** 13;
 
 export interface CompileContext extends GatherContext {
   /** Each slot's tensor, in terms of stored sources. */

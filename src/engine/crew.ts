@@ -11,7 +11,7 @@ import type { Outcome } from "./program.ts";
 import type { Thread } from "./threads.ts";
 
 /** Long enough that handing a batch over costs nothing, short enough that threads end together. */
-const BATCH_BYTES = 2 ** 22;
+const BATCH_TILES = 8;
 /** Batches queued at a worker, so that it has work while the calling thread runs one of its own. */
 const QUEUE_DEPTH = 3;
 /** A lane that waits on the network needs about this much memory to be worth having. */
@@ -64,7 +64,7 @@ export class Crew {
       const count = traits.serial ? 1 : Math.max(1, Math.min(REQUESTS_IN_FLIGHT, affordable));
       for (let seat = 0; seat < count; seat++) this.#lanes.push({ seat });
       this.layout = arenaLayout(memory / 4, count, traits.formulas);
-      this.#bufferBytes = Math.min(BATCH_BYTES, Math.ceil(memory / count / (partSize === undefined ? 2 : 4)));
+      this.#bufferBytes = Math.min(WAITING_LANE_BYTES, Math.ceil(memory / count / (partSize === undefined ? 2 : 4)));
       this.filesAtOnce = Math.min(count, 4);
       return;
     }
@@ -73,7 +73,7 @@ export class Crew {
     }
     if (!background || threads.length === 0) this.#lanes.push({ seat: 0 });
     this.layout = arenaLayout(memory, threads.length + 1, traits.formulas);
-    this.#bufferBytes = Math.min(BATCH_BYTES, 8 * this.layout.tileBytes);
+    this.#bufferBytes = BATCH_TILES * this.layout.tileBytes;
     this.filesAtOnce = threads.length + 1;
   }
 
