@@ -9,12 +9,14 @@ export function fingerprint(plan: Plan): string {
   const numbers: number[] = [];
   const words = new Map<string | ByteSource, number>();
   const addWord = (word: string | ByteSource): void => {
-    if (!words.has(word)) {
-      words.set(word, words.size);
+    let number = words.get(word);
+    if (number === undefined) {
+      number = words.size;
+      words.set(word, number);
       hash.update(JSON.stringify(typeof word === "string" ? word : [word.name, word.size, word.version]));
       if (typeof word !== "string") word.inputs?.forEach(addTensor);
     }
-    numbers.push(words.get(word) as number);
+    numbers.push(number);
   };
   const addSource = (source: Source): void => {
     addWord(source.dtype);

@@ -12,7 +12,7 @@ export function assertAccountedFor({ entries, origin }: Snapshot, plan: Plan, re
   const use = ({ pieces }: Tensor): void => {
     for (const piece of pieces) {
       const root = rootOf(piece.source);
-      if (root.kind === "stored" && !used.has(root)) root.bytes.inputs?.forEach(use);
+      if (root.kind === "stored" && root.bytes.inputs && !used.has(root)) root.bytes.inputs.forEach(use);
       used.add(root);
     }
   };
