@@ -4,38 +4,39 @@ import type { Result } from "./measure.ts";
 
 const best = (samples: Sample[]): number => Math.min(...samples.map(({ seconds }) => seconds));
 const time = (samples: Sample[]): string => `${best(samples).toPrecision(3)} s (${samples.length})`;
-const verdict = (met: boolean): string => (met ? "met" : "**missed**");
+const target = (text: string, met: boolean): string => (met ? `${text}: met` : `${text}: **missed**`);
 
-/** The ratio, target and result cells. */
+/** The ratio and target cells. */
 function judge({ atMost, speedup }: Comparison, ours: number, peer: number): string[] {
   if (speedup !== undefined) {
-    return [`${(peer / ours).toFixed(1)}x as fast`, `at least ${speedup}x`, verdict(peer / ours >= speedup)];
+    return [`${(peer / ours).toFixed(1)}x as fast`, target(`${speedup}x`, peer / ours >= speedup)];
   }
   const ratio = `${(ours / peer).toFixed(2)}x the time`;
-  return atMost === undefined ? [ratio, "", ""] : [ratio, `at most ${atMost}x`, verdict(ours / peer <= atMost)];
+  return [ratio, atMost === undefined ? "" : target(`${atMost}x`, ours / peer <= atMost)];
 }
 
-function speedRows({ job, samples }: Result): string[][] {
+function memory(samples: Sample[], limit: number | undefined): string {
+  const peak = Math.max(...samples.map(({ peakBytes }) => peakBytes)) / 1e6;
+  if (Number.isNaN(peak)) return "";
+  const megabytes = `${peak.toFixed(0)} MB`;
+  return limit === undefined ? megabytes : `${megabytes} (${target(String(limit), peak <= limit)})`;
+}
+
+/** A row for each peer. Only the first names the job. */
+function rows({ job, samples }: Result): string[][] {
   const ours = samples.get(job.ours);
-  if (job.against.length === 0) return [[job.name, time(ours), "", "", "", "", ""]];
-  return job.against.map((comparison) => {
-    const { name } = comparison.peer;
+  const lead = [job.name, time(ours), memory(ours, job.peakMegabytes)];
+  if (job.against.length === 0) return [[...lead, "", "", "", ""]];
+  return job.against.map((comparison, index) => {
     const theirs = samples.get(comparison.peer);
-    if (theirs.length === 0) return [job.name, time(ours), name, "not run", "", "", ""];
-    return [job.name, time(ours), name, time(theirs), ...judge(comparison, best(ours), best(theirs))];
+    const against =
+      theirs.length === 0 ? ["not run", "", ""] : [time(theirs), ...judge(comparison, best(ours), best(theirs))];
+    return [...(index === 0 ? lead : ["", "", ""]), comparison.peer.name, ...against];
   });
 }
 
-function memoryRows({ job, samples }: Result): string[][] {
-  const peak = Math.max(...samples.get(job.ours).map(({ peakBytes }) => peakBytes)) / 1e6;
-  if (Number.isNaN(peak)) return [];
-  if (job.peakMegabytes === undefined) return [[job.name, `${peak.toFixed(0)} MB`, "", ""]];
-  return [[job.name, `${peak.toFixed(0)} MB`, `at most ${job.peakMegabytes} MB`, verdict(peak <= job.peakMegabytes)]];
-}
-
-function table(header: string[], rows: string[][]): string[] {
-  if (rows.length === 0) return [];
-  return [[header, header.map(() => "---"), ...rows].map((cells) => `| ${cells.join(" | ")} |`).join("\n")];
+function table(header: string[], body: string[][]): string {
+  return [header, header.map(() => "---"), ...body].map((cells) => `| ${cells.join(" | ")} |`).join("\n");
 }
 
 function machine(): string {
@@ -49,7 +50,6 @@ export function report(results: Result[]): string {
   return [
     machine(),
     "Times are the best of the number of runs in brackets. Memory is the highest of all runs.",
-    ...table(["Job", "restitch", "Peer", "Peer's time", "Ratio", "Target", "Result"], results.flatMap(speedRows)),
-    ...table(["Job", "Peak resident memory", "Target", "Result"], results.flatMap(memoryRows)),
+    table(["Job", "restitch", "Memory (target)", "Peer", "Peer's time", "Ratio", "Target"], results.flatMap(rows)),
   ].join("\n\n");
 }
