@@ -72,7 +72,7 @@ export async function verify(path: string, options: VerifyOptions = {}): Promise
 export async function verifyPlace(place: Place, options: VerifyOptions = {}): Promise<VerifyResult> {
   const { iteration, values, signal, memory, threads, onProgress } = options;
   signal?.throwIfAborted();
-  const opened = await openOrExplain(place, { iteration });
+  const opened = await openOrExplain(place, { iteration }).catch((error) => rawIfHollow(place, iteration, error));
   const logical = opened instanceof RestitchError ? undefined : opened;
   const origin = new Place(place.storage, logical?.origin ?? place.path);
   const reading = { signal, memory, threads, origin: origin.path };
@@ -118,6 +118,17 @@ export async function verifyPlace(place: Place, options: VerifyOptions = {}): Pr
     warnings: [...findings.warnings],
     unchecked: [...findings.unchecked],
   };
+}
+
+/** Placeholders can keep a reader from working out the layout. They are then the cause to name, in the stored keys. */
+async function rawIfHollow(place: Place, iteration: VerifyOptions["iteration"], error: unknown): Promise<Snapshot> {
+  if (!(error instanceof RestitchError) || error.code !== "unsupported") throw error;
+  const raw = await openSnapshot(place, { iteration, raw: true }).catch(() => undefined);
+  const findings = new Findings(place.path);
+  // ZeRO-3 stores placeholders by design.
+  if (raw && !raw.format.startsWith("deepspeed")) findPlaceholders(raw.entries, findings);
+  if (!raw || findings.found.length === 0) throw error;
+  return raw;
 }
 
 async function asFolder(place: Place): Promise<Place | undefined> {

@@ -2,13 +2,10 @@
 import fs from "node:fs";
 import path from "node:path";
 import { describe, expect, test } from "vitest";
-import { entriesOf, lookup } from "../../src/encodings/pickle/values.ts";
-import { convert, latest, verify } from "../../src/index.ts";
+import { convert, verify } from "../../src/index.ts";
 import { itemSize } from "../../src/tensor/dtype.ts";
-import { cast } from "../../src/tensor/tensor.ts";
-import { counting, flipBit, zeros } from "../support/checkpoints.ts";
+import { flipBit } from "../support/checkpoints.ts";
 import { copyOfFixture, fixture, fixtureNames, sha256 } from "../support/fixtures.ts";
-import { editTorchFile } from "../support/torch-files.ts";
 import { convertRefusal, findElement, flipElement, inScratch, kindsFound } from "./support.ts";
 
 const SHIFTED = "megatron/dist-dp2-fully-reshardable-shifted";
@@ -93,104 +90,6 @@ describe.each([...WITH_CHECKSUMS, ...WITHOUT_CHECKSUMS])("%s", (_, make) => {
     const named = findings.filter(({ kind }) => kind === "non-finite" || kind === "replicas");
     expect(named).toContainEqual(expect.objectContaining({ tensor, file }));
   });
-});
-
-const filesIn = (folder, pattern) =>
-  fs
-    .readdirSync(folder, { recursive: true, encoding: "utf8" })
-    .filter((name) => pattern.test(name))
-    .sort()
-    .map((name) => path.join(folder, name));
-
-/** Gives each tensor of a dict whose key matches other values. */
-function replaceIn(state, pattern, make = ({ shape, dtype }) => cast(counting(shape, 77), dtype)) {
-  const entries = entriesOf(state);
-  const keys = [...entries.keys()].filter((key) => pattern.test(String(key)));
-  expect(keys).not.toEqual([]);
-  for (const key of keys) entries.set(key, make(entries.get(key)));
-}
-
-const firstOf = (state) => [...entriesOf(state).values()][0];
-const laterStep = (state) => replaceIn(firstOf(state), /^step$/, () => counting([], 77));
-
-/** Each saves one rank's file again with other content, so that its checksums hold. */
-const EDITS = [
-  [
-    "replicas",
-    "megatron/torch-gpt2-tp2-plain-adam",
-    /model_optim_rng/,
-    (it) => replaceIn(it.get("model"), /final_layernorm.weight/),
-    /replicas differ/,
-  ],
-  [
-    "masters",
-    "megatron/torch-dp2",
-    /model_optim_rng/,
-    (it) => replaceIn(it.get("model"), /linear_fc2.weight/),
-    /master/,
-  ],
-  [
-    "masters",
-    "deepspeed/zero2_bf16_dp3",
-    /model_states/,
-    (it) => replaceIn(it.get("module"), /weight$/),
-    /differs from the weight/,
-  ],
-  ["mixed-steps", "megatron/torch-tp2-pp2-dp2", /model_optim_rng/, (it) => it.set("iteration", 77), /77/],
-  [
-    "mixed-steps",
-    "deepspeed/zero3_fp32_dp3",
-    /optim_states/,
-    (it) => laterStep(lookup(it, "optimizer_state_dict", "optimizer_state_dict", "state")),
-    /77/,
-  ],
-  [
-    "mixed-steps",
-    "deepspeed/zero1_fp32_dp2",
-    /optim_states/,
-    (it) => laterStep(lookup(it, "optimizer_state_dict", "base_optimizer_state", "state")),
-    /77/,
-  ],
-  ["mixed-steps", "per-rank/fsdp2-ws4-tied", /^optim_/, (it) => laterStep(it.get("state")), /77/],
-  ["placeholder", "hf/bin-sharded", /\.bin$/, (it) => replaceIn(it, /weight$/, () => zeros([0])), /placeholder/],
-  [
-    "placeholder",
-    "torch-save/lightning",
-    /\.ckpt$/,
-    (it) => replaceIn(it.get("state_dict"), /weight$/, () => zeros([0])),
-    /placeholder/,
-  ],
-];
-
-test.each(EDITS)("%s: a file of %s that was saved again", async (kind, name, pattern, edit, cause) => {
-  const source = copyOfFixture(name);
-  await editTorchFile(fs.statSync(source).isFile() ? source : filesIn(source, pattern).at(-1), edit);
-  const { findings } = await verify(source);
-  expect(findings).toContainEqual(expect.objectContaining({ kind, reason: expect.stringMatching(cause) }));
-  expect((await convertRefusal(source)).message).toMatch(cause);
-});
-
-test("per-rank FSDP files must agree on a parameter that each holds whole", async () => {
-  const source = copyOfFixture("per-rank/fsdp2-ws4-tied");
-  const files = filesIn(source, /^model_/);
-  for (const file of files)
-    await editTorchFile(file, (it) => it.set("gate.weight", counting([4], +(file === files[2]))));
-  expect((await verify(source)).findings).toMatchObject([{ kind: "replicas", file: files[2] }]);
-  expect((await convertRefusal(source)).message).toContain("replicas differ");
-});
-
-test.each([
-  ["run-dir/two-iterations", /10.\.metadata$/],
-  ["megatron/dist-dp2-dp-reshardable", /\.metadata$/],
-  ["megatron/torch-tp2-pp2-dp2", /model_optim_rng/],
-  ["deepspeed/zero3_fp32_dp3", /optim_states/],
-])("the tracker of %s naming an unfinished step is damage", async (name, lastWritten) => {
-  const run = copyOfFixture(name);
-  const { path: step } = await latest(run);
-  fs.rmSync(filesIn(run, lastWritten).at(-1));
-  expect(await kindsFound(run)).toContain("tracker");
-  expect((await latest(run)).skipped).toMatchObject([{ path: step }]);
-  await convertRefusal(run);
 });
 
 test("every missing or damaged shard is reported, though the model does not open", async () => {

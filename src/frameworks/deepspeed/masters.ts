@@ -10,8 +10,9 @@ import type { ModelStates } from "./model-states.ts";
 const SMALL_BYTES = 2 ** 16;
 
 /**
- * In stages 1 and 2, `module` holds the masters rounded, which ties the model's file to the optimizer's. The weights
- * are the masters either way, so the small ones guard only the step counter, and the others are left to `verify`.
+ * In stages 1 and 2, and in DeepSpeed's Universal conversions of them, `module` holds the masters rounded, which ties
+ * the model's file to the optimizer's. The weights are the masters either way, so the small ones guard only the step
+ * counter, and the others are left to `verify`.
  */
 export function masterChecks({ saved }: ModelStates, masters: ReadonlyMap<string, Tensor>, file: string): ValueCheck[] {
   const module = entriesOf(saved.get("module"));

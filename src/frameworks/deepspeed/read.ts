@@ -65,7 +65,7 @@ export async function readDeepSpeed(source: RankFolder): Promise<Snapshot> {
     ...common,
     entries,
     optimizer: optimizer.groups.length > 0 ? optimizer : undefined,
-    checks: isUniversal ? [] : masterChecks(model, trained.masters, folder.path),
+    checks: masterChecks(model, trained.masters, folder.path),
     ranks: trained.ranks,
     warnings,
   };

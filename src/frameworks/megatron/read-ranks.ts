@@ -6,7 +6,7 @@ import { RestitchError, withDetails } from "../../errors.ts";
 import { mixedSteps } from "../../formats/mixed-steps.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
 import { type Degrees, type Rank, rankFolderName, savingRanks } from "../../layouts/megatron-ranks.ts";
-import { type Entry, entryAt } from "../../state/entry.ts";
+import { type Entry, entryAt, stepName } from "../../state/entry.ts";
 import { repr } from "../../state/repr.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
@@ -77,7 +77,11 @@ async function storedEntries(
       flatten(await load(folder.child(name).child(file)), [name, file.slice(0, -".pt".length)]);
     return mapConcurrently(files, read, 1);
   });
-  return perFolder.flat(2);
+  // The file's name would make all that it holds pass for optimizer state.
+  return perFolder.flat(2).map((entry) => {
+    const isWeight = entry.value instanceof Tensor && MODEL_KEY.test(stepName(entry.path[2] ?? ""));
+    return isWeight ? { ...entry, role: { kind: "weight", parameter: entry.name } } : entry;
+  });
 }
 
 /** Files that hold only weights have no `args`, and their folders' names tell the degrees. */

@@ -1,12 +1,11 @@
 import { examine } from "../../engine/execute.ts";
 import type { ReadOptions } from "../../engine/read.ts";
 import { openContainers } from "../../engine/unpack.ts";
-import { extraStateFile, extraStateRanks } from "../../formats/extra-state.ts";
 import { type Entry, isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { Place } from "../../storage/place.ts";
 import type { Storage } from "../../storage/storage.ts";
-import { openFiles } from "./files.ts";
+import { openFiles, sideStateFiles } from "./files.ts";
 import { Findings, findingAsError } from "./findings.ts";
 import { learnedTest } from "./learned.ts";
 import { checkManifest } from "./manifest.ts";
@@ -14,7 +13,7 @@ import { isMaster, MasterCheck } from "./masters.ts";
 import { wholeEntries } from "./pieces.ts";
 import { findPlaceholders } from "./placeholders.ts";
 import { hasReplicas, ReplicaCheck } from "./replicas.ts";
-import { findMixedSteps } from "./steps.ts";
+import { findMixedSteps, isRankFile } from "./steps.ts";
 
 /** Norms, biases and routers are under this, and reading them twice costs nothing. */
 const SMALL_BYTES = 2 ** 18;
@@ -29,15 +28,12 @@ export async function refuseEvidentDamage(
   storage: Storage,
   options: ReadOptions,
 ): Promise<string[]> {
-  const { entries, origin, format, checks, sideFiles } = snapshot;
+  const { entries, origin, format, checks } = snapshot;
   const findings = new Findings(origin);
   const folder = new Place(storage, origin);
   findPlaceholders(wanted, findings);
   // Damage to a rank's own state is for a job that reads it to meet.
-  const extraState = extraStateRanks(sideFiles.keys()).flatMap(
-    (rank) => sideFiles.get(extraStateFile(rank))?.name ?? [],
-  );
-  const rankFiles = await openFiles(extraState, storage, new Findings(origin));
+  const rankFiles = await openFiles(sideStateFiles(snapshot).filter(isRankFile), storage, new Findings(origin));
   await findMixedSteps(snapshot, rankFiles, folder, findings, options);
   if (format === "megatron") await checkManifest(folder, findings, options, SMALL_BYTES);
 

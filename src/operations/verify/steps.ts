@@ -22,11 +22,15 @@ function addMix(findings: Findings, evidence: string, file: string, tensor: stri
   findings.addError("mixed-steps", mixedSteps(evidence, { file, tensor }));
 }
 
+export function isRankFile(path: string): boolean {
+  return /rank/.test(path.split("/").slice(-2).join());
+}
+
 /** Files whose names differ only in their numbers are those of different ranks, which must be at one step. */
 export function checkRankSteps(files: readonly Snapshot[], findings: Findings): void {
   const first = new Map<string, { file: string; value: unknown }>();
   for (const { origin: file, entries } of files) {
-    for (const { name, value } of /rank/.test(file.split("/").slice(-2).join()) ? entries : []) {
+    for (const { name, value } of isRankFile(file) ? entries : []) {
       if (!STEP_KEY.test(name) || typeof value !== "number") continue;
       const key = `${file.replace(/\d+/g, "#")}\0${name}`;
       const other = first.get(key) ?? { file, value };
