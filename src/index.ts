@@ -14,7 +14,6 @@ export { type ErrorCode, type ErrorDetails, RestitchError } from "./errors.ts";
 export type { Retention } from "./formats/retention.ts";
 export type { OutputFormat } from "./frameworks/registry.ts";
 export type { FormatOptions } from "./frameworks/writer.ts";
-export { type MeshLayout, type MeshPlacement, meshBox } from "./layouts/mesh.ts";
 export type { Naming } from "./models/naming.ts";
 export type { Rule, RuleOptions, RuleParts } from "./models/rules/rule.ts";
 export { type Checkpoint, type OpenOptions, open } from "./operations/checkpoint.ts";
@@ -52,6 +51,7 @@ export type {
 export type { Box } from "./tensor/box.ts";
 export type { TensorData, TypedArray } from "./tensor/data.ts";
 export type { DType, FloatDType } from "./tensor/dtype.ts";
+export { type MeshLayout, type MeshPlacement, meshBox } from "./tensor/layouts/mesh.ts";
 export type { ByteReader, FileAddress, MemoryAddress } from "./tensor/source.ts";
 export { Checkpointer, type CheckpointerOptions, type PendingSave, type SaveOptions } from "./training/checkpointer.ts";
 export type { ExtraStateReport, LoadOptions, LoadResult } from "./training/load/options.ts";

@@ -54,7 +54,7 @@ async function read(place: Place, options: ReadOptions): Promise<Snapshot> {
 /** Where two names cannot be swapped, a writer may die between moving the old folder aside and the new one in. */
 async function assertNotDisplaced(missing: Place): Promise<void> {
   if (missing.storage !== localStorage) return;
-  const old = await (await import("../engine/staging.ts")).findDisplaced(missing);
+  const old = await (await import("../storage/staging/staging.ts")).findDisplaced(missing);
   if (!old) return;
   throw new RestitchError("not-found", `a job was replacing it, and what it held is whole in ${old.path}`, {
     file: missing.path,

@@ -4,14 +4,14 @@ import { mapConcurrently } from "../concurrency.ts";
 import { type ExecuteOptions, execute } from "../engine/execute.ts";
 import { fingerprint } from "../engine/fingerprint.ts";
 import { type OutputFile, type Plan, planFiles } from "../engine/plan.ts";
+import { Receipts } from "../engine/receipts.ts";
 import { type Share, shareOf } from "../engine/shares.ts";
-import type { StagedFiles } from "../engine/staged/files.ts";
-import { Receipts } from "../engine/staged/receipts.ts";
-import { clearLeftovers, hasOtherPlan, type OwnWork, Staging } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
 import type { Output } from "../frameworks/writer.ts";
 import type { Report } from "../state/report.ts";
 import type { Place } from "../storage/place.ts";
+import type { StagedFiles } from "../storage/staging/files.ts";
+import { clearLeftovers, hasOtherPlan, type OwnWork, Staging } from "../storage/staging/staging.ts";
 import { assertWritable, canonical } from "./destination.ts";
 import { downloadSources } from "./download.ts";
 

@@ -1,7 +1,6 @@
 // Decides whether a destination may be written.
 import { posix } from "node:path";
 import type { Plan } from "../engine/plan.ts";
-import { isStagingName } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
 import { stepsIn } from "../formats/run-folder.ts";
 import { isModelFile } from "../frameworks/huggingface/model-files.ts";
@@ -11,6 +10,7 @@ import type { Output } from "../frameworks/writer.ts";
 import { underlying } from "../storage/overlay.ts";
 import { Place } from "../storage/place.ts";
 import { assertNotReadOnly } from "../storage/read-only.ts";
+import { isStagingName } from "../storage/staging/staging.ts";
 import { rootOf } from "../tensor/source.ts";
 
 export async function canonical({ storage, path }: Place): Promise<Place> {

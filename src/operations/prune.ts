@@ -1,4 +1,3 @@
-import { finishRemovals, isStagingName, removeWhole } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
 import { assertRetention, expiredSteps } from "../formats/retention.ts";
 import type { Iteration } from "../formats/run-folder.ts";
@@ -6,6 +5,7 @@ import { isModelFile } from "../frameworks/huggingface/model-files.ts";
 import { CHECKPOINT_FILES } from "../frameworks/registry.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
+import { finishRemovals, isStagingName, removeWhole } from "../storage/staging/staging.ts";
 import type { FileInfo } from "../storage/storage.ts";
 import { filesUnder } from "../storage/walk.ts";
 import type { ExplainedStep, RunStep } from "./latest.ts";

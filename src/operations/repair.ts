@@ -1,7 +1,6 @@
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { copiedFile, planBytes, planFiles } from "../engine/plan.ts";
-import { isStagingName } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
 import { INDEX_FILE } from "../formats/dcp/index-file.ts";
 import { isDcpDataFile } from "../formats/dcp/read.ts";
@@ -10,6 +9,7 @@ import { openSnapshot } from "../frameworks/open.ts";
 import { memoryBytes } from "../storage/bytes.ts";
 import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
+import { isStagingName } from "../storage/staging/staging.ts";
 import { filesUnder } from "../storage/walk.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { commitPlan } from "./commit.ts";

@@ -1,13 +1,13 @@
 import { singleRank } from "../comm/local.ts";
 import type { ProcessGroup } from "../comm/process-group.ts";
 import { type Resources, threadCount } from "../engine/budget.ts";
-import { clearLeftovers, removeWhole } from "../engine/staging.ts";
 import { RestitchError } from "../errors.ts";
 import { assertRetention, expiredSteps, type Retention } from "../formats/retention.ts";
 import { type Iteration, stepsIn } from "../formats/run-folder.ts";
 import { examineStep } from "../frameworks/whole-steps.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
+import { clearLeftovers, removeWhole } from "../storage/staging/staging.ts";
 import type { Storage } from "../storage/storage.ts";
 import { hasSteps } from "./load/find-step.ts";
 import type { LoadOptions, LoadResult } from "./load/options.ts";

@@ -2,12 +2,12 @@
 import fs from "node:fs";
 import path from "node:path";
 import { readBuffer } from "../../src/engine/read.ts";
+import { allRanks } from "../../src/formats/megatron/ranks.ts";
 import { readTorchFile } from "../../src/formats/torch/read.ts";
 import { Args } from "../../src/frameworks/megatron/args.ts";
 import { cutShard, shardModel } from "../../src/frameworks/megatron/shards.ts";
 import { openSnapshot } from "../../src/frameworks/open.ts";
 import { Checkpointer, DistributedOptimizerState, LayerWiseOptimizerState, runRanks } from "../../src/index.ts";
-import { allRanks } from "../../src/layouts/megatron-ranks.ts";
 import { toPlain } from "../../src/state/plain.ts";
 import { locate } from "../../src/storage/locate.ts";
 import { tensorData } from "../../src/tensor/data.ts";

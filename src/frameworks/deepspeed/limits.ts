@@ -1,7 +1,8 @@
 // What DeepSpeed's loader of Universal Checkpoints does wrong or leaves undone, without a word of its own.
-import { partitionLength } from "../../layouts/zero.ts";
+
 import { repr } from "../../state/repr.ts";
 import type { OptimizerSettings } from "../../state/snapshot.ts";
+import { partitionLength } from "../../tensor/layouts/zero.ts";
 import { MODEL_FILE } from "./files.ts";
 import { ZERO_ALIGNMENT } from "./read-zero.ts";
 

@@ -2,9 +2,9 @@
 import { entriesOf, itemsOf, lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
-import { cutApart } from "../../layouts/zero.ts";
 import { underlying } from "../../storage/overlay.ts";
 import { isShape, type Shape, sameShape } from "../../tensor/box.ts";
+import { cutApart } from "../../tensor/layouts/zero.ts";
 import { sameElements, Tensor } from "../../tensor/tensor.ts";
 import { type RankFolder, rankFileNames, readAllSaved } from "../rank-files.ts";
 import { MODEL_FILE, STAGE3_MODEL_FILE, stage3ModelFile } from "./files.ts";

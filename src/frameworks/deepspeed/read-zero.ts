@@ -1,7 +1,7 @@
 // The `*_optim_states.pt` files of ZeRO stages 1 to 3: each rank's partition of the masters and of the moments.
 import { entriesOf, itemsOf, lookup, numberOf, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
-import { cutApart, cutTogether } from "../../layouts/zero.ts";
+import { cutApart, cutTogether } from "../../tensor/layouts/zero.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { agreedStep, type RankFolder, rankFileNames, readAllSaved, readSaved } from "../rank-files.ts";
 import { OPTIMIZER_FILE, optimizerFile } from "./files.ts";

@@ -1,6 +1,7 @@
 // A torch optimizer numbers its parameters and records no names. These infer the names, and check every length.
-import { partitionLength } from "../../layouts/zero.ts";
+
 import { type Shape, sameShape, volume } from "../../tensor/box.ts";
+import { partitionLength } from "../../tensor/layouts/zero.ts";
 
 /** The model's parameters, each tied one once, in the model's order. */
 export type Shapes = ReadonlyMap<string, Shape>;

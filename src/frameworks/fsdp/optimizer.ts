@@ -1,13 +1,13 @@
 // The `optim_*` files: each rank's `optimizer.state_dict()`, joined and put under the parameters' names.
 import { entriesOf, itemsOf, lookup, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
-import { cutTogether } from "../../layouts/zero.ts";
 import { findAliases } from "../../state/aliases.ts";
 import { commonStep, groupOptions } from "../../state/optimizer.ts";
 import { repr } from "../../state/repr.ts";
 import type { OptimizerSettings } from "../../state/snapshot.ts";
 import type { Shape } from "../../tensor/box.ts";
 import { concat } from "../../tensor/compose.ts";
+import { cutTogether } from "../../tensor/layouts/zero.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import type { OptimizerState } from "../pytorch/resumable.ts";
 import { agreedStep } from "../rank-files.ts";

@@ -10,9 +10,9 @@ import {
 } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import { dtypeOf } from "../../formats/torch/tensors.ts";
-import { meshBox } from "../../layouts/mesh.ts";
 import { formatShape, isShape, type Shape, sameShape } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
+import { meshBox } from "../../tensor/layouts/mesh.ts";
 import { assemble, type Placement } from "../../tensor/primitives.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 

@@ -9,8 +9,8 @@ import {
   type PyValue,
 } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
-import type { Degrees } from "../../layouts/megatron-ranks.ts";
-import type { Unevenness } from "../../layouts/pipeline.ts";
+import type { Unevenness } from "../../formats/megatron/pipeline.ts";
+import type { Degrees } from "../../formats/megatron/ranks.ts";
 import { MAX_RANKS } from "../../limits.ts";
 
 const NAMESPACE = new PyGlobal("argparse", "Namespace");

@@ -1,7 +1,13 @@
 // Which of a rank's parameters share each flat buffer of the distributed optimizer, and where they lie in it.
 import { RestitchError } from "../../errors.ts";
-import { type BucketRules, coalesce, fitBuckets, layOutBuckets, PARAMETER_ALIGNMENT } from "../../layouts/buckets.ts";
-import { expertDataParallelism, type Rank } from "../../layouts/megatron-ranks.ts";
+import {
+  type BucketRules,
+  coalesce,
+  fitBuckets,
+  layOutBuckets,
+  PARAMETER_ALIGNMENT,
+} from "../../formats/megatron/buckets.ts";
+import { expertDataParallelism, type Rank } from "../../formats/megatron/ranks.ts";
 import { reshape, split } from "../../tensor/compose.ts";
 import { type DType, isNarrowFloat } from "../../tensor/dtype.ts";
 import type { Tensor } from "../../tensor/tensor.ts";

@@ -1,7 +1,7 @@
 // How Megatron's tensor parallelism cuts each parameter.
 import { RestitchError } from "../../errors.ts";
-import type { Cut } from "../../layouts/tensor-parallel.ts";
 import type { Shape } from "../../tensor/box.ts";
+import type { Cut } from "../../tensor/layouts/tensor-parallel.ts";
 import type { Args } from "./args.ts";
 
 const ROWS: Cut = { axis: 0, parts: [1] };

@@ -2,9 +2,9 @@
 import { entriesOf, float, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { copiedFile, type OutputFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
+import { type Rank, savingRanks } from "../../formats/megatron/ranks.ts";
 import { type Iteration, stepFolderName, TRACKER_FILE } from "../../formats/run-folder.ts";
 import { dtypeGlobal, dtypeOf } from "../../formats/torch/tensors.ts";
-import { type Rank, savingRanks } from "../../layouts/megatron-ranks.ts";
 import { type Entry, nameOf } from "../../state/entry.ts";
 import { parametersOf } from "../../state/optimizer.ts";
 import type { Report } from "../../state/report.ts";

@@ -1,7 +1,7 @@
 // The forms that optimizer state takes in `torch_dist`: shaped as the model, or flat for each model-parallel rank.
 import { entriesOf, itemsOf, lookup, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
-import { savingRanks } from "../../layouts/megatron-ranks.ts";
+import { savingRanks } from "../../formats/megatron/ranks.ts";
 import { type Entry, isTensorEntry } from "../../state/entry.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { formatShape, isShape, type Shape, sameShape, volume } from "../../tensor/box.ts";

@@ -2,8 +2,8 @@
 import { mapConcurrently } from "../../concurrency.ts";
 import { lookup, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
-import { allRanks, expertDataParallelism, type Rank } from "../../layouts/megatron-ranks.ts";
-import { ownedParameters } from "../../layouts/ownership.ts";
+import { ownedParameters } from "../../formats/megatron/ownership.ts";
+import { allRanks, expertDataParallelism, type Rank } from "../../formats/megatron/ranks.ts";
 import type { Place } from "../../storage/place.ts";
 import type { Args } from "./args.ts";
 import { nameBuffers, planBuffers } from "./buffers.ts";

@@ -3,9 +3,9 @@
 import { mapConcurrently } from "../../concurrency.ts";
 import { entriesOf, lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
+import { type Degrees, type Rank, rankFolderName, savingRanks } from "../../formats/megatron/ranks.ts";
 import { mixedSteps } from "../../formats/mixed-steps.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
-import { type Degrees, type Rank, rankFolderName, savingRanks } from "../../layouts/megatron-ranks.ts";
 import { type Entry, entryAt, stepName } from "../../state/entry.ts";
 import { repr } from "../../state/repr.ts";
 import type { Snapshot } from "../../state/snapshot.ts";

@@ -1,10 +1,10 @@
 // What one rank holds of a model, and the way between that and whole tensors.
 import { RestitchError, withDetails } from "../../errors.ts";
-import type { Degrees, Rank } from "../../layouts/megatron-ranks.ts";
-import { stageLengths } from "../../layouts/pipeline.ts";
-import { type Cut, canCut, joinShards, shardOf } from "../../layouts/tensor-parallel.ts";
+import { stageLengths } from "../../formats/megatron/pipeline.ts";
+import type { Degrees, Rank } from "../../formats/megatron/ranks.ts";
 import { formatShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
+import { type Cut, canCut, joinShards, shardOf } from "../../tensor/layouts/tensor-parallel.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import type { Args } from "./args.ts";
 import { cutOf } from "./cuts.ts";

@@ -1,9 +1,9 @@
 // Chooses the degrees to write, refuses impossible ones, and restates `args` for them.
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
-import { leastCommonMultiple } from "../../layouts/buckets.ts";
-import { stageLengths } from "../../layouts/pipeline.ts";
-import { canCut } from "../../layouts/tensor-parallel.ts";
+import { leastCommonMultiple } from "../../formats/megatron/buckets.ts";
+import { stageLengths } from "../../formats/megatron/pipeline.ts";
+import { canCut } from "../../tensor/layouts/tensor-parallel.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import type { FormatOptions } from "../writer.ts";
 import type { Args } from "./args.ts";

@@ -1,5 +1,5 @@
 // Megatron pads the vocabulary for its TP. The padding rows are trained, and take part in the softmax.
-import { roundUp } from "../../layouts/buckets.ts";
+import { roundUp } from "../../formats/megatron/buckets.ts";
 import type { Report } from "../../state/report.ts";
 import { zeros } from "../../storage/zeros.ts";
 import { concat } from "../../tensor/compose.ts";

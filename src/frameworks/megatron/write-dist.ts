@@ -3,13 +3,13 @@ import { dict, type PyDict, type PyValue } from "../../encodings/pickle/values.t
 import { textFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile, type Item } from "../../formats/dcp/write.ts";
+import { savingRanks } from "../../formats/megatron/ranks.ts";
 import { torchArchive } from "../../formats/torch/write.ts";
-import { savingRanks } from "../../layouts/megatron-ranks.ts";
-import { shardLengths } from "../../layouts/rows.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { scalarTensor } from "../../state/scalars.ts";
 import { formatShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
 import { reshape, split } from "../../tensor/compose.ts";
+import { shardLengths } from "../../tensor/layouts/rows.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import type { Writer } from "../writer.ts";
 import type { Args } from "./args.ts";

@@ -2,16 +2,16 @@
 import { call, dict, type PyDict, PyGlobal, type PyValue } from "../../encodings/pickle/values.ts";
 import type { OutputFile, Slot } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
-import { JoinedTensor, torchArchive } from "../../formats/torch/write.ts";
-import { coalesce, layOutBuckets } from "../../layouts/buckets.ts";
+import { coalesce, layOutBuckets } from "../../formats/megatron/buckets.ts";
+import { ownedParameters } from "../../formats/megatron/ownership.ts";
 import {
   allRanks,
   expertDataParallelism,
   type Rank,
   rankFolderName,
   savingRanks,
-} from "../../layouts/megatron-ranks.ts";
-import { ownedParameters } from "../../layouts/ownership.ts";
+} from "../../formats/megatron/ranks.ts";
+import { JoinedTensor, torchArchive } from "../../formats/torch/write.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { scalarTensor } from "../../state/scalars.ts";
 import { zeros } from "../../storage/zeros.ts";

@@ -2,12 +2,12 @@
 import fs from "node:fs";
 import path from "node:path";
 import { type OutputFile, textFile, totalLength } from "../../engine/plan.ts";
-import { isStagingName, parseStagingName, type StagedFile } from "../../engine/staged/files.ts";
-import { readJson } from "../../engine/staged/owners.ts";
 import type { Output } from "../../frameworks/writer.ts";
 import { userCacheFolder } from "../../storage/hub/settings.ts";
 import { localStorage } from "../../storage/local.ts";
 import { Place } from "../../storage/place.ts";
+import { isStagingName, parseStagingName, type StagedFile } from "../../storage/staging/files.ts";
+import { readJson } from "../../storage/staging/owners.ts";
 
 const RECORD_FILE = ".import.json";
 const MAX_LABEL_LENGTH = 60;

@@ -2,7 +2,7 @@ import { singleRank } from "../../comm/local.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { Resources } from "../../engine/budget.ts";
 import { RestitchError } from "../../errors.ts";
-import { layOutBuckets, ownedRanges } from "../../layouts/buckets.ts";
+import { layOutBuckets, ownedRanges } from "../../formats/megatron/buckets.ts";
 import { type FloatDType, isFloat } from "../../tensor/dtype.ts";
 import { gatherToFile, scatterFromFile } from "./dp-zero.ts";
 import {

@@ -1,6 +1,7 @@
 // Where the ranks of a job stand in Megatron's grid.
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
+import type { Seat } from "../../formats/megatron/ownership.ts";
 import {
   allRanks,
   type Degrees,
@@ -8,8 +9,7 @@ import {
   type Rank,
   rankFolderName,
   savingRanks,
-} from "../../layouts/megatron-ranks.ts";
-import type { Seat } from "../../layouts/ownership.ts";
+} from "../../formats/megatron/ranks.ts";
 
 /**
  * A Megatron job's degrees, each 1 by default. The rest of its ranks are data parallel. Ranks are numbered as in

@@ -1,7 +1,7 @@
 import { singleRank } from "../../comm/local.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { RestitchError } from "../../errors.ts";
-import { ownedParameters, type Seat } from "../../layouts/ownership.ts";
+import { ownedParameters, type Seat } from "../../formats/megatron/ownership.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { volume } from "../../tensor/box.ts";
 import type { FloatDType } from "../../tensor/dtype.ts";

@@ -3,11 +3,11 @@ import { randomBytes } from "node:crypto";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { type ExecuteOptions, execute } from "../../engine/execute.ts";
 import { type OutputFile, planFiles } from "../../engine/plan.ts";
-import type { StagedFiles } from "../../engine/staged/files.ts";
-import { clearLeftovers, type StagedFile, Staging, stagedFiles } from "../../engine/staging.ts";
 import { RestitchError } from "../../errors.ts";
 import { type Iteration, stepFolderName, TRACKER_FILE } from "../../formats/run-folder.ts";
 import type { Place } from "../../storage/place.ts";
+import type { StagedFiles } from "../../storage/staging/files.ts";
+import { clearLeftovers, type StagedFile, Staging, stagedFiles } from "../../storage/staging/staging.ts";
 import { onRoot } from "../root.ts";
 
 /** What one rank adds to a step. */

@@ -1,6 +1,6 @@
 // Tells a staging folder that is in use from one that a dead process left.
 import { hostname } from "node:os";
-import type { Place } from "../../storage/place.ts";
+import type { Place } from "../place.ts";
 
 export interface Owner {
   readonly version: 1;

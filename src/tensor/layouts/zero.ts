@@ -1,8 +1,8 @@
 // How ZeRO and FSDP1 cut a group of parameters into one flat partition for each rank.
-import { RestitchError } from "../errors.ts";
-import { formatShape, type Shape, volume } from "../tensor/box.ts";
-import { concat, narrow, reshape, split } from "../tensor/compose.ts";
-import type { Tensor } from "../tensor/tensor.ts";
+import { RestitchError } from "../../errors.ts";
+import { formatShape, type Shape, volume } from "../box.ts";
+import { concat, narrow, reshape, split } from "../compose.ts";
+import type { Tensor } from "../tensor.ts";
 
 /** Gives the whole parameters, of these shapes, that the ranks' partitions hold. */
 export type Unflatten = (partitions: readonly Tensor[], shapes: readonly Shape[]) => Tensor[];

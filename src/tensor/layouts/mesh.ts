@@ -1,6 +1,6 @@
 // Which box of a tensor each rank of a device mesh holds, as DTensor cuts it.
-import { RestitchError } from "../errors.ts";
-import { type Box, formatShape, isShape, volume } from "../tensor/box.ts";
+import { RestitchError } from "../../errors.ts";
+import { type Box, formatShape, isShape, volume } from "../box.ts";
 
 /** What one dimension of a mesh does to a tensor: repeats it, or cuts the axis `shard`. */
 export type MeshPlacement = "replicate" | { readonly shard: number };

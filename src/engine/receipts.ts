@@ -1,13 +1,13 @@
 // What is finished in a staging folder: files, so that a run can resume, and ranks, so that the last can commit.
 import { hostname, uptime } from "node:os";
 import { setTimeout } from "node:timers/promises";
-import { mapConcurrently } from "../../concurrency.ts";
-import { RestitchError } from "../../errors.ts";
-import type { Place } from "../../storage/place.ts";
-import type { Plan, PlannedFile } from "../plan.ts";
-import type { Staging } from "../staging.ts";
-import { syncFolders } from "./files.ts";
-import { isAlive, type Owner, readJson } from "./owners.ts";
+import { mapConcurrently } from "../concurrency.ts";
+import { RestitchError } from "../errors.ts";
+import type { Place } from "../storage/place.ts";
+import { syncFolders } from "../storage/staging/files.ts";
+import { isAlive, type Owner, readJson } from "../storage/staging/owners.ts";
+import type { Staging } from "../storage/staging/staging.ts";
+import type { Plan, PlannedFile } from "./plan.ts";
 
 interface FileReceipt {
   readonly version: 1;

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import { readBuffer } from "../../src/engine/read.ts";
-import { cutApart, cutTogether } from "../../src/layouts/zero.ts";
+import { cutApart, cutTogether } from "../../src/tensor/layouts/zero.ts";
 import { tensorOf } from "../support/checkpoints.ts";
 
 const PAD = -1;

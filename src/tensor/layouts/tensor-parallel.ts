@@ -1,9 +1,9 @@
 // How tensor-parallel ranks cut one tensor.
-import { RestitchError } from "../errors.ts";
-import { formatShape, type Shape } from "../tensor/box.ts";
-import { concat, narrow, split } from "../tensor/compose.ts";
-import { assemble } from "../tensor/primitives.ts";
-import type { Tensor } from "../tensor/tensor.ts";
+import { RestitchError } from "../../errors.ts";
+import { formatShape, type Shape } from "../box.ts";
+import { concat, narrow, split } from "../compose.ts";
+import { assemble } from "../primitives.ts";
+import type { Tensor } from "../tensor.ts";
 
 export interface Cut {
   readonly axis: number;

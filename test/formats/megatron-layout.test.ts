@@ -1,11 +1,11 @@
 import path from "node:path";
 import { describe, expect, test } from "vitest";
 import { readBuffer } from "../../src/engine/read.ts";
-import { coalesce, fitBuckets, layOutBuckets, ownedRanges } from "../../src/layouts/buckets.ts";
-import { rankFolderName, savingRanks } from "../../src/layouts/megatron-ranks.ts";
-import { ownedParameters } from "../../src/layouts/ownership.ts";
-import { stageLengths } from "../../src/layouts/pipeline.ts";
-import { joinShards, shardOf } from "../../src/layouts/tensor-parallel.ts";
+import { coalesce, fitBuckets, layOutBuckets, ownedRanges } from "../../src/formats/megatron/buckets.ts";
+import { ownedParameters } from "../../src/formats/megatron/ownership.ts";
+import { stageLengths } from "../../src/formats/megatron/pipeline.ts";
+import { rankFolderName, savingRanks } from "../../src/formats/megatron/ranks.ts";
+import { joinShards, shardOf } from "../../src/tensor/layouts/tensor-parallel.ts";
 import { counting } from "../support/checkpoints.ts";
 import { fixture, readJson } from "../support/fixtures.ts";
 

@@ -5,8 +5,8 @@
 //     ready            the files, once all are whole; after a swap, what they replaced
 //     old              what they replace, where names cannot be swapped
 import { mapConcurrently } from "../../concurrency.ts";
-import { localStorage } from "../../storage/local.ts";
-import type { Place } from "../../storage/place.ts";
+import { localStorage } from "../local.ts";
+import type { Place } from "../place.ts";
 import { INTENT_FILE, isInside, type Site, type StagedFiles, syncFolders } from "./files.ts";
 import { readJson } from "./owners.ts";
 

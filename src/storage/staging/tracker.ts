@@ -1,5 +1,5 @@
 // A run folder's tracker is staged with its step, and moves once the step is in place.
-import type { Place } from "../../storage/place.ts";
+import type { Place } from "../place.ts";
 import { type Site, syncFolders } from "./files.ts";
 import { readJson } from "./owners.ts";
 

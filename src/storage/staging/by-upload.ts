@@ -2,8 +2,8 @@
 // hidden folder keeps only the tickets. Publishing completes the uploads, the index last.
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
-import { looksLikeIndex, type Place } from "../../storage/place.ts";
-import type { Uploads } from "../../storage/storage.ts";
+import { looksLikeIndex, type Place } from "../place.ts";
+import type { Uploads } from "../storage.ts";
 import { INTENT_FILE, isStagingName, type Site, type StagedFiles } from "./files.ts";
 import { readJson } from "./owners.ts";
 

@@ -1,5 +1,5 @@
-import type { Place } from "../../storage/place.ts";
-import type { ByteSink } from "../../storage/storage.ts";
+import type { Place } from "../place.ts";
+import type { ByteSink } from "../storage.ts";
 
 export interface StagedFile {
   readonly name: string;

@@ -1,10 +1,10 @@
 // Atomic output: build it out of sight, and show it in one step.
-import { mapConcurrently } from "../concurrency.ts";
-import { RestitchError } from "../errors.ts";
-import type { Place } from "../storage/place.ts";
-import type { ByteSink } from "../storage/storage.ts";
-import { DISPLACED, stageByRename } from "./staged/by-rename.ts";
-import { stageByUpload } from "./staged/by-upload.ts";
+import { mapConcurrently } from "../../concurrency.ts";
+import { RestitchError } from "../../errors.ts";
+import type { Place } from "../place.ts";
+import type { ByteSink } from "../storage.ts";
+import { DISPLACED, stageByRename } from "./by-rename.ts";
+import { stageByUpload } from "./by-upload.ts";
 import {
   isStagingName,
   parseStagingName,
@@ -13,9 +13,9 @@ import {
   type StagedFiles,
   stagingName,
   syncFolders,
-} from "./staged/files.ts";
-import { isInUse, Presence } from "./staged/owners.ts";
-import { moveForgottenTracker, moveTracker, stageTracker, type Tracker } from "./staged/tracker.ts";
+} from "./files.ts";
+import { isInUse, Presence } from "./owners.ts";
+import { moveForgottenTracker, moveTracker, stageTracker, type Tracker } from "./tracker.ts";
 
 export { isStagingName, type StagedFile };
 
