@@ -15,7 +15,6 @@ export type { Retention } from "./formats/retention.ts";
 export type { OutputFormat } from "./frameworks/registry.ts";
 export type { FormatOptions } from "./frameworks/writer.ts";
 export type { Naming } from "./models/naming.ts";
-export type { Rule, RuleOptions, RuleParts } from "./models/rules/rule.ts";
 export { type Checkpoint, type OpenOptions, open } from "./operations/checkpoint.ts";
 export type { CommitOptions } from "./operations/commit.ts";
 export { type ConvertOptions, type ConvertResult, convert } from "./operations/convert.ts";
@@ -37,6 +36,7 @@ export { type RepairOptions, type RepairResult, repair } from "./operations/repa
 export type { Selection } from "./operations/select.ts";
 export type { Finding, FindingKind } from "./operations/verify/findings.ts";
 export { type VerifyOptions, type VerifyResult, verify } from "./operations/verify.ts";
+export type { Rule, RuleOptions, RuleParts } from "./rules/rule.ts";
 export type { Omission } from "./state/report.ts";
 export type {
   ByteSink,

@@ -1,6 +1,7 @@
 // Finds the checkpoint that a path means, and reads it with the format that recognizes it.
 import { RestitchError, withDetails } from "../errors.ts";
 import { iterationOf, readTracker, stepFolderName, stepsIn, TRACKER_FILE } from "../formats/run-folder.ts";
+import { isModelFile } from "../models/model-files.ts";
 import { withRoles } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { readRange } from "../storage/bytes.ts";
@@ -8,7 +9,6 @@ import { lfsPointerAt } from "../storage/lfs.ts";
 import { localStorage } from "../storage/local.ts";
 import type { Place } from "../storage/place.ts";
 import { warningsOf } from "../storage/read-only.ts";
-import { isModelFile } from "./huggingface/model-files.ts";
 import { type Listing, openSideFiles, type ReadOptions } from "./reader.ts";
 import { FILE_READERS, FOLDER_READERS } from "./registry.ts";
 

@@ -1,7 +1,7 @@
+import type { Rule } from "../rules/rule.ts";
 import type { JsonObject } from "../storage/json.ts";
 import type { Architecture } from "./architecture.ts";
 import type { Fields } from "./fields.ts";
-import type { Rule } from "./rules/rule.ts";
 
 /** One `model_type` of transformers. Its rules start from the names in a published folder, and also run in reverse. */
 export interface Family {

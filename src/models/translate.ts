@@ -1,5 +1,9 @@
 // Takes a model's parameters from one naming to another, by way of the published names.
 import { RestitchError } from "../errors.ts";
+import { type Parameter, weightOf } from "../rules/parameters.ts";
+import type { Rule } from "../rules/rule.ts";
+import { type Findings, runSteps } from "../rules/run.ts";
+import { reversed, type Step, stepsOf } from "../rules/step.ts";
 import { formatShape, type Shape, sameShape } from "../tensor/box.ts";
 import { symbolic } from "../tensor/tensor.ts";
 import { type Model, TRY_RULES } from "./config.ts";
@@ -7,10 +11,6 @@ import { TORCHTITAN_TIDY } from "./families/torchtitan.ts";
 import { HEAD } from "./family.ts";
 import { megatronShapes, megatronTidy } from "./megatron/weights.ts";
 import type { Naming } from "./naming.ts";
-import { type Parameter, weightOf } from "./parameters.ts";
-import type { Rule } from "./rules/rule.ts";
-import { type Findings, runSteps } from "./rules/run.ts";
-import { reversed, type Step, stepsOf } from "./rules/step.ts";
 
 const HEADS = [HEAD, "output_layer.weight", "output.weight"];
 

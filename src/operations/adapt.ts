@@ -2,12 +2,12 @@
 
 import { lookup } from "../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../errors.ts";
-import { withoutWrappers } from "../frameworks/huggingface/weights.ts";
 import { warnOfOrientation } from "../frameworks/paddle/orientation.ts";
 import { type OutputFormat, TARGETS } from "../frameworks/registry.ts";
 import type { WriteContext } from "../frameworks/writer.ts";
 import { NAMINGS, type Naming, namingOf } from "../models/naming.ts";
-import type { RuleOptions } from "../models/rules/rule.ts";
+import { withoutWrappers } from "../models/weights.ts";
+import type { RuleOptions } from "../rules/rule.ts";
 import { globMatcher } from "../state/patterns.ts";
 import { isWeight, parameterOf, reasonNotWeight } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";

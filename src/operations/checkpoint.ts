@@ -2,7 +2,7 @@ import { type PyValue, reachableFrom } from "../encodings/pickle/values.ts";
 import { readInto } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
 import { openSnapshot } from "../frameworks/open.ts";
-import type { RuleOptions } from "../models/rules/rule.ts";
+import type { RuleOptions } from "../rules/rule.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import { findValue } from "../state/find.ts";

@@ -6,7 +6,7 @@ import { RestitchError, withDetails } from "../errors.ts";
 import { openSnapshot } from "../frameworks/open.ts";
 import { type OutputFormat, TARGETS } from "../frameworks/registry.ts";
 import type { FormatOptions, Output } from "../frameworks/writer.ts";
-import type { RuleOptions } from "../models/rules/rule.ts";
+import type { RuleOptions } from "../rules/rule.ts";
 import { assertChecksPass, checksOf, type ValueCheck } from "../state/checks.ts";
 import { type Omission, Report } from "../state/report.ts";
 import { isWeight } from "../state/roles.ts";

@@ -1,7 +1,6 @@
 import { timesBlockScales } from "../engine/computed.ts";
 import { RestitchError } from "../errors.ts";
-import { withEditedConfig, withoutKey } from "../frameworks/huggingface/config-text.ts";
-import { readConfig } from "../frameworks/huggingface/model-files.ts";
+import { readConfig } from "../models/model-files.ts";
 import { type Entry, isTensorEntry, type TensorEntry } from "../state/entry.ts";
 import type { Report } from "../state/report.ts";
 import { findScales } from "../state/scales.ts";
@@ -11,6 +10,7 @@ import { formatShape, isShape, type Shape, sameShape } from "../tensor/box.ts";
 import { reshape, select, stack } from "../tensor/compose.ts";
 import { type FloatDType, isFloat, isNarrowFloat } from "../tensor/dtype.ts";
 import { cast, type Tensor } from "../tensor/tensor.ts";
+import { withEditedConfig, withoutKey } from "../transforms/config-text.ts";
 
 const FLOAT8_METHODS = ["fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"];
 const ACTIVATION_SCALE = /(^|\.)(\w*activation_scale|input_scale(_ub)?|output_scale|[qkv]_scale|kv_scale)$/;

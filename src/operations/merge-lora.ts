@@ -1,13 +1,12 @@
 // The steps of a conversion that take a LoRA adapter out of the way: by merging it, or by insisting on a choice.
 import { RestitchError } from "../errors.ts";
-import { withEditedConfig, withKey } from "../frameworks/huggingface/config-text.ts";
-import { isTokenizerFile, readConfig } from "../frameworks/huggingface/model-files.ts";
-import { restoreTies } from "../frameworks/huggingface/ties.ts";
-import { modelWeights, type Weights } from "../frameworks/huggingface/weights.ts";
 import { openSnapshot } from "../frameworks/open.ts";
 import { ADAPTER_CONFIG_FILE, readAdapterConfig } from "../frameworks/peft/config.ts";
 import { type Adapter, alignNames, applyAdapter } from "../frameworks/peft/merge.ts";
 import { EMBEDDING_OR_HEAD, isAdapterName, sortWeights, unwrappedName } from "../frameworks/peft/names.ts";
+import { isTokenizerFile, readConfig } from "../models/model-files.ts";
+import { restoreTies } from "../models/ties.ts";
+import { modelWeights, type Weights } from "../models/weights.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { nameOf, type TensorEntry } from "../state/entry.ts";
 import { Report } from "../state/report.ts";
@@ -17,6 +16,7 @@ import type { JsonObject } from "../storage/json.ts";
 import { locate } from "../storage/locate.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { sameElements } from "../tensor/tensor.ts";
+import { withEditedConfig, withKey } from "../transforms/config-text.ts";
 
 /** These move a part of the base's weights into the adapter as it is made, so it fits only what they left. */
 const REWRITES_BASE = /^(pissa|olora|corda|loftq|lora_ga)/i;

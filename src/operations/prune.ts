@@ -1,8 +1,8 @@
 import { RestitchError } from "../errors.ts";
 import { assertRetention, expiredSteps } from "../formats/retention.ts";
 import type { Iteration } from "../formats/run-folder.ts";
-import { isModelFile } from "../frameworks/huggingface/model-files.ts";
 import { CHECKPOINT_FILES } from "../frameworks/registry.ts";
+import { isModelFile } from "../models/model-files.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
 import { finishRemovals, isStagingName, removeWhole } from "../storage/staging/staging.ts";

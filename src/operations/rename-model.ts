@@ -1,21 +1,21 @@
 // The step of a conversion that gives a model the names, fusions and config that the target wants.
 import { RestitchError } from "../errors.ts";
-import { CONFIG_FILE, gatherModelFiles, readConfig } from "../frameworks/huggingface/model-files.ts";
-import { modelWeights } from "../frameworks/huggingface/weights.ts";
-import { resumable } from "../frameworks/pytorch/resumable.ts";
 import type { Architecture } from "../models/architecture.ts";
 import { familyOf, type Model, modelOfConfig, TRY_RULES } from "../models/config.ts";
 import { Fields } from "../models/fields.ts";
 import { assertTranslatable, identify } from "../models/identify.ts";
 import { readArgs, unrestoredFlags, vocabularyOf, writeArgs } from "../models/megatron/args.ts";
 import { MEGATRON_EMBEDDING } from "../models/megatron/weights.ts";
+import { CONFIG_FILE, gatherModelFiles, readConfig } from "../models/model-files.ts";
 import type { Naming } from "../models/naming.ts";
-import { type Parameter, regroup, weightOf } from "../models/parameters.ts";
-import { Findings } from "../models/rules/run.ts";
 import { translate, translateExperts } from "../models/translate.ts";
+import { modelWeights } from "../models/weights.ts";
+import { type Parameter, regroup, weightOf } from "../rules/parameters.ts";
+import { Findings } from "../rules/run.ts";
 import { type Entry, entryAt } from "../state/entry.ts";
 import { toPlain } from "../state/plain.ts";
 import { Report } from "../state/report.ts";
+import { resumable } from "../state/resumable.ts";
 import { parameterOf } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { memoryBytes } from "../storage/bytes.ts";

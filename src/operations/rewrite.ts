@@ -2,10 +2,10 @@
 import { firstDifference } from "../engine/compare.ts";
 import type { ReadOptions } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
-import { type Regrouped, regroup } from "../models/parameters.ts";
-import type { RuleOptions } from "../models/rules/rule.ts";
-import { Findings, runSteps } from "../models/rules/run.ts";
-import { reversed, type Step } from "../models/rules/step.ts";
+import { type Regrouped, regroup } from "../rules/parameters.ts";
+import type { RuleOptions } from "../rules/rule.ts";
+import { Findings, runSteps } from "../rules/run.ts";
+import { reversed, type Step } from "../rules/step.ts";
 import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { locate } from "../storage/locate.ts";
@@ -31,7 +31,7 @@ export async function applyRules(snapshot: Snapshot, options: RuleOptions, conte
 
 async function loadSteps({ rules, reverse }: RuleOptions): Promise<Step[]> {
   if (rules === undefined) throw new RestitchError("invalid", "--reverse needs --rules");
-  const { checkRules, parseRules } = await import("../models/rules/parse.ts");
+  const { checkRules, parseRules } = await import("../rules/parse.ts");
   const steps =
     typeof rules === "string" ? parseRules(await (await locate(rules)).readText(), rules) : checkRules(rules);
   return reverse ? reversed(steps) : steps;

@@ -3,7 +3,7 @@ import path from "node:path";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
 import { convert, open } from "../../src/index.ts";
-import { parseRules } from "../../src/models/rules/parse.ts";
+import { parseRules } from "../../src/rules/parse.ts";
 import { scratch } from "../support/scratch.ts";
 import { describeTensors, readTensors, sourceOf, writeTensors } from "./support.ts";
 

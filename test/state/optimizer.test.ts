@@ -1,9 +1,9 @@
 import { expect, test } from "vitest";
 import { dict, tuple } from "../../src/encodings/pickle/values.ts";
-import { resumable } from "../../src/frameworks/pytorch/resumable.ts";
 import { entryAt } from "../../src/state/entry.ts";
 import { parametersOf, readOptimizerSettings } from "../../src/state/optimizer.ts";
 import { Report } from "../../src/state/report.ts";
+import { resumable } from "../../src/state/resumable.ts";
 import { withRoles } from "../../src/state/roles.ts";
 import { readScalars, scalarTensor } from "../../src/state/scalars.ts";
 import { flatten } from "../../src/state/tree.ts";

@@ -1,9 +1,9 @@
 // What native and Universal saves both give: trained parameters, and the groups that set their options.
 import { entriesOf, itemsOf, lookup, type PyValue } from "../../encodings/pickle/values.ts";
 import { groupOptions } from "../../state/optimizer.ts";
+import type { OptimizerState } from "../../state/resumable.ts";
 import type { OptimizerSettings } from "../../state/snapshot.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
-import type { OptimizerState } from "../pytorch/resumable.ts";
 import type { ModelStates } from "./model-states.ts";
 
 export interface Trained {

@@ -3,9 +3,9 @@ import { entriesOf, lookup, type PyDict } from "../../encodings/pickle/values.ts
 import { RestitchError } from "../../errors.ts";
 import { type Entry, entryAt, type Path } from "../../state/entry.ts";
 import { commonStep } from "../../state/optimizer.ts";
+import { optimizerEntries, weightEntry } from "../../state/resumable.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
-import { optimizerEntries, weightEntry } from "../pytorch/resumable.ts";
 import { type RankFolder, readSaved } from "../rank-files.ts";
 import { MODEL_FILE, OPTIMIZER_FILE, STATES_FILE, stage3ModelFile, UNIVERSAL_FOLDER } from "./files.ts";
 import { namedGroups, type Trained } from "./groups.ts";

@@ -4,6 +4,7 @@ import { copiedFile, type OutputFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { torchSize } from "../../formats/torch/tensors.ts";
 import { torchArchive } from "../../formats/torch/write.ts";
+import { gatherModelFiles } from "../../models/model-files.ts";
 import { findAliases } from "../../state/aliases.ts";
 import { type Parameter, parametersOf, readOptimizerSettings } from "../../state/optimizer.ts";
 import type { Report } from "../../state/report.ts";
@@ -12,7 +13,6 @@ import type { OptimizerSettings, Snapshot } from "../../state/snapshot.ts";
 import { nest } from "../../state/tree.ts";
 import { formatShape, sameShape } from "../../tensor/box.ts";
 import { cast, Tensor } from "../../tensor/tensor.ts";
-import { gatherModelFiles } from "../huggingface/model-files.ts";
 import type { Writer } from "../writer.ts";
 import {
   LATEST_UNIVERSAL,

@@ -2,13 +2,13 @@
 import { entriesOf, lookup, type PyValue, reachableFrom } from "../../encodings/pickle/values.ts";
 import { pickle } from "../../encodings/pickle/write.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
+import { isModelFile } from "../../models/model-files.ts";
 import { type Entry, entryAt } from "../../state/entry.ts";
+import { optimizerEntries, weightEntry } from "../../state/resumable.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
 import type { ByteSource } from "../../tensor/source.ts";
 import { Tensor } from "../../tensor/tensor.ts";
-import { isModelFile } from "../huggingface/model-files.ts";
-import { optimizerEntries, weightEntry } from "../pytorch/resumable.ts";
 import { type RankFolder, rankFileNames, readAllSaved } from "../rank-files.ts";
 import { openSideFiles } from "../reader.ts";
 import { joinSlots, nameOptimizer } from "./optimizer.ts";

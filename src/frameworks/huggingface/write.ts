@@ -1,10 +1,7 @@
 import { copiedFile, type OutputFile, type Slot, textFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { safetensorsFile } from "../../formats/safetensors/write.ts";
-import { readText } from "../../storage/place.ts";
-import { isFloat } from "../../tensor/dtype.ts";
-import type { Writer } from "../writer.ts";
-import { warnOfMisfit } from "./fit.ts";
+import { warnOfMisfit } from "../../models/fit.ts";
 import {
   CONFIG_FILE,
   gatherModelFiles,
@@ -12,9 +9,12 @@ import {
   type ModelFiles,
   readConfig,
   withConfigDtype,
-} from "./model-files.ts";
-import { dropTies } from "./ties.ts";
-import { modelWeights } from "./weights.ts";
+} from "../../models/model-files.ts";
+import { dropTies } from "../../models/ties.ts";
+import { modelWeights } from "../../models/weights.ts";
+import { readText } from "../../storage/place.ts";
+import { isFloat } from "../../tensor/dtype.ts";
+import type { Writer } from "../writer.ts";
 
 /** Smaller than transformers' own default, because several files are written and downloaded faster than one. */
 const DEFAULT_MAX_SHARD_SIZE = 5e9;

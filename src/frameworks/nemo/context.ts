@@ -1,10 +1,10 @@
 // A NeMo 2 checkpoint is Megatron's `torch_dist` in `weights/`. In place of `args` it has `context/model.yaml`.
 import { dict, float, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
+import { isModelFile } from "../../models/model-files.ts";
 import { isJsonObject } from "../../storage/json.ts";
 import type { Place } from "../../storage/place.ts";
 import type { ByteSource } from "../../tensor/source.ts";
-import { isModelFile } from "../huggingface/model-files.ts";
 import { openSideFiles } from "../reader.ts";
 
 export interface NemoContext {

@@ -5,13 +5,13 @@ import { internalNames } from "../../formats/paddle/arrays.ts";
 import { pickleMetadata, type StoredTensor } from "../../formats/paddle/metadata.ts";
 import { paddleFile } from "../../formats/paddle/write.ts";
 import { assertDistinctNames, type Entry, isTensorEntry, nameOf, stepName } from "../../state/entry.ts";
+import { assertNotForeign, tensorsOnly } from "../../state/tensors-only.ts";
 import { nest } from "../../state/tree.ts";
 import { split } from "../../tensor/compose.ts";
 import { exactCover } from "../../tensor/cover.ts";
 import { isNarrowFloat } from "../../tensor/dtype.ts";
 import { shardLengths } from "../../tensor/layouts/rows.ts";
 import { Tensor } from "../../tensor/tensor.ts";
-import { assertNotForeign, tensorsOnly } from "../pytorch/tensors-only.ts";
 import type { Writer } from "../writer.ts";
 
 /** As `paddle.save` does. */

@@ -1,9 +1,9 @@
 import { RestitchError } from "../../errors.ts";
+import { CONFIG_FILE, gatherModelFiles, isModelFile } from "../../models/model-files.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { isJsonObject, type JsonObject, parseJsonObject } from "../../storage/json.ts";
 import { locate } from "../../storage/locate.ts";
 import { readText } from "../../storage/place.ts";
-import { CONFIG_FILE, gatherModelFiles, isModelFile } from "../huggingface/model-files.ts";
 import { openSideFiles } from "../reader.ts";
 import type { Factors } from "./names.ts";
 

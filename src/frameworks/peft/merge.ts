@@ -1,13 +1,13 @@
 // Folds an adapter into the weights of its base model. It moves no bytes: merged weights are computed as they are read.
 import { plusProduct } from "../../engine/computed.ts";
 import { RestitchError } from "../../errors.ts";
+import type { Weights } from "../../models/weights.ts";
 import type { Report } from "../../state/report.ts";
 import type { JsonObject } from "../../storage/json.ts";
 import { formatShape, sameShape } from "../../tensor/box.ts";
 import type { DType, FloatDType } from "../../tensor/dtype.ts";
 import { permute } from "../../tensor/primitives.ts";
 import { cast } from "../../tensor/tensor.ts";
-import type { Weights } from "../huggingface/weights.ts";
 import { type AdapterConfig, isModuleToSave, scaleOf } from "./config.ts";
 import type { Factors } from "./names.ts";
 

@@ -1,7 +1,7 @@
 // How peft names tensors: in a saved adapter, and in a live model, whose names training checkpoints keep.
 import { RestitchError } from "../../errors.ts";
+import type { Weights } from "../../models/weights.ts";
 import type { TensorEntry } from "../../state/entry.ts";
-import type { Weights } from "../huggingface/weights.ts";
 
 export const SAVED_PREFIX = "base_model.model.";
 export const EMBEDDING_OR_HEAD = /(^|\.)(embed_\w+|wte|\w+_embeddings|shared|lm_head)\.weight$/;

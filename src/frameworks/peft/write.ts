@@ -1,8 +1,8 @@
 import { copiedFile, type Slot, textFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { safetensorsFile } from "../../formats/safetensors/write.ts";
-import { isTokenizerFile, readConfig } from "../huggingface/model-files.ts";
-import { modelWeights, type Weights } from "../huggingface/weights.ts";
+import { isTokenizerFile, readConfig } from "../../models/model-files.ts";
+import { modelWeights, type Weights } from "../../models/weights.ts";
 import type { Writer } from "../writer.ts";
 import { ADAPTER_CONFIG_FILE, type AdapterConfig, readAdapterConfig, scaleOf, withGivenConfig } from "./config.ts";
 import { type AdaptedModel, EMBEDDING_OR_HEAD, moduleOf, SAVED_PREFIX, sortWeights } from "./names.ts";

@@ -2,16 +2,16 @@ import { copiedFile, type OutputFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile, type Item } from "../../formats/dcp/write.ts";
 import { stepFolderName, TRACKER_FILE } from "../../formats/run-folder.ts";
+import { gatherModelFiles, keepModelFiles, readConfig } from "../../models/model-files.ts";
+import { restoreTies } from "../../models/ties.ts";
+import { modelWeights } from "../../models/weights.ts";
 import { assertDistinctNames, type Entry, entryAt, isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
+import { assertNotForeign } from "../../state/tensors-only.ts";
 import { split } from "../../tensor/compose.ts";
 import { exactCover } from "../../tensor/cover.ts";
 import { shardLengths } from "../../tensor/layouts/rows.ts";
-import { gatherModelFiles, keepModelFiles, readConfig } from "../huggingface/model-files.ts";
-import { restoreTies } from "../huggingface/ties.ts";
-import { modelWeights } from "../huggingface/weights.ts";
 import type { Output, WriteContext, Writer } from "../writer.ts";
-import { assertNotForeign } from "./tensors-only.ts";
 
 export const writeDcp: Writer = async (snapshot, context) => {
   const { options, report } = context;

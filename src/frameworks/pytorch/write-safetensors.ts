@@ -1,8 +1,8 @@
 import { RestitchError } from "../../errors.ts";
 import { safetensorsFile } from "../../formats/safetensors/write.ts";
 import { assertDistinctNames } from "../../state/entry.ts";
+import { hintOfHidden, tensorsOnly } from "../../state/tensors-only.ts";
 import type { Writer } from "../writer.ts";
-import { hintOfHidden, tensorsOnly } from "./tensors-only.ts";
 
 export const writeSafetensors: Writer = async ({ entries, sideFiles, origin, notes = [] }, { report }) => {
   const tensors = tensorsOnly(entries, report, origin);

@@ -1,10 +1,10 @@
 // What Llama and its descendants share.
 import { float } from "../../encodings/pickle/values.ts";
+import type { Rule } from "../../rules/rule.ts";
 import type { JsonObject } from "../../storage/json.ts";
 import { type Architecture, LLAMA3_SCALING, type Rope } from "../architecture.ts";
 import { type Family, HEAD, renames } from "../family.ts";
 import type { Fields } from "../fields.ts";
-import type { Rule } from "../rules/rule.ts";
 
 export const HF = "model.layers.{n}";
 export const MEGATRON = "decoder.layers.{n}";

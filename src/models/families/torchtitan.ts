@@ -1,6 +1,6 @@
+import type { Rule } from "../../rules/rule.ts";
 import type { Architecture } from "../architecture.ts";
 import { HEAD, renames } from "../family.ts";
-import type { Rule } from "../rules/rule.ts";
 import { HF } from "./decoder.ts";
 
 const LAYER = "layers.{n}";

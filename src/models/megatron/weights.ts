@@ -1,7 +1,8 @@
 // The weights of Megatron-Core's GPT model. Every family's own follow from these, by its rules in reverse.
+
+import type { Rule } from "../../rules/rule.ts";
 import type { Shape } from "../../tensor/box.ts";
 import type { Architecture } from "../architecture.ts";
-import type { Rule } from "../rules/rule.ts";
 
 export const MEGATRON_EMBEDDING = "embedding.word_embeddings.weight";
 

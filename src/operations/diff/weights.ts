@@ -1,9 +1,9 @@
 import { isSlot } from "../../engine/plan.ts";
 import type { ReadOptions } from "../../engine/read.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
-import { CONFIG_FILE } from "../../frameworks/huggingface/model-files.ts";
-import { modelWeights } from "../../frameworks/huggingface/weights.ts";
 import { TARGETS } from "../../frameworks/registry.ts";
+import { CONFIG_FILE } from "../../models/model-files.ts";
+import { modelWeights } from "../../models/weights.ts";
 import { type Entry, entryAt } from "../../state/entry.ts";
 import { Report } from "../../state/report.ts";
 import type { Snapshot } from "../../state/snapshot.ts";

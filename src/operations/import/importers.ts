@@ -1,6 +1,6 @@
 // Which importer takes a source: by the scheme of its URL, and by the model's family.
 import { RestitchError } from "../../errors.ts";
-import { CONFIG_FILE } from "../../frameworks/huggingface/model-files.ts";
+import { CONFIG_FILE } from "../../models/model-files.ts";
 import { parseJsonObject } from "../../storage/json.ts";
 import { locate, SCHEME_NAMES, schemeOf } from "../../storage/locate.ts";
 import type { Place } from "../../storage/place.ts";

@@ -1,14 +1,14 @@
 // Finds, for each name that a job wants, the stored value that it means.
 import { entriesOf, type PyValue } from "../../encodings/pickle/values.ts";
 import type { RestitchError } from "../../errors.ts";
-import { readConfig } from "../../frameworks/huggingface/model-files.ts";
-import { restoreTies } from "../../frameworks/huggingface/ties.ts";
-import { modelWeights } from "../../frameworks/huggingface/weights.ts";
-import { optimizerEntries } from "../../frameworks/pytorch/resumable.ts";
+import { readConfig } from "../../models/model-files.ts";
+import { restoreTies } from "../../models/ties.ts";
+import { modelWeights } from "../../models/weights.ts";
 import { checksOf, type ValueCheck } from "../../state/checks.ts";
 import { type Entry, isTensorEntry, pathWithout } from "../../state/entry.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { Report } from "../../state/report.ts";
+import { optimizerEntries } from "../../state/resumable.ts";
 import { isWeight } from "../../state/roles.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten, nest } from "../../state/tree.ts";

@@ -1,9 +1,9 @@
-import { RestitchError } from "../../errors.ts";
-import { isTensorEntry, type TensorEntry } from "../../state/entry.ts";
-import type { Report } from "../../state/report.ts";
-import { isWeight, parameterOf, reasonNotWeight } from "../../state/roles.ts";
-import type { Snapshot } from "../../state/snapshot.ts";
-import { assertNotForeign, hintOfHidden } from "../pytorch/tensors-only.ts";
+import { RestitchError } from "../errors.ts";
+import { isTensorEntry, type TensorEntry } from "../state/entry.ts";
+import type { Report } from "../state/report.ts";
+import { isWeight, parameterOf, reasonNotWeight } from "../state/roles.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { assertNotForeign, hintOfHidden } from "../state/tensors-only.ts";
 
 /** What DDP, torch.compile, FSDP, activation checkpointing and Lightning put into names. */
 const WRAPPERS = /(?<=^|\.)(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\./g;

@@ -1,10 +1,10 @@
 // Validates rules, from a file or from a caller, and says where a fault is.
 import * as v from "valibot";
 import { isMap, isNode, isScalar, LineCounter } from "yaml";
-import { RestitchError } from "../../errors.ts";
-import { isJsonObject } from "../../storage/json.ts";
-import { parseYaml } from "../../storage/yaml.ts";
-import { FLOAT_DTYPES } from "../../tensor/dtype.ts";
+import { RestitchError } from "../errors.ts";
+import { isJsonObject } from "../storage/json.ts";
+import { parseYaml } from "../storage/yaml.ts";
+import { FLOAT_DTYPES } from "../tensor/dtype.ts";
 import type { Rule } from "./rule.ts";
 import { type RuleVerb, type Step, stepOf, VERBS } from "./step.ts";
 

@@ -1,13 +1,13 @@
 // Training state as torch's `get_state_dict` names it, so that `dcp.load` and `set_state_dict` resume from it.
-import { numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError } from "../../errors.ts";
-import { type Entry, entryAt } from "../../state/entry.ts";
-import { type Parameter, parametersOf } from "../../state/optimizer.ts";
-import type { Report } from "../../state/report.ts";
-import { scalarTensor } from "../../state/scalars.ts";
-import type { OptimizerSettings, Snapshot } from "../../state/snapshot.ts";
-import type { Source } from "../../tensor/source.ts";
-import { sameElements, type Tensor } from "../../tensor/tensor.ts";
+import { numberOf, type PyDict, type PyValue } from "../encodings/pickle/values.ts";
+import { RestitchError } from "../errors.ts";
+import type { Source } from "../tensor/source.ts";
+import { sameElements, type Tensor } from "../tensor/tensor.ts";
+import { type Entry, entryAt } from "./entry.ts";
+import { type Parameter, parametersOf } from "./optimizer.ts";
+import type { Report } from "./report.ts";
+import { scalarTensor } from "./scalars.ts";
+import type { OptimizerSettings, Snapshot } from "./snapshot.ts";
 
 /** Each parameter's state, such as `exp_avg`, by the parameter's name. */
 export type OptimizerState = ReadonlyMap<string, ReadonlyMap<string, PyValue>>;

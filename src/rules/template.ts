@@ -1,5 +1,5 @@
 // Name patterns with captures. One pattern both matches names and makes them, which lets rules run backwards.
-import { RestitchError } from "../../errors.ts";
+import { RestitchError } from "../errors.ts";
 
 export type Captures = ReadonlyMap<string, string>;
 

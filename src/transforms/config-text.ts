@@ -1,8 +1,9 @@
 // Edits to a config's text. Parsing and printing it again would turn `10000.0` into an integer.
-import type { Snapshot } from "../../state/snapshot.ts";
-import { memoryBytes } from "../../storage/bytes.ts";
-import { readText } from "../../storage/place.ts";
-import { CONFIG_FILE } from "./model-files.ts";
+
+import { CONFIG_FILE } from "../models/model-files.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { memoryBytes } from "../storage/bytes.ts";
+import { readText } from "../storage/place.ts";
 
 const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s"{}[\],:]+/g;
 

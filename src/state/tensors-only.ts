@@ -1,10 +1,10 @@
-import { reachableFrom } from "../../encodings/pickle/values.ts";
-import { RestitchError } from "../../errors.ts";
-import { isForeignTensor } from "../../formats/torch/tensors.ts";
-import { type Entry, isTensorEntry, type TensorEntry } from "../../state/entry.ts";
-import type { Report } from "../../state/report.ts";
-import { repr } from "../../state/repr.ts";
-import { Tensor } from "../../tensor/tensor.ts";
+import { reachableFrom } from "../encodings/pickle/values.ts";
+import { RestitchError } from "../errors.ts";
+import { isForeignTensor } from "../formats/torch/tensors.ts";
+import { Tensor } from "../tensor/tensor.ts";
+import { type Entry, isTensorEntry, type TensorEntry } from "./entry.ts";
+import type { Report } from "./report.ts";
+import { repr } from "./repr.ts";
 
 /** For formats that hold no objects. An object that is really a tensor is refused, since leaving it out is no small loss. */
 export function tensorsOnly(entries: readonly Entry[], report: Report, origin: string): TensorEntry[] {

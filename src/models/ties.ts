@@ -1,10 +1,10 @@
 // Weights that the model holds under several names. A Hugging Face folder stores one name, and a trainer wants them all.
-import { firstDifference } from "../../engine/compare.ts";
-import type { ReadOptions } from "../../engine/read.ts";
-import { RestitchError } from "../../errors.ts";
-import type { TensorEntry } from "../../state/entry.ts";
-import type { Report } from "../../state/report.ts";
-import { isJsonObject, type JsonObject } from "../../storage/json.ts";
+import { firstDifference } from "../engine/compare.ts";
+import type { ReadOptions } from "../engine/read.ts";
+import { RestitchError } from "../errors.ts";
+import type { TensorEntry } from "../state/entry.ts";
+import type { Report } from "../state/report.ts";
+import { isJsonObject, type JsonObject } from "../storage/json.ts";
 import type { Weights } from "./weights.ts";
 
 const EMBEDDING = /(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|backbone\.embeddings)\.weight$/;

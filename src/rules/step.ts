@@ -1,6 +1,6 @@
 // Rules in the one form that is run, forwards or backwards.
-import { RestitchError, withDetails } from "../../errors.ts";
-import { type FloatDType, itemSize } from "../../tensor/dtype.ts";
+import { RestitchError, withDetails } from "../errors.ts";
+import { type FloatDType, itemSize } from "../tensor/dtype.ts";
 import type { Rule, RuleParts } from "./rule.ts";
 import { Template } from "./template.ts";
 

@@ -1,6 +1,6 @@
 // Signs that weights are not those of the config beside them. transformers loads what fits, and makes up the rest.
-import type { Report } from "../../state/report.ts";
-import type { JsonObject } from "../../storage/json.ts";
+import type { Report } from "../state/report.ts";
+import type { JsonObject } from "../storage/json.ts";
 import { type Weights, withoutWrappers } from "./weights.ts";
 
 const LAYER = /^(?:model\.layers|transformer\.h)\.(\d+)\./;

@@ -1,12 +1,12 @@
 // What each verb does to tensors. None moves a byte.
-import { canCast } from "../../engine/kernels/index.ts";
-import { RestitchError } from "../../errors.ts";
-import { zeros } from "../../storage/zeros.ts";
-import { formatShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
-import { concat, narrow, reshape, split, stack } from "../../tensor/compose.ts";
-import { type FloatDType, isFloat } from "../../tensor/dtype.ts";
-import { mergeAxes, permute, splitAxis } from "../../tensor/primitives.ts";
-import { cast, type Tensor } from "../../tensor/tensor.ts";
+import { canCast } from "../engine/kernels/index.ts";
+import { RestitchError } from "../errors.ts";
+import { zeros } from "../storage/zeros.ts";
+import { formatShape, type Shape, sameShape, volume } from "../tensor/box.ts";
+import { concat, narrow, reshape, split, stack } from "../tensor/compose.ts";
+import { type FloatDType, isFloat } from "../tensor/dtype.ts";
+import { mergeAxes, permute, splitAxis } from "../tensor/primitives.ts";
+import { cast, type Tensor } from "../tensor/tensor.ts";
 import { paddedLength, type Step } from "./step.ts";
 
 function invalid(reason: string): RestitchError {

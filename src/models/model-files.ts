@@ -1,11 +1,12 @@
 // The files that make weights a model: its config, its tokenizer and any code of its own.
-import type { Report } from "../../state/report.ts";
-import type { Snapshot } from "../../state/snapshot.ts";
-import { type JsonObject, parseJsonObject } from "../../storage/json.ts";
-import { locate } from "../../storage/locate.ts";
-import { readText } from "../../storage/place.ts";
-import type { ByteSource } from "../../tensor/source.ts";
-import { openSideFiles } from "../reader.ts";
+
+import { openSideFiles } from "../frameworks/reader.ts";
+import type { Report } from "../state/report.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { type JsonObject, parseJsonObject } from "../storage/json.ts";
+import { locate } from "../storage/locate.ts";
+import { readText } from "../storage/place.ts";
+import type { ByteSource } from "../tensor/source.ts";
 
 export const CONFIG_FILE = "config.json";
 

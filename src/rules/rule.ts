@@ -1,4 +1,4 @@
-import type { FloatDType } from "../../tensor/dtype.ts";
+import type { FloatDType } from "../tensor/dtype.ts";
 
 /** How a joined tensor is made of its parts. */
 export interface RuleParts {
