@@ -3,7 +3,7 @@ import path from "node:path";
 import { dict, float, tuple } from "../../src/encodings/pickle/values.ts";
 import { execute } from "../../src/engine/execute.ts";
 import { planFiles, textFile } from "../../src/engine/plan.ts";
-import { writeMegatronTorch } from "../../src/frameworks/megatron/write-ranks.ts";
+import { writeMegatronTorch } from "../../src/formats/megatron/write-ranks.ts";
 import { entryAt } from "../../src/state/entry.ts";
 import { Report } from "../../src/state/report.ts";
 import { memoryBytes } from "../../src/storage/bytes.ts";

@@ -1,6 +1,6 @@
 // The files that make weights a model: its config, its tokenizer and any code of its own.
 
-import { openSideFiles } from "../frameworks/reader.ts";
+import { openSideFiles } from "../formats/reader.ts";
 import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { type JsonObject, parseJsonObject } from "../storage/json.ts";

@@ -2,9 +2,9 @@
 
 import { lookup } from "../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../errors.ts";
-import { warnOfOrientation } from "../frameworks/paddle/orientation.ts";
-import { type OutputFormat, TARGETS } from "../frameworks/registry.ts";
-import type { WriteContext } from "../frameworks/writer.ts";
+import { warnOfOrientation } from "../formats/paddle/orientation.ts";
+import { type OutputFormat, TARGETS } from "../formats/registry.ts";
+import type { WriteContext } from "../formats/writer.ts";
 import { NAMINGS, type Naming, namingOf } from "../models/naming.ts";
 import { withoutWrappers } from "../models/weights.ts";
 import type { RuleOptions } from "../rules/rule.ts";

@@ -1,7 +1,7 @@
 import { type PyValue, reachableFrom } from "../encodings/pickle/values.ts";
 import { readInto } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
-import { openSnapshot } from "../frameworks/open.ts";
+import { openSnapshot } from "../formats/open.ts";
 import type { RuleOptions } from "../rules/rule.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { isTensorEntry } from "../state/entry.ts";

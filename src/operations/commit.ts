@@ -7,7 +7,7 @@ import { type OutputFile, type Plan, planFiles } from "../engine/plan.ts";
 import { Receipts } from "../engine/receipts.ts";
 import { type Share, shareOf } from "../engine/shares.ts";
 import { RestitchError } from "../errors.ts";
-import type { Output } from "../frameworks/writer.ts";
+import type { Output } from "../formats/writer.ts";
 import type { Report } from "../state/report.ts";
 import type { Place } from "../storage/place.ts";
 import type { StagedFiles } from "../storage/staging/files.ts";

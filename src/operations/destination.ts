@@ -2,10 +2,10 @@
 import { posix } from "node:path";
 import type { Plan } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
+import type { Listing } from "../formats/reader.ts";
+import { CHECKPOINT_FILES } from "../formats/registry.ts";
 import { stepsIn } from "../formats/run-folder.ts";
-import type { Listing } from "../frameworks/reader.ts";
-import { CHECKPOINT_FILES } from "../frameworks/registry.ts";
-import type { Output } from "../frameworks/writer.ts";
+import type { Output } from "../formats/writer.ts";
 import { isModelFile } from "../models/model-files.ts";
 import { underlying } from "../storage/overlay.ts";
 import { Place } from "../storage/place.ts";

@@ -4,7 +4,7 @@ import { resolve } from "node:path";
 import { fingerprint } from "../engine/fingerprint.ts";
 import { type OutputFile, planFiles } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
-import { openSnapshot } from "../frameworks/open.ts";
+import { openSnapshot } from "../formats/open.ts";
 import { isTokenizerFile } from "../models/model-files.ts";
 import { localStorage } from "../storage/local.ts";
 import { locate, schemeOf } from "../storage/locate.ts";

@@ -1,5 +1,5 @@
+import { stepsOfRun } from "../formats/run-steps.ts";
 import { locate } from "../storage/locate.ts";
-import { stepsOfRun } from "./run-steps.ts";
 import { findingAsError } from "./verify/findings.ts";
 import { checkpointsOfStep, faultOfStep } from "./verify/step-status.ts";
 import { type VerifyOptions, verifyPlace } from "./verify.ts";

@@ -1,9 +1,9 @@
 // The steps of a conversion that take a LoRA adapter out of the way: by merging it, or by insisting on a choice.
 import { RestitchError } from "../errors.ts";
-import { openSnapshot } from "../frameworks/open.ts";
-import { ADAPTER_CONFIG_FILE, readAdapterConfig } from "../frameworks/peft/config.ts";
-import { type Adapter, alignNames, applyAdapter } from "../frameworks/peft/merge.ts";
-import { EMBEDDING_OR_HEAD, isAdapterName, sortWeights, unwrappedName } from "../frameworks/peft/names.ts";
+import { openSnapshot } from "../formats/open.ts";
+import { ADAPTER_CONFIG_FILE, readAdapterConfig } from "../formats/peft/config.ts";
+import { type Adapter, alignNames, applyAdapter } from "../formats/peft/merge.ts";
+import { EMBEDDING_OR_HEAD, isAdapterName, sortWeights, unwrappedName } from "../formats/peft/names.ts";
 import { isTokenizerFile, readConfig } from "../models/model-files.ts";
 import { restoreTies } from "../models/ties.ts";
 import { modelWeights, type Weights } from "../models/weights.ts";

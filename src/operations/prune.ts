@@ -1,7 +1,8 @@
 import { RestitchError } from "../errors.ts";
+import { CHECKPOINT_FILES } from "../formats/registry.ts";
 import { assertRetention, expiredSteps } from "../formats/retention.ts";
 import type { Iteration } from "../formats/run-folder.ts";
-import { CHECKPOINT_FILES } from "../frameworks/registry.ts";
+import { stepsOfRun, trackedStep } from "../formats/run-steps.ts";
 import { isModelFile } from "../models/model-files.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
@@ -9,7 +10,6 @@ import { finishRemovals, isStagingName, removeWhole } from "../storage/staging/s
 import type { FileInfo } from "../storage/storage.ts";
 import { filesUnder } from "../storage/walk.ts";
 import type { ExplainedStep, RunStep } from "./latest.ts";
-import { stepsOfRun, trackedStep } from "./run-steps.ts";
 import { faultOfStep } from "./verify/step-status.ts";
 
 /** Options of {@link prune}. */

@@ -1,5 +1,5 @@
 // The steps of a conversion that compute new values, loaded only when one is asked for.
-import { withGivenConfig } from "../frameworks/peft/config.ts";
+import { withGivenConfig } from "../formats/peft/config.ts";
 import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { ConvertOptions } from "./convert.ts";

@@ -1,10 +1,10 @@
+import { examineStep } from "../checks/whole-steps.ts";
 import { singleRank } from "../comm/local.ts";
 import type { ProcessGroup } from "../comm/process-group.ts";
 import { type Resources, threadCount } from "../engine/budget.ts";
 import { RestitchError } from "../errors.ts";
 import { assertRetention, expiredSteps, type Retention } from "../formats/retention.ts";
 import { type Iteration, stepsIn } from "../formats/run-folder.ts";
-import { examineStep } from "../frameworks/whole-steps.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
 import { clearLeftovers, removeWhole } from "../storage/staging/staging.ts";

@@ -1,8 +1,8 @@
 // What a Checkpointer needs of the format that its steps are in. Commit, tracker and retention are the same for all.
 import type { ProcessGroup } from "../comm/process-group.ts";
 import type { Resources } from "../engine/budget.ts";
+import { openSnapshot } from "../formats/open.ts";
 import type { Iteration } from "../formats/run-folder.ts";
-import { openSnapshot } from "../frameworks/open.ts";
 import type { Place } from "../storage/place.ts";
 import { load } from "./load/load.ts";
 import type { LoadOptions, LoadResult } from "./load/options.ts";

@@ -1,6 +1,6 @@
 import path from "node:path";
 import { expect, test } from "vitest";
-import { TARGETS } from "../../src/frameworks/registry.ts";
+import { TARGETS } from "../../src/formats/registry.ts";
 import { attempt, restitch } from "../support/cli.ts";
 import { fixture } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";

@@ -2,7 +2,7 @@ import fs from "node:fs";
 import path from "node:path";
 import { fileURLToPath } from "node:url";
 import { hashTensors } from "../../src/engine/read.ts";
-import { openSnapshot } from "../../src/frameworks/open.ts";
+import { openSnapshot } from "../../src/formats/open.ts";
 import { open } from "../../src/index.ts";
 import { isTensorEntry } from "../../src/state/entry.ts";
 import { locate } from "../../src/storage/locate.ts";

@@ -5,7 +5,7 @@ import path from "node:path";
 import { fileURLToPath } from "node:url";
 import { expect } from "vitest";
 import { hashTensors } from "../../src/engine/read.ts";
-import { openSnapshot } from "../../src/frameworks/open.ts";
+import { openSnapshot } from "../../src/formats/open.ts";
 import { isTensorEntry } from "../../src/state/entry.ts";
 import { locate } from "../../src/storage/locate.ts";
 import { scratch } from "./scratch.ts";

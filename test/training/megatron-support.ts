@@ -2,11 +2,11 @@
 import fs from "node:fs";
 import path from "node:path";
 import { readBuffer } from "../../src/engine/read.ts";
+import { Args } from "../../src/formats/megatron/args.ts";
 import { allRanks } from "../../src/formats/megatron/ranks.ts";
+import { cutShard, shardModel } from "../../src/formats/megatron/shards.ts";
+import { openSnapshot } from "../../src/formats/open.ts";
 import { readTorchFile } from "../../src/formats/torch/read.ts";
-import { Args } from "../../src/frameworks/megatron/args.ts";
-import { cutShard, shardModel } from "../../src/frameworks/megatron/shards.ts";
-import { openSnapshot } from "../../src/frameworks/open.ts";
 import { Checkpointer, DistributedOptimizerState, LayerWiseOptimizerState, runRanks } from "../../src/index.ts";
 import { toPlain } from "../../src/state/plain.ts";
 import { locate } from "../../src/storage/locate.ts";

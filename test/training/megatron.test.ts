@@ -3,7 +3,7 @@ import path from "node:path";
 import { describe, expect, test } from "vitest";
 import { lookup } from "../../src/encodings/pickle/values.ts";
 import { hashTensors } from "../../src/engine/read.ts";
-import { parseDistribOptim } from "../../src/frameworks/megatron/distrib-optim.ts";
+import { parseDistribOptim } from "../../src/formats/megatron/distrib-optim.ts";
 import { Checkpointer, DistributedOptimizerState, LayerWiseOptimizerState, runRanks, shard } from "../../src/index.ts";
 import { scalarTensor } from "../../src/state/scalars.ts";
 import { localStorage } from "../../src/storage/local.ts";

@@ -3,7 +3,7 @@ import path from "node:path";
 import { expect } from "vitest";
 import { openContainers, unpacked } from "../../src/engine/unpack.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile } from "../../src/formats/dcp/write.ts";
-import { openSnapshot } from "../../src/frameworks/open.ts";
+import { openSnapshot } from "../../src/formats/open.ts";
 import { convert, verify } from "../../src/index.ts";
 import { locate } from "../../src/storage/locate.ts";
 import { itemSize } from "../../src/tensor/dtype.ts";

@@ -1,5 +1,5 @@
-import { openSnapshot } from "../../frameworks/open.ts";
-import type { ReadOptions } from "../../frameworks/reader.ts";
+import { openSnapshot } from "../../formats/open.ts";
+import type { ReadOptions } from "../../formats/reader.ts";
 import { type Inspection, inspect, shardsOf } from "../../operations/inspect.ts";
 import type { TensorEntry } from "../../state/entry.ts";
 import { repr } from "../../state/repr.ts";

@@ -1,8 +1,8 @@
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { type ReadOptions as Reading, readBuffer } from "../../engine/read.ts";
 import { RestitchError } from "../../errors.ts";
-import { openSnapshot } from "../../frameworks/open.ts";
-import type { ReadOptions } from "../../frameworks/reader.ts";
+import { openSnapshot } from "../../formats/open.ts";
+import type { ReadOptions } from "../../formats/reader.ts";
 import { type AxisRange, sliceAsPython } from "../../operations/lazy-tensor.ts";
 import { statistics } from "../../operations/statistics.ts";
 import { assertChecksPass, checksOf } from "../../state/checks.ts";

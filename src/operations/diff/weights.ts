@@ -1,7 +1,7 @@
 import { isSlot } from "../../engine/plan.ts";
 import type { ReadOptions } from "../../engine/read.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
-import { TARGETS } from "../../frameworks/registry.ts";
+import { TARGETS } from "../../formats/registry.ts";
 import { CONFIG_FILE } from "../../models/model-files.ts";
 import { modelWeights } from "../../models/weights.ts";
 import { type Entry, entryAt } from "../../state/entry.ts";

@@ -2,7 +2,7 @@
 import fs from "node:fs";
 import path from "node:path";
 import { type OutputFile, textFile, totalLength } from "../../engine/plan.ts";
-import type { Output } from "../../frameworks/writer.ts";
+import type { Output } from "../../formats/writer.ts";
 import { userCacheFolder } from "../../storage/hub/settings.ts";
 import { localStorage } from "../../storage/local.ts";
 import { Place } from "../../storage/place.ts";

@@ -3,7 +3,7 @@ import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import { INDEX_FILE } from "../../formats/dcp/index-file.ts";
 import { extraStateFile, extraStateRanks } from "../../formats/extra-state.ts";
-import { openSnapshot } from "../../frameworks/open.ts";
+import { openSnapshot } from "../../formats/open.ts";
 import { isModelFile } from "../../models/model-files.ts";
 import { isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";

@@ -2,10 +2,10 @@
 
 import { readDirectory } from "../../encodings/zip/read.ts";
 import { RestitchError } from "../../errors.ts";
+import { LATEST, LATEST_UNIVERSAL, stepOfTag } from "../../formats/deepspeed/files.ts";
+import { openSnapshot } from "../../formats/open.ts";
+import type { ReadOptions } from "../../formats/reader.ts";
 import { type Iteration, iterationOf, TRACKER_FILE } from "../../formats/run-folder.ts";
-import { LATEST, LATEST_UNIVERSAL, stepOfTag } from "../../frameworks/deepspeed/files.ts";
-import { openSnapshot } from "../../frameworks/open.ts";
-import type { ReadOptions } from "../../frameworks/reader.ts";
 import { isModelFile } from "../../models/model-files.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { wholeRange } from "../../storage/bytes.ts";

@@ -1,6 +1,6 @@
+import { examineStep } from "../../checks/whole-steps.ts";
 import type { RestitchError } from "../../errors.ts";
 import type { Iteration } from "../../formats/run-folder.ts";
-import { examineStep } from "../../frameworks/whole-steps.ts";
 import { Place } from "../../storage/place.ts";
 import { checkExtraState, openFiles, sideStateFiles } from "./files.ts";
 import { Findings, findingAsError } from "./findings.ts";

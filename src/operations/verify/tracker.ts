@@ -1,9 +1,9 @@
+import { examineStep, type StepStatus } from "../../checks/whole-steps.ts";
 import { RestitchError } from "../../errors.ts";
+import { LATEST } from "../../formats/deepspeed/files.ts";
 import { type Iteration, TRACKER_FILE } from "../../formats/run-folder.ts";
-import { LATEST } from "../../frameworks/deepspeed/files.ts";
-import { examineStep, type StepStatus } from "../../frameworks/whole-steps.ts";
+import { namedSteps, trackedStep } from "../../formats/run-steps.ts";
 import type { Place } from "../../storage/place.ts";
-import { namedSteps, trackedStep } from "../run-steps.ts";
 import { examples, type Findings } from "./findings.ts";
 
 const order = (iteration: Iteration): number => (iteration === "release" ? -1 : iteration);

@@ -7,14 +7,14 @@ import { RestitchError } from "../../errors.ts";
 import { INDEX_FILE } from "../../formats/dcp/index-file.ts";
 import { isDcpDataFile } from "../../formats/dcp/read.ts";
 import { mixedSteps } from "../../formats/mixed-steps.ts";
-import { openSnapshot } from "../../frameworks/open.ts";
-import type { Listing } from "../../frameworks/reader.ts";
+import { openSnapshot } from "../../formats/open.ts";
+import type { Listing } from "../../formats/reader.ts";
+import { namedSteps } from "../../formats/run-steps.ts";
 import { isTensorEntry, type TensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { readRange } from "../../storage/bytes.ts";
 import type { Place } from "../../storage/place.ts";
 import type { Piece } from "../../tensor/tensor.ts";
-import { namedSteps } from "../run-steps.ts";
 import type { Findings } from "./findings.ts";
 import { contentOf, fileOf } from "./pieces.ts";
 

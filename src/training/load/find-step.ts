@@ -1,8 +1,9 @@
 // Decides, on one rank, which checkpoint a load means.
+
+import { assertWhole, newestWholeStep } from "../../checks/whole-steps.ts";
 import { RestitchError } from "../../errors.ts";
+import { openSnapshot } from "../../formats/open.ts";
 import { type Iteration, readTracker, stepFolderName, stepsIn, TRACKER_FILE } from "../../formats/run-folder.ts";
-import { openSnapshot } from "../../frameworks/open.ts";
-import { assertWhole, newestWholeStep } from "../../frameworks/whole-steps.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import type { Place } from "../../storage/place.ts";
 

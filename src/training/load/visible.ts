@@ -2,8 +2,8 @@
 import { crc32 } from "node:zlib";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { RestitchError } from "../../errors.ts";
+import { openSnapshot } from "../../formats/open.ts";
 import { type Iteration, readTracker, stepsIn, TRACKER_FILE } from "../../formats/run-folder.ts";
-import { openSnapshot } from "../../frameworks/open.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { memoryBytes, readAll } from "../../storage/bytes.ts";
 import { Place } from "../../storage/place.ts";

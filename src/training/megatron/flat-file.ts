@@ -2,13 +2,13 @@
 import type { PyDict, PyValue } from "../../encodings/pickle/values.ts";
 import type { Slot } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
+import { Args } from "../../formats/megatron/args.ts";
 import { coalesce } from "../../formats/megatron/buckets.ts";
+import { nameBuffers, planBuffers } from "../../formats/megatron/buffers.ts";
+import { type FlatBuffer, formatBuffers } from "../../formats/megatron/distrib-optim.ts";
+import { holdsFp8 } from "../../formats/megatron/read-rank-optimizers.ts";
+import type { Shard } from "../../formats/megatron/shards.ts";
 import { JoinedTensor } from "../../formats/torch/write.ts";
-import { Args } from "../../frameworks/megatron/args.ts";
-import { nameBuffers, planBuffers } from "../../frameworks/megatron/buffers.ts";
-import { type FlatBuffer, formatBuffers } from "../../frameworks/megatron/distrib-optim.ts";
-import { holdsFp8 } from "../../frameworks/megatron/read-rank-optimizers.ts";
-import type { Shard } from "../../frameworks/megatron/shards.ts";
 import type { MemoryRange } from "../../storage/bytes.ts";
 import { volume } from "../../tensor/box.ts";
 import { narrow, reshape } from "../../tensor/compose.ts";

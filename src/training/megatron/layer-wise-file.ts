@@ -1,10 +1,10 @@
 // Between a live layer-wise optimizer and its `layer_wise_optimizer_<dp>.pt` files.
 import { itemsOf, lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
+import { NAMES_KEY } from "../../formats/megatron/distrib-optim.ts";
+import { groupsIn } from "../../formats/megatron/groups.ts";
+import { chainOf, formatIndexedState, parseIndexedState } from "../../formats/megatron/indexed-optim.ts";
 import type { Seat } from "../../formats/megatron/ownership.ts";
-import { NAMES_KEY } from "../../frameworks/megatron/distrib-optim.ts";
-import { groupsIn } from "../../frameworks/megatron/groups.ts";
-import { chainOf, formatIndexedState, parseIndexedState } from "../../frameworks/megatron/indexed-optim.ts";
 import { groupOptions } from "../../state/optimizer.ts";
 import { readScalars, scalarTensor } from "../../state/scalars.ts";
 import { tensorIn } from "../state/shard.ts";

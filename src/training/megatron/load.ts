@@ -4,11 +4,11 @@ import { attributesOf, entriesOf, type PyDict, type PyValue } from "../../encodi
 import type { Resources } from "../../engine/budget.ts";
 import { RestitchError } from "../../errors.ts";
 import { EXTRA_STATE_FOLDER } from "../../formats/extra-state.ts";
+import { Args } from "../../formats/megatron/args.ts";
 import { rankFolderName, savingRanks } from "../../formats/megatron/ranks.ts";
+import { MODEL_FILE, RANK_FOLDER } from "../../formats/megatron/reader.ts";
+import { openSideFiles } from "../../formats/reader.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
-import { Args } from "../../frameworks/megatron/args.ts";
-import { MODEL_FILE, RANK_FOLDER } from "../../frameworks/megatron/reader.ts";
-import { openSideFiles } from "../../frameworks/reader.ts";
 import { entryAt } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { Place } from "../../storage/place.ts";

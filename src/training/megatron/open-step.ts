@@ -1,11 +1,11 @@
 // Opens a step of rank folders as it is stored. The logical view would need a rule for each parameter.
 import { RestitchError } from "../../errors.ts";
+import { Args } from "../../formats/megatron/args.ts";
+import { DISTRIB_OPTIM_FILE } from "../../formats/megatron/distrib-optim.ts";
+import { layerWiseFileName } from "../../formats/megatron/indexed-optim.ts";
 import { allRanks, rankFolderName } from "../../formats/megatron/ranks.ts";
-import { Args } from "../../frameworks/megatron/args.ts";
-import { DISTRIB_OPTIM_FILE } from "../../frameworks/megatron/distrib-optim.ts";
-import { layerWiseFileName } from "../../frameworks/megatron/indexed-optim.ts";
-import { MODEL_FILE } from "../../frameworks/megatron/reader.ts";
-import { openSnapshot } from "../../frameworks/open.ts";
+import { MODEL_FILE } from "../../formats/megatron/reader.ts";
+import { openSnapshot } from "../../formats/open.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 
 /** Throws if a file that its `args` imply is absent. */

@@ -1,6 +1,6 @@
 // The parameters of a Megatron job as one rank sees them, and the arrays that hold their optimizer state.
 import { RestitchError } from "../../errors.ts";
-import { NAMES_KEY } from "../../frameworks/megatron/distrib-optim.ts";
+import { NAMES_KEY } from "../../formats/megatron/distrib-optim.ts";
 import { isShape, volume } from "../../tensor/box.ts";
 import { tensorData } from "../../tensor/data.ts";
 import { type DType, type FloatDType, isDType, isFloat, isNarrowFloat, itemSize } from "../../tensor/dtype.ts";

@@ -2,11 +2,11 @@
 import { mapConcurrently } from "../../concurrency.ts";
 import { lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
+import { Args } from "../../formats/megatron/args.ts";
+import { DISTRIB_OPTIM_FILE, parseDistribOptim } from "../../formats/megatron/distrib-optim.ts";
+import { groupsIn } from "../../formats/megatron/groups.ts";
+import { chainOf, layerWiseFileName } from "../../formats/megatron/indexed-optim.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
-import { Args } from "../../frameworks/megatron/args.ts";
-import { DISTRIB_OPTIM_FILE, parseDistribOptim } from "../../frameworks/megatron/distrib-optim.ts";
-import { groupsIn } from "../../frameworks/megatron/groups.ts";
-import { chainOf, layerWiseFileName } from "../../frameworks/megatron/indexed-optim.ts";
 import { groupOptions } from "../../state/optimizer.ts";
 import type { Place } from "../../storage/place.ts";
 import type { DistributedOptimizerState } from "./distributed-state.ts";

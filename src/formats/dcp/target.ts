@@ -1,0 +1,70 @@
+import { copiedFile, type OutputFile } from "../../engine/plan.ts";
+import { RestitchError } from "../../errors.ts";
+import { gatherModelFiles, keepModelFiles, readConfig } from "../../models/model-files.ts";
+import { restoreTies } from "../../models/ties.ts";
+import { modelWeights } from "../../models/weights.ts";
+import { assertDistinctNames, type Entry, entryAt, isTensorEntry } from "../../state/entry.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { assertNotForeign } from "../../state/tensors-only.ts";
+import { split } from "../../tensor/compose.ts";
+import { exactCover } from "../../tensor/cover.ts";
+import { shardLengths } from "../../tensor/layouts/rows.ts";
+import { stepFolderName, TRACKER_FILE } from "../run-folder.ts";
+import type { Output, WriteContext, Writer } from "../writer.ts";
+import { dataFileName, dcpDataFile, dcpIndexFile, type Item } from "./write.ts";
+
+export const writeDcp: Writer = async (snapshot, context) => {
+  const { options, report } = context;
+  const ranks = options.ranks ?? snapshot.ranks ?? 1;
+  if (!Number.isInteger(ranks) || ranks < 1)
+    throw new RestitchError("invalid", `ranks must be a whole number from 1, not ${ranks}`);
+  if (options.release) return writeRelease(snapshot, context, ranks);
+
+  const sideFiles = await gatherModelFiles(snapshot, options.config);
+  const perRank = [...sideFiles.keys()].filter((name) => /_rank_\d+\./.test(name));
+  if (perRank.length > 0 && ranks !== snapshot.ranks) {
+    report.warn(
+      `per-rank state, such as ${perRank[0]}, was copied as it is: it fits ${perRank.length} ranks, not ${ranks}`,
+    );
+  }
+  const copies = Array.from(sideFiles, ([name, bytes]) => copiedFile(name, bytes));
+  return { kind: "folder", files: [...copies, ...dcpFiles(snapshot.entries, ranks, snapshot.origin)] };
+};
+
+async function writeRelease(snapshot: Snapshot, { options, report }: WriteContext, ranks: number): Promise<Output> {
+  const modelFiles = keepModelFiles(await gatherModelFiles(snapshot, options.config), report);
+  const weights = restoreTies(modelWeights(snapshot, report), await readConfig(modelFiles), report);
+  const entries = Array.from(weights, ([name, { value }]) => entryAt(["model", name], value));
+  const copies = Array.from(modelFiles, ([name, bytes]) => copiedFile(name, bytes));
+  return {
+    kind: "run",
+    step: stepFolderName("release"),
+    files: [...copies, ...dcpFiles(entries, ranks, snapshot.origin)],
+    tracker: { name: TRACKER_FILE, text: "release" },
+  };
+}
+
+/** Cuts tensors by rows, as FSDP does. What has no rows goes to rank 0. */
+function dcpFiles(entries: readonly Entry[], ranks: number, origin: string): OutputFile[] {
+  assertDistinctNames(entries, origin);
+  const items: Item[][] = Array.from({ length: ranks }, () => []);
+  for (const entry of entries) {
+    const { name, path } = entry;
+    if (!isTensorEntry(entry)) {
+      assertNotForeign(entry, origin);
+      items[0].push({ kind: "object", name, path, value: entry.value });
+      continue;
+    }
+    const tensor = entry.value;
+    // Proved here, so that an error gives the region in the whole tensor and not in a shard.
+    exactCover(tensor, name, origin);
+    const hasRows = tensor.shape.length > 0 && tensor.count > 0;
+    const lengths = hasRows ? shardLengths(tensor.shape[0], ranks).filter((length) => length > 0) : [];
+    for (const [rank, value] of (hasRows ? split(tensor, 0, lengths) : [tensor]).entries()) {
+      const offset = tensor.shape.map((_, axis) => (axis === 0 && hasRows ? rank * lengths[0] : 0));
+      items[rank].push({ kind: "chunk", name, path, value, offset, wholeShape: tensor.shape });
+    }
+  }
+  const dataFiles = items.map((share, rank) => dcpDataFile(dataFileName(rank), share));
+  return [...dataFiles.map(({ file }) => file), dcpIndexFile(dataFiles.map(({ index }) => index))];
+}

@@ -1,0 +1,100 @@
+import { mapConcurrently } from "../../concurrency.ts";
+import { RestitchError } from "../../errors.ts";
+import { type Entry, entryAt, isTensorEntry } from "../../state/entry.ts";
+import { flatten } from "../../state/tree.ts";
+import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
+import type { Place } from "../../storage/place.ts";
+import { type FolderReader, type Listing, openSideFiles } from "../reader.ts";
+import { readSafetensors } from "../safetensors/read.ts";
+import { readTorchFile } from "../torch/read.ts";
+
+/** In the order in which transformers looks for them. */
+const ENTRY_POINTS = ["model", "adapter_model", "diffusion_pytorch_model"]
+  .map((stem) => `${stem}.safetensors`)
+  .concat("pytorch_model.bin", "adapter_model.bin")
+  .flatMap((name) => [name, `${name}.index.json`]);
+const SHARD = /^(?:model|pytorch_model)-\d+-of-\d+\.(?:safetensors|bin)$/;
+
+export const huggingFaceReader: FolderReader = {
+  recognizes: (listing) =>
+    ENTRY_POINTS.some((name) => listing.has(name)) || [...listing.keys()].some((name) => SHARD.test(name)),
+
+  async read(folder, listing, { check }) {
+    const entryPoint = ENTRY_POINTS.find((name) => listing.has(name));
+    if (!entryPoint) {
+      const hint = "The index is written last, so the save or the download did not finish";
+      throw new RestitchError("damaged", "it has shards of a model, and no index of them", { file: folder.path, hint });
+    }
+    const weightMap = entryPoint.endsWith(".json")
+      ? await readWeightMap(folder.child(entryPoint))
+      : new Map<string, string>();
+    const files = weightMap.size > 0 ? [...new Set(weightMap.values())].sort() : [entryPoint];
+    const contents = await mapConcurrently(files, (name) => readWeightFile(folder, listing, name, check));
+
+    const entries = new Map<string, Entry>();
+    for (const [index, file] of files.entries()) {
+      for (const entry of contents[index])
+        if ((weightMap.get(entry.name) ?? file) === file) entries.set(entry.name, entry);
+    }
+    for (const [tensor, file] of weightMap) {
+      if (entries.has(tensor)) continue;
+      throw new RestitchError("damaged", `${entryPoint} lists it, and the file does not hold it`, {
+        file: folder.child(file).path,
+        tensor,
+      });
+    }
+    const shadowed = `${entryPoint}.index.json`;
+    return {
+      format: "hf",
+      origin: folder.path,
+      entries: [...entries.values()],
+      sideFiles: await openSideFiles(
+        folder,
+        listing,
+        (name) => ![entryPoint, ...files].includes(name) && !isOtherWeights(name),
+      ),
+      warnings: listing.has(shadowed)
+        ? [`${entryPoint} was read and ${shadowed} ignored, as transformers does; one may be stale`]
+        : [],
+    };
+  },
+};
+
+/** Repositories often hold the same weights in several formats. */
+function isOtherWeights(name: string): boolean {
+  return (
+    name.startsWith(".") ||
+    ENTRY_POINTS.includes(name) ||
+    SHARD.test(name) ||
+    /\.(h5|msgpack|ot|onnx|tflite|gguf)$/.test(name)
+  );
+}
+
+async function readWeightMap(index: Place): Promise<Map<string, string>> {
+  const { weight_map: weightMap } = parseJsonObject(await index.readText(), index.path);
+  const pairs = isJsonObject(weightMap) ? Object.entries(weightMap) : [];
+  if (pairs.length === 0 || pairs.some(([, file]) => typeof file !== "string")) {
+    throw new RestitchError("damaged", "it has no weight_map from names to files", { file: index.path });
+  }
+  return new Map(pairs as [string, string][]);
+}
+
+async function readWeightFile(
+  folder: Place,
+  listing: Listing,
+  name: string,
+  check: boolean | undefined,
+): Promise<Entry[]> {
+  const file = folder.child(name);
+  const info = listing.get(name) ?? (await file.stat());
+  if (!info) throw new RestitchError("damaged", "the index names this file, and it is missing", { file: file.path });
+  const bytes = await file.open(info);
+  const entries = name.endsWith(".safetensors")
+    ? Array.from((await readSafetensors(bytes, 0, { check })).tensors, ([key, tensor]) => entryAt([key], tensor))
+    : flatten(await readTorchFile(bytes, { check }));
+  return entries.map((entry) =>
+    isTensorEntry(entry) && entry.path.length === 1
+      ? { ...entry, role: { kind: "weight", parameter: entry.name } }
+      : entry,
+  );
+}

@@ -1,0 +1,75 @@
+import { copiedFile, type OutputFile, type Slot, textFile } from "../../engine/plan.ts";
+import { RestitchError } from "../../errors.ts";
+import { warnOfMisfit } from "../../models/fit.ts";
+import {
+  CONFIG_FILE,
+  gatherModelFiles,
+  keepModelFiles,
+  type ModelFiles,
+  readConfig,
+  withConfigDtype,
+} from "../../models/model-files.ts";
+import { dropTies } from "../../models/ties.ts";
+import { modelWeights } from "../../models/weights.ts";
+import { readText } from "../../storage/place.ts";
+import { isFloat } from "../../tensor/dtype.ts";
+import { safetensorsFile } from "../safetensors/write.ts";
+import type { Writer } from "../writer.ts";
+
+/** Smaller than transformers' own default, because several files are written and downloaded faster than one. */
+const DEFAULT_MAX_SHARD_SIZE = 5e9;
+
+export const writeHuggingFace: Writer = async (snapshot, { options, report, reading }) => {
+  const { maxShardSize = DEFAULT_MAX_SHARD_SIZE } = options;
+  if (!(maxShardSize > 0)) throw new RestitchError("invalid", `the shard size must be above 0, not ${maxShardSize}`);
+  const modelFiles = keepModelFiles(await gatherModelFiles(snapshot, options.config), report);
+  const config = await readConfig(modelFiles);
+  const isAdapter = !config && modelFiles.has("adapter_config.json");
+  if (!config && !isAdapter) report.warn(`the source has no ${CONFIG_FILE}, which transformers needs: pass --config`);
+  const weights = await dropTies(modelWeights(snapshot, report), config, report, reading);
+  warnOfMisfit(weights, config, report);
+  const slots = Array.from(weights, ([name, { value }]) => ({ name, tensor: value }));
+  const files = isAdapter
+    ? weightFiles("adapter_model", slots, Number.POSITIVE_INFINITY)
+    : weightFiles("model", slots, maxShardSize);
+  return { kind: "folder", files: [...(await copies(modelFiles, slots)), ...files] };
+};
+
+/** transformers casts weights to the config's dtype as it loads them, so that must be the one they are stored in. */
+async function copies(modelFiles: ModelFiles, slots: readonly Slot[]): Promise<OutputFile[]> {
+  const dtypes = new Set(slots.map(({ tensor }) => tensor.dtype).filter(isFloat));
+  const files = new Map(Array.from(modelFiles, ([name, bytes]) => [name, copiedFile(name, bytes)]));
+  const config = modelFiles.get(CONFIG_FILE);
+  if (config) {
+    const text = await readText(config);
+    files.set(CONFIG_FILE, textFile(CONFIG_FILE, dtypes.size === 1 ? withConfigDtype(text, [...dtypes][0]) : text));
+  }
+  return [...files.values()];
+}
+
+function weightFiles(stem: string, slots: readonly Slot[], maxShardSize: number): OutputFile[] {
+  const shards: Slot[][] = [];
+  let room = -1;
+  for (const slot of slots) {
+    if (slot.tensor.byteLength > room) {
+      shards.push([]);
+      room = maxShardSize;
+    }
+    shards[shards.length - 1].push(slot);
+    room -= slot.tensor.byteLength;
+  }
+  if (shards.length === 1) return [{ name: `${stem}.safetensors`, segments: safetensorsFile(slots) }];
+
+  const padded = (number: number): string => String(number).padStart(5, "0");
+  const names = shards.map((_, index) => `${stem}-${padded(index + 1)}-of-${padded(shards.length)}.safetensors`);
+  const total = (measure: "count" | "byteLength"): number =>
+    slots.reduce((sum, { tensor }) => sum + tensor[measure], 0);
+  const index = {
+    metadata: { total_parameters: total("count"), total_size: total("byteLength") },
+    weight_map: Object.fromEntries(shards.flatMap((shard, number) => shard.map(({ name }) => [name, names[number]]))),
+  };
+  return [
+    ...shards.map((shard, number) => ({ name: names[number], segments: safetensorsFile(shard) })),
+    textFile(`${stem}.safetensors.index.json`, `${JSON.stringify(index, null, 2)}\n`),
+  ];
+}

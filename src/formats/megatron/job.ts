@@ -1,0 +1,204 @@
+// A snapshot as a Megatron job in the layout to be written. Both formats are written from this.
+import { entriesOf, float, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
+import { copiedFile, type OutputFile } from "../../engine/plan.ts";
+import { RestitchError } from "../../errors.ts";
+import { gatherModelFiles, keepModelFiles } from "../../models/model-files.ts";
+import { type Entry, nameOf } from "../../state/entry.ts";
+import { parametersOf } from "../../state/optimizer.ts";
+import type { Report } from "../../state/report.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { nest } from "../../state/tree.ts";
+import { exactCover } from "../../tensor/cover.ts";
+import { isFloat } from "../../tensor/dtype.ts";
+import type { Tensor } from "../../tensor/tensor.ts";
+import { type Iteration, stepFolderName, TRACKER_FILE } from "../run-folder.ts";
+import { dtypeGlobal, dtypeOf } from "../torch/tensors.ts";
+import type { Output, WriteContext } from "../writer.ts";
+import { Args } from "./args.ts";
+import { constantSchedule } from "./chain.ts";
+import { type JobOptimizer, takeOptimizer } from "./job-optimizer.ts";
+import { rngName } from "./logical.ts";
+import { countOf, EMBEDDING, isExtraState, isVocabulary, layerOf, OUTPUT_LAYER, respell, type Spec } from "./names.ts";
+import { type Rank, savingRanks } from "./ranks.ts";
+import { flagOf, layoutFlags, STAGE_FIELDS, withLayout } from "./target-layout.ts";
+import { padRows, withPaddedVocabulary } from "./vocabulary.ts";
+
+export type CheckpointFormat = "torch_dist" | "torch";
+
+export interface Job {
+  readonly args: Args;
+  readonly spec: Spec;
+  readonly iteration: Iteration;
+  /** Under the names of `spec`, with the vocabulary padded. */
+  readonly weights: ReadonlyMap<string, Tensor>;
+  readonly optimizer: JobOptimizer | undefined;
+  /** What every rank saves alike, the optimizer aside. */
+  readonly common: PyDict;
+  /** What modules saved besides their parameters, by the name it has in the model. */
+  readonly extraStates: ReadonlyMap<string, PyValue>;
+  /** Absent where the random number generators cannot follow. */
+  readonly rngOf: ((rank: Rank) => PyValue) | undefined;
+  /** Puts the step's files in a run folder, with the config and the tokenizer. */
+  output(files: readonly OutputFile[]): Output;
+}
+
+/** Without these, Megatron's check of a checkpoint's `args` fails, so it is better to write none. */
+const CHECKED_ARGS = ["num_layers", "hidden_size", "num_attention_heads"];
+const NO_PROGRESS = { consumed_train_samples: 0, skipped_train_samples: 0, consumed_valid_samples: 0 };
+
+export async function prepareJob(snapshot: Snapshot, context: WriteContext, format: CheckpointFormat): Promise<Job> {
+  const { options, report } = context;
+  const byName = new Map(snapshot.entries.map((entry) => [entry.name, entry]));
+  const source = new Args(byName.get("args")?.value);
+  const spec = options.spec ?? (source.get("transformer_impl") === "local" ? "local" : "te");
+  if (spec !== "te" && spec !== "local") throw new RestitchError("invalid", `spec must be te or local, not ${spec}`);
+
+  const found = parametersOf(snapshot);
+  assertMegatronNames([...found.keys()]);
+  const parameters = new Map(Array.from(found, ([name, it]) => [respell(name, spec, (other) => found.has(other)), it]));
+  if (parameters.size < found.size) throw new RestitchError("invalid", "it has a norm under both of its names");
+  const weights = new Map<string, Tensor>();
+  for (const [name, { weight, rounded = weight }] of parameters) {
+    exactCover(rounded.value, rounded.name);
+    weights.set(name, rounded.value);
+  }
+
+  let args = withModel(withLayout(source, weights, options), weights, spec, format);
+  const rows = weights.get(EMBEDDING)?.shape[0];
+  if (rows !== undefined) args = withPaddedVocabulary(args, rows, source.degrees.tp, report);
+  const fit = (name: string, tensor: Tensor): Tensor =>
+    isVocabulary(name) ? padRows(tensor, args.number("padded_vocab_size") ?? 0) : tensor;
+  for (const [name, tensor] of weights) weights.set(name, fit(name, tensor));
+
+  const optimizer = await takeOptimizer({ snapshot, parameters, args, fit }, context);
+  if (optimizer) assertSamePrecision(source, args);
+  const stored = numberOf(byName.get("iteration")?.value);
+  const isResumable = optimizer || (stored !== undefined && snapshot.iteration !== "release" && byName.has("args"));
+  const iteration = isResumable ? (stored ?? optimizer?.step ?? 0) : "release";
+  const rng = iteration === "release" ? undefined : takeRng(byName, source, args, format);
+  args = args.with({ no_save_optim: !optimizer, no_save_rng: !rng, ...(iteration === "release" && NO_PROGRESS) });
+
+  const { common, extraStates } = takeOthers(snapshot.entries, new Set(rng?.entries), report);
+  const hasArgs = CHECKED_ARGS.every((name) => args.get(name) !== undefined);
+  if (hasArgs) common.set("args", args.toNamespace());
+  else if (byName.has("args")) report.omit(byName.get("args") as Entry, "too few for Megatron to check");
+  common.set("checkpoint_version", float(3)).set("iteration", iteration === "release" ? 0 : iteration);
+
+  const flags = [`--ckpt-format ${format}`, ...layoutFlags(args), ...modelFlags(args, format)];
+  if (optimizer) flags.push(...["bf16", "fp16"].filter((it) => args.flag(it) && !source.flag(it)).map(flagOf));
+  if (optimizer) flags.push(...optimizer.flags);
+  if (optimizer && !common.has("opt_param_scheduler")) {
+    common.set("opt_param_scheduler", constantSchedule(optimizer.chain[0].groups, args));
+    flags.push("--override-opt_param-scheduler");
+    report.warn("the source has no scheduler or data position of Megatron's, so both start from the beginning");
+  }
+  if (iteration !== "release") flags.push(...(optimizer ? [] : ["--no-load-optim"]), ...(rng ? [] : ["--no-load-rng"]));
+  else if (hasArgs && args.get("tokenizer_type") === undefined) flags.push("--finetune");
+  const unwanted = unwantedFlags(args, source, format);
+  if (unwanted.length > 0) flags.push(`(and without ${unwanted.join(" ")})`);
+  report.warn(`load it in Megatron with ${flags.join(" ")}`);
+
+  const modelFiles = keepModelFiles(await gatherModelFiles(snapshot, options.config), report);
+  const output = (files: readonly OutputFile[]): Output => ({
+    kind: "run",
+    step: stepFolderName(iteration),
+    files: [...Array.from(modelFiles, ([name, bytes]) => copiedFile(name, bytes)), ...files],
+    tracker: { name: TRACKER_FILE, text: String(iteration) },
+  });
+  return { args, spec, iteration, weights, optimizer, common, extraStates, rngOf: rng?.of, output };
+}
+
+function assertMegatronNames(names: readonly string[]): void {
+  if (names.some((name) => name === EMBEDDING || layerOf(name) !== undefined)) return;
+  throw new RestitchError("unsupported", "its weights do not have Megatron's names, such as decoder.layers.0.*", {
+    tensor: names[0],
+    hint: "Give --config for a model of a known family, or rename the tensors with --rules",
+  });
+}
+
+function withModel(args: Args, weights: ReadonlyMap<string, Tensor>, spec: Spec, format: CheckpointFormat): Args {
+  const layers = countOf(weights.keys(), layerOf);
+  const stated = args.number("num_layers") ?? layers;
+  if (stated !== layers)
+    throw new RestitchError("invalid", `args.num_layers is ${stated}, and it has ${layers} layers`);
+  const dtype = [...weights.values()].find((weight) => isFloat(weight.dtype))?.dtype;
+  return args.with({
+    ckpt_format: format,
+    use_dist_ckpt: format === "torch_dist",
+    transformer_impl: spec === "te" ? "transformer_engine" : "local",
+    use_distributed_optimizer: args.get("use_distributed_optimizer") ?? true,
+    ...(spec === "local" && { moe_grouped_gemm: false }),
+    ...(format === "torch" && args.flag("moe_use_legacy_grouped_gemm") && { moe_use_legacy_grouped_gemm: false }),
+    ...(weights.has(EMBEDDING) && { untie_embeddings_and_output_weights: weights.has(OUTPUT_LAYER) }),
+    ...(dtype && { params_dtype: dtypeGlobal(dtype), bf16: dtype === "bfloat16", fp16: dtype === "float16" }),
+    ...(dtype === "bfloat16" && !args.flag("bf16") && { accumulate_allreduce_grads_in_fp32: true }),
+    // These two decide how optimizer state is laid out, in ways that per-rank files cannot or need not follow.
+    overlap_param_gather_with_optimizer_step: false,
+    ...(format === "torch" ? { use_layer_wise_param_layout: false } : { dist_ckpt_optim_fully_reshardable: true }),
+  });
+}
+
+/** Weights cast from 16 bits to another type would no longer be their masters rounded. */
+function assertSamePrecision(source: Args, args: Args): void {
+  const [before, after] = [source, args].map((each) => dtypeOf(each.get("params_dtype")));
+  if (source.get("optimizer") === undefined || !before || before === "float32" || before === after) return;
+  throw new RestitchError("invalid", `the optimizer state belongs to a ${before} job, and the weights are ${after}`, {
+    hint: "Leave out --dtype, or pass --weights-only",
+  });
+}
+
+function modelFlags(args: Args, format: CheckpointFormat): string[] {
+  const flags = [`--transformer-impl ${args.get("transformer_impl")}`];
+  const divisor = args.number("make_vocab_size_divisible_by");
+  if (divisor !== undefined) flags.push(`--make-vocab-size-divisible-by ${divisor}`);
+  if (format === "torch" && args.flag("moe_grouped_gemm")) flags.push("--moe-grouped-gemm");
+  if (args.isLayerWise && !args.flag("use_layer_wise_param_layout")) flags.push("--no-use-layer-wise-param-layout");
+  return flags;
+}
+
+/** What the source's job was started with, or any job might be, that does not fit what is written. */
+function unwantedFlags(args: Args, source: Args, format: CheckpointFormat): string[] {
+  const dropped = [...STAGE_FIELDS, "overlap_param_gather_with_optimizer_step", "moe_use_legacy_grouped_gemm"].filter(
+    (field) => source.get(field) && !args.get(field),
+  );
+  // Such a job looks for other keys in per-rank files, and keeps its random experts without a word.
+  if (format === "torch" && args.get("num_experts") && !args.flag("moe_grouped_gemm")) dropped.push("moe_grouped_gemm");
+  return dropped.map(flagOf);
+}
+
+/** Each model-parallel rank has generators of its own, so they follow only where those ranks stay the same. */
+function takeRng(
+  byName: ReadonlyMap<string, Entry>,
+  source: Args,
+  args: Args,
+  format: CheckpointFormat,
+): { entries: Entry[]; of: (rank: Rank) => PyValue } | undefined {
+  const axes = ["tp", "pp", "ep", ...(source.flag("data_parallel_random_init") ? (["dp"] as const) : [])] as const;
+  if (axes.some((axis) => source.degrees[axis] !== args.degrees[axis])) return undefined;
+  const entryOf = (rank: Rank): Entry | undefined =>
+    (format === "torch" ? byName.get(nameOf(rngName(rank))) : undefined) ??
+    byName.get(nameOf(rngName({ ...rank, ep: 0 })));
+  const entries = savingRanks(args.degrees).map(entryOf);
+  if (entries.some((entry) => !entry || entry.damage)) return undefined;
+  return { entries: entries as Entry[], of: (rank) => entryOf(rank)?.value ?? null };
+}
+
+/** Sorts out what is neither a weight nor optimizer state, and reports what has no place. */
+function takeOthers(
+  entries: readonly Entry[],
+  rng: ReadonlySet<Entry>,
+  report: Report,
+): Pick<Job, "common" | "extraStates"> {
+  const isFromMegatron = entries.some(({ name }) => name === "checkpoint_version");
+  const others = entries.filter((entry) => entry.role?.kind === "other" && entry.name !== "args" && !rng.has(entry));
+  const kept = report.keep(others, ({ name }) => {
+    if (/^(rng_state|rerun_state_machine)/.test(name)) return "per-rank state, which cannot follow to this layout";
+    if (isExtraState(name) || name === "iteration" || name.startsWith("opt_param_scheduler.")) return false;
+    return (!isFromMegatron || name.includes("/shard_")) && "Megatron has no place for it";
+  });
+  const shared = kept.filter(({ name }) => !isExtraState(name));
+  return {
+    common: new Map(shared.length > 0 ? entriesOf(nest(shared)) : []),
+    extraStates: new Map(kept.filter(({ name }) => isExtraState(name)).map(({ name, value }) => [name, value])),
+  };
+}

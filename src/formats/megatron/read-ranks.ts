@@ -1,0 +1,188 @@
+// Megatron's `torch` format: a folder of files for each model-parallel rank.
+
+import { mapConcurrently } from "../../concurrency.ts";
+import { entriesOf, lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
+import { RestitchError, withDetails } from "../../errors.ts";
+import { type Entry, entryAt, stepName } from "../../state/entry.ts";
+import { repr } from "../../state/repr.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { flatten } from "../../state/tree.ts";
+import type { Place } from "../../storage/place.ts";
+import { Tensor } from "../../tensor/tensor.ts";
+import { mixedSteps } from "../mixed-steps.ts";
+import { type Listing, openSideFiles, type ReadOptions } from "../reader.ts";
+import { readTorchFile } from "../torch/read.ts";
+import { Args } from "./args.ts";
+import { cutOf } from "./cuts.ts";
+import { holdsExtraState, logicalView, rngName } from "./logical.ts";
+import { countOf, EMBEDDING, expertOf, isExtraState, layerOf, OUTPUT_LAYER, renumber, ungroupExpert } from "./names.ts";
+import { type Degrees, type Rank, rankFolderName, savingRanks } from "./ranks.ts";
+import { type RankFolder, readRankOptimizers } from "./read-rank-optimizers.ts";
+import { MODEL_FILE, RANK_FOLDER } from "./reader.ts";
+import { placeShard, type Shard, Wholes } from "./shards.ts";
+
+const MODEL_KEY = /^model\d*$/;
+const MIXED = "Files from different saves may be mixed";
+
+export async function readRankFolders(folder: Place, listing: Listing, options: ReadOptions): Promise<Snapshot> {
+  const names = [...listing.keys()].filter((name) => RANK_FOLDER.test(name));
+  const load = async (file: Place): Promise<PyValue> => readTorchFile(await file.open(), { check: options.check });
+  const sideFiles = await openSideFiles(folder, listing, (name) => !name.startsWith("."));
+  const base = { format: "megatron-torch", origin: folder.path, sideFiles };
+  if (options.raw) return { ...base, entries: await storedEntries(folder, names, load) };
+
+  const files = await mapConcurrently(names, (name) => load(folder.child(name).child(MODEL_FILE)));
+  const args = argsOf(names, files);
+  const ranks = savingRanks(args.degrees).map((rank) => ({ rank, name: rankFolderName(rank, args.degrees) }));
+  assertSameFolders(names, ranks, args.degrees);
+  const folders = ranks.map(({ rank, name }): RankFolder & { chunks: Shard[][] } => {
+    const [place, saved] = [folder.child(name), files[names.indexOf(name)]];
+    const [own, first] = [saved, files[0]].map((file) => repr(lookup(file, "iteration") ?? null));
+    if (own !== first) {
+      const reason = `it is from iteration ${own}, and ${names[0]} from ${first}`;
+      throw mixedSteps(reason, { file: place.path });
+    }
+    return { rank, place, saved, chunks: [] };
+  });
+
+  const { weights, others } = joinModel(folders, args);
+  for (const { rank, saved } of folders) {
+    const state = lookup(saved, "rng_state");
+    if (state) others.push(entryAt(rngName(rank), state));
+  }
+  const common: PyDict = new Map(
+    [...(entriesOf(files[0]) ?? [])].filter(([key]) => key !== "rng_state" && !MODEL_KEY.test(String(key))),
+  );
+  const hasOptimizer =
+    common.get("optimizer") || (await folders[0].place.child("layer_wise_optimizer_0.pt").stat()) !== undefined;
+  const isLocal = [...weights.keys()].some((name) => name.includes(".input_layernorm."));
+  const found = {
+    args: args.withDefaults({ transformer_impl: isLocal ? "local" : "transformer_engine" }),
+    weights,
+    common,
+    others,
+    readOptimizer: hasOptimizer ? () => readRankOptimizers(folders, args, load) : undefined,
+  };
+  return { ...base, ...(await logicalView(found, folder.path, options.weightsOnly)) };
+}
+
+async function storedEntries(
+  folder: Place,
+  names: string[],
+  load: (file: Place) => Promise<PyValue>,
+): Promise<Entry[]> {
+  const perFolder = await mapConcurrently(names, async (name) => {
+    const files = [...(await folder.child(name).list()).keys()].filter((file) => file.endsWith(".pt"));
+    const read = async (file: string): Promise<Entry[]> =>
+      flatten(await load(folder.child(name).child(file)), [name, file.slice(0, -".pt".length)]);
+    return mapConcurrently(files, read, 1);
+  });
+  // The file's name would make all that it holds pass for optimizer state.
+  return perFolder.flat(2).map((entry) => {
+    const isWeight = entry.value instanceof Tensor && MODEL_KEY.test(stepName(entry.path[2] ?? ""));
+    return isWeight ? { ...entry, role: { kind: "weight", parameter: entry.name } } : entry;
+  });
+}
+
+/** Files that hold only weights have no `args`, and their folders' names tell the degrees. */
+function argsOf(names: readonly string[], files: readonly PyValue[]): Args {
+  const numbers = names.map((name) => name.split("_").slice(2).map(Number));
+  const [tp, second, third] = [0, 1, 2].map((at) => numbers.reduce((most, own) => Math.max(most, own[at] ?? 0), 0) + 1);
+  const chunks = [...(entriesOf(files[0])?.keys() ?? [])].filter((key) => MODEL_KEY.test(String(key))).length;
+  // A lone suffix counts expert ranks if every folder has the start of the model.
+  const isExpertSuffix = numbers[0].length === 2 && files.every((file) => lookup(file, "model", EMBEDDING));
+  return new Args(lookup(files[0], "args")).withDefaults({
+    tensor_model_parallel_size: tp,
+    pipeline_model_parallel_size: isExpertSuffix ? 1 : second,
+    expert_model_parallel_size: isExpertSuffix ? second : third,
+    ...(chunks > 1 && { virtual_pipeline_model_parallel_size: chunks }),
+  });
+}
+
+function assertSameFolders(found: readonly string[], expected: readonly { name: string }[], degrees: Degrees): void {
+  if (degrees.tp % degrees.etp !== 0)
+    throw new RestitchError("unsupported", `experts cut over ${degrees.etp} ranks cannot be read at TP ${degrees.tp}`);
+  const layout = `TP ${degrees.tp}, PP ${degrees.pp} and EP ${degrees.ep}`;
+  const wanted = new Set(expected.map(({ name }) => name));
+  const missing = [...wanted].filter((name) => !found.includes(name));
+  if (missing.length > 0) {
+    const listed = missing.slice(0, 8).join(", ") + (missing.length > 8 ? ", ..." : "");
+    throw new RestitchError("damaged", `it was saved at ${layout}, and lacks ${listed}`, {
+      hint: "If each node saved to its own disk, give every node's folder",
+    });
+  }
+  const stray = found.find((name) => !wanted.has(name));
+  if (stray) throw new RestitchError("damaged", `it was saved at ${layout}, which has no ${stray}`, { hint: MIXED });
+}
+
+/** Fills in each folder's chunks. Layers are numbered by a running count over the stages, however uneven they are. */
+function joinModel(
+  folders: readonly (RankFolder & { chunks: Shard[][] })[],
+  args: Args,
+): { weights: Map<string, Tensor>; others: Entry[] } {
+  const { pp, vpp } = args.degrees;
+  const wholes = new Wholes();
+  const others = new Map<string, Entry>();
+  let firstLayer = 0;
+  for (let stage = 0; stage < pp * vpp; stage++) {
+    let layers = 0;
+    for (const { rank, place, saved, chunks } of folders.filter((folder) => folder.rank.pp === stage % pp)) {
+      try {
+        const model = modelOf(saved, vpp > 1 ? `model${Math.floor(stage / pp)}` : "model");
+        const expertShift = rank.ep * countOf(model.keys(), expertOf);
+        const globalName = (name: string): string => renumber(name, firstLayer, expertShift);
+        const shards = describeShards(model, globalName, rank, args);
+        for (const shard of shards) wholes.add(shard, model.get(shard.localName) as Tensor);
+        for (const [localName, value] of model) {
+          const name = globalName(localName);
+          if (isExtraState(name) && holdsExtraState(value) && !others.has(name))
+            others.set(name, entryAt([name], value));
+        }
+        chunks.push(shards);
+        layers = Math.max(layers, countOf(model.keys(), layerOf));
+      } catch (error) {
+        throw withDetails(error, { file: place.child(MODEL_FILE).path });
+      }
+    }
+    firstLayer += layers;
+  }
+  const stated = args.number("num_layers") ?? firstLayer;
+  if (stated !== firstLayer)
+    throw new RestitchError("damaged", `args.num_layers is ${stated}, and the files hold ${firstLayer}`, {
+      hint: MIXED,
+    });
+  return { weights: wholes.join(), others: [...others.values()] };
+}
+
+function modelOf(saved: PyValue, key: string): Map<string, PyValue> {
+  const model = entriesOf(lookup(saved, key));
+  if (!model) throw new RestitchError("damaged", `it has no ${JSON.stringify(key)}`);
+  return new Map(Array.from(model, ([name, value]) => [ungroupExpert(String(name)), value]));
+}
+
+function describeShards(
+  model: ReadonlyMap<string, PyValue>,
+  globalName: (name: string) => string,
+  rank: Rank,
+  args: Args,
+): Shard[] {
+  const { degrees } = args;
+  const tied = args.get("untie_embeddings_and_output_weights") === false;
+  const shapeOf = (name: string): Tensor["shape"] | undefined => (model.get(name) as Tensor | undefined)?.shape;
+  return [...model].flatMap(([localName, value]) => {
+    if (isExtraState(localName) || value === null) return [];
+    if (!(value instanceof Tensor)) {
+      throw new RestitchError(
+        "unsupported",
+        `it is not a plain tensor of a Megatron-Core model, but ${repr(value, 3)}`,
+        {
+          tensor: localName,
+          hint: "`restitch inspect --raw` shows the files as they are",
+        },
+      );
+    }
+    const name = tied && localName === OUTPUT_LAYER ? EMBEDDING : globalName(localName);
+    const place = placeShard(name, rank, degrees, () => cutOf(localName, shapeOf, args), tied);
+    return [{ name, localName, dtype: value.dtype, shape: value.shape, count: value.count, ...place }];
+  });
+}

@@ -1,0 +1,177 @@
+// What one rank holds of a model, and the way between that and whole tensors.
+import { RestitchError, withDetails } from "../../errors.ts";
+import { formatShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
+import type { DType } from "../../tensor/dtype.ts";
+import { type Cut, canCut, joinShards, shardOf } from "../../tensor/layouts/tensor-parallel.ts";
+import { Tensor } from "../../tensor/tensor.ts";
+import type { Args } from "./args.ts";
+import { cutOf } from "./cuts.ts";
+import {
+  countOf,
+  EMBEDDING,
+  expertOf,
+  inRegistrationOrder,
+  isTrained,
+  layerOf,
+  OUTPUT_LAYER,
+  renumber,
+} from "./names.ts";
+import { stageLengths } from "./pipeline.ts";
+import type { Degrees, Rank } from "./ranks.ts";
+
+/** One rank's part of a parameter. */
+export interface Shard {
+  /** The parameter's name in the whole model. */
+  readonly name: string;
+  /** Its name on the rank. */
+  readonly localName: string;
+  readonly dtype: DType;
+  readonly shape: Shape;
+  readonly count: number;
+  /** Absent where the rank holds all of it. */
+  readonly share?: { readonly cut: Cut; readonly rank: number; readonly ranks: number };
+  /** Whether it is an expert that is kept apart from the dense parameters, in buffers and groups of its own. */
+  readonly expertParallel: boolean;
+  /** Whether it is a tied embedding that two pipeline ranks hold. */
+  readonly ownBucket: boolean;
+}
+
+/** A rank's shards: a list for each model chunk, in registration order. */
+export type Chunks = readonly (readonly Shard[])[];
+
+export function keepsExpertsApart({ ep, etp, tp }: Degrees): boolean {
+  return ep > 1 || etp !== tp;
+}
+
+/** All of a shard that does not depend on its size. */
+export function placeShard(
+  name: string,
+  rank: Rank,
+  degrees: Degrees,
+  findCut: () => Cut | "replicated",
+  tied: boolean,
+): Pick<Shard, "share" | "expertParallel" | "ownBucket"> {
+  const isExpert = expertOf(name) !== undefined;
+  if (!isExpert && name.includes(".experts.") && degrees.ep > 1)
+    throw new RestitchError("unsupported", "no rule says how expert parallelism cuts it", { tensor: name });
+  const axis = isExpert ? "etp" : "tp";
+  const cut = degrees[axis] > 1 ? findCut() : "replicated";
+  return {
+    share: cut === "replicated" ? undefined : { cut, rank: rank[axis], ranks: degrees[axis] },
+    expertParallel: isExpert && keepsExpertsApart(degrees),
+    ownBucket: tied && name === EMBEDDING && degrees.pp > 1,
+  };
+}
+
+/** Cuts a whole model as `args` say, and gives the chunks of any rank. */
+export function shardModel(weights: ReadonlyMap<string, Tensor>, args: Args): (rank: Rank) => Chunks {
+  const { degrees } = args;
+  const { pp, vpp, ep } = degrees;
+  const layers = countOf(weights.keys(), layerOf);
+  const lengths = stageLengths(layers, pp, vpp, args.unevenness);
+  if (!lengths) throw new RestitchError("invalid", `${layers} layers cannot be split over ${pp * vpp} pipeline stages`);
+  const stageOfLayer = lengths.flatMap((length, stage) => Array<number>(length).fill(stage));
+  const stages = lengths.map((): string[] => []);
+  for (const name of inRegistrationOrder(weights.keys(), args.flag("moe_grouped_gemm"))) {
+    const layer = layerOf(name);
+    if (layer !== undefined) stages[stageOfLayer[layer]].push(name);
+    else if (name.startsWith("embedding.") || stages.length === 1) stages[0].push(name);
+    else if (/^(decoder\.final_|output_layer\.)/.test(name)) stages[stages.length - 1].push(name);
+    else throw new RestitchError("unsupported", "no rule says which pipeline stage holds it", { tensor: name });
+  }
+  const tied = weights.has(EMBEDDING) && !weights.has(OUTPUT_LAYER);
+  const expertsPerRank = countOf(weights.keys(), expertOf) / ep;
+  const shapeOf = (name: string): Shape | undefined => weights.get(name)?.shape;
+
+  const shard = (name: string, localName: string, rank: Rank): Shard => {
+    const { dtype, shape: whole } = weights.get(name) as Tensor;
+    const place = placeShard(name, rank, degrees, () => cutOf(name, shapeOf, args), tied);
+    const { share } = place;
+    if (share && !canCut(whole, share.cut, share.ranks)) {
+      const reason = `shape ${formatShape(whole)} cannot be cut over ${share.ranks} ranks`;
+      throw new RestitchError("invalid", reason, { tensor: name });
+    }
+    const shape = share ? whole.with(share.cut.axis, whole[share.cut.axis] / share.ranks) : whole;
+    return { name, localName, dtype, shape, count: volume(shape), ...place };
+  };
+  return (rank) =>
+    Array.from({ length: vpp }, (_, chunk) => {
+      const stage = chunk * pp + rank.pp;
+      const isHere = (expert?: number): boolean =>
+        expert === undefined || Math.floor(expert / expertsPerRank) === rank.ep;
+      const shards = stages[stage]
+        .filter((name) => isHere(expertOf(name)))
+        .map((name) => shard(name, renumber(name, -stageOfLayer.indexOf(stage), -rank.ep * expertsPerRank), rank));
+      const holdsCopy = tied && pp > 1 && stage === stages.length - 1;
+      return holdsCopy ? [...shards, shard(EMBEDDING, OUTPUT_LAYER, rank)] : shards;
+    });
+}
+
+/** The rank's part of a whole weight, or of optimizer state in its shape. */
+export function cutShard(whole: Tensor, { share }: Shard): Tensor {
+  return share ? shardOf(whole, share.cut, share.rank, share.ranks) : whole;
+}
+
+/** Collects ranks' parts into whole tensors. Replicas stay, so that they can be compared. */
+export class Wholes {
+  readonly #found = new Map<string, { shard: Shard; parts: [rank: number, Tensor][] }>();
+
+  has({ name, share }: Shard): boolean {
+    return this.#found.get(name)?.parts.some(([rank]) => rank === (share?.rank ?? 0)) ?? false;
+  }
+
+  add(shard: Shard, tensor: Tensor): void {
+    const found = this.#found.get(shard.name) ?? { shard, parts: [] };
+    this.#found.set(shard.name, found);
+    found.parts.push([shard.share?.rank ?? 0, tensor]);
+    const [[, first]] = found.parts;
+    if (first.dtype !== tensor.dtype || !sameShape(first.shape, tensor.shape)) {
+      const [a, b] = [first, tensor].map(({ dtype, shape }) => `${dtype} ${formatShape(shape)}`);
+      throw new RestitchError("damaged", `one rank holds it as ${a}, and another as ${b}`, {
+        tensor: shard.name,
+        hint: "Files from different saves may be mixed",
+      });
+    }
+  }
+
+  join(): Map<string, Tensor> {
+    const wholes = new Map<string, Tensor>();
+    for (const [name, { shard, parts }] of this.#found) {
+      try {
+        wholes.set(name, shard.share ? joinShards(parts, shard.share.cut, shard.share.ranks) : overlay(parts));
+      } catch (error) {
+        throw withDetails(error, { tensor: name });
+      }
+    }
+    return wholes;
+  }
+}
+
+function overlay(copies: readonly (readonly [number, Tensor])[]): Tensor {
+  const [[, first]] = copies;
+  const pieces = copies.flatMap(([, copy]) => copy.pieces);
+  return copies.length > 1 ? new Tensor(first.dtype, first.shape, pieces) : first;
+}
+
+/** The same for optimizer state, by the name of the state. Its replicas may be cut unalike, so only the first stays. */
+export class WholeStates {
+  readonly #states = new Map<string, Wholes>();
+  readonly #parameters = new Set<string>();
+
+  add(shard: Shard, state: string, tensor: Tensor): void {
+    const wholes = this.#states.get(state) ?? new Wholes();
+    this.#states.set(state, wholes);
+    this.#parameters.add(shard.name);
+    if (!wholes.has(shard)) wholes.add(shard, tensor);
+  }
+
+  /** Throws if a trained parameter was given no state at all. */
+  assertHas(shards: readonly Shard[]): void {
+    const bare = shards.find(({ name }) => isTrained(name) && !this.#parameters.has(name));
+    if (bare) throw new RestitchError("damaged", "no rank holds its state", { tensor: bare.name });
+  }
+
+  join(): Map<string, Map<string, Tensor>> {
+    return new Map(Array.from(this.#states, ([state, wholes]) => [state, wholes.join()]));
+  }
+}

@@ -1,0 +1,129 @@
+// Chooses the degrees to write, refuses impossible ones, and restates `args` for them.
+import type { PyValue } from "../../encodings/pickle/values.ts";
+import { RestitchError } from "../../errors.ts";
+import { canCut } from "../../tensor/layouts/tensor-parallel.ts";
+import type { Tensor } from "../../tensor/tensor.ts";
+import type { FormatOptions } from "../writer.ts";
+import type { Args } from "./args.ts";
+import { leastCommonMultiple } from "./buckets.ts";
+import { findCut } from "./cuts.ts";
+import { countOf, expertOf, isVocabulary, layerOf } from "./names.ts";
+import { stageLengths } from "./pipeline.ts";
+
+type Weights = ReadonlyMap<string, Tensor>;
+
+const MAX_SUGGESTED = 128;
+
+/** The `args` that split layers into stages, each with its value for an even split into one chunk. */
+const EVEN_STAGES = {
+  num_layers_per_virtual_pipeline_stage: null,
+  num_virtual_stages_per_pipeline_rank: null,
+  decoder_first_pipeline_num_layers: null,
+  decoder_last_pipeline_num_layers: null,
+  account_for_embedding_in_pipeline_split: false,
+  account_for_loss_in_pipeline_split: false,
+  pipeline_model_parallel_layout: null,
+};
+export const STAGE_FIELDS = Object.keys(EVEN_STAGES);
+
+/** `objection` says why a value of the degree will not do. */
+function assertPossible(flag: string, value: number, objection: (value: number) => string | undefined): void {
+  const reason = objection(value);
+  if (reason === undefined) return;
+  const possible = Array.from({ length: MAX_SUGGESTED }, (_, at) => at + 1).filter((other) => !objection(other));
+  const listed = possible.slice(0, 12).join(", ") + (possible.length > 12 ? ", ..." : "");
+  throw new RestitchError("invalid", `--${flag} ${value} is impossible: ${reason}`, {
+    hint: possible.length > 0 ? `These would work: --${flag} ${listed}` : undefined,
+  });
+}
+
+/** `source`, changed to the layout that `options` ask for. An omitted degree keeps the source's where it can. */
+export function withLayout(source: Args, weights: Weights, options: FormatOptions): Args {
+  for (const flag of ["tp", "pp", "vpp", "ep", "dp"] as const) {
+    const value = options[flag] ?? 1;
+    if (!Number.isInteger(value) || value < 1)
+      throw new RestitchError("invalid", `${flag} must be a whole number from 1, not ${value}`);
+  }
+  const old = source.degrees;
+  const { tp = old.tp, pp = old.pp, ep = old.ep } = options;
+  const vpp = options.vpp ?? (pp > 1 ? old.vpp : 1);
+  const etpAt = (ranks: number): number => (old.etp !== old.tp && ranks % old.etp === 0 ? old.etp : ranks);
+  const etp = etpAt(tp);
+  assertPossible("tp", tp, (ranks) => objectionToTp(ranks, etpAt(ranks), weights, source));
+
+  const layers = countOf(weights.keys(), layerOf);
+  const keepsStages = (ranks: number, chunks: number): boolean => ranks === old.pp && chunks === old.vpp;
+  const objectionToStages = (ranks: number, chunks: number): string | undefined => {
+    if (ranks === 1 && chunks > 1) return "virtual stages need --pp above 1";
+    if (stageLengths(layers, ranks, chunks, keepsStages(ranks, chunks) ? source.unevenness : {})) return undefined;
+    return `${layers} layers do not divide into ${ranks * chunks} stages`;
+  };
+  if (objectionToStages(pp, vpp)) assertPossible("pp", pp, (ranks) => objectionToStages(ranks, 1));
+  assertPossible("vpp", vpp, (chunks) => objectionToStages(pp, chunks));
+
+  const experts = countOf(weights.keys(), expertOf);
+  assertPossible("ep", ep, (ranks) =>
+    ranks > 1 && (experts === 0 || experts % ranks !== 0) ? `the model has ${experts} experts` : undefined,
+  );
+  const cp = source.number("context_parallel_size") ?? 1;
+  const leastDp = leastCommonMultiple(tp * cp, etp * ep) / (tp * cp);
+  const dp = options.dp ?? leastCommonMultiple(old.dp / cp, leastDp);
+  assertPossible("dp", dp, (ranks) => (ranks % leastDp !== 0 ? `EP ${ep} must divide the ranks` : undefined));
+
+  const keepsSplit = keepsStages(pp, vpp) && STAGE_FIELDS.some((field) => source.get(field));
+  const copiesOfDegrees: Record<string, PyValue> = {
+    tensor_parallel_num_weight_shards: tp,
+    expert_tensor_parallel_num_weight_shards: etp,
+    transformer_pipeline_model_parallel_size: pp,
+    ...(tp === 1 && { sequence_parallel: false }),
+  };
+  return source.with({
+    ...Object.fromEntries(Object.entries(copiesOfDegrees).filter(([name]) => source.get(name) !== undefined)),
+    ...(!keepsSplit && {
+      ...EVEN_STAGES,
+      num_virtual_stages_per_pipeline_rank: vpp > 1 ? vpp : null,
+    }),
+    tensor_model_parallel_size: tp,
+    pipeline_model_parallel_size: pp,
+    virtual_pipeline_model_parallel_size: vpp > 1 ? vpp : null,
+    expert_model_parallel_size: ep,
+    expert_tensor_parallel_size: etp,
+    data_parallel_size: dp,
+    world_size: tp * pp * dp * cp,
+  });
+}
+
+function objectionToTp(tp: number, etp: number, weights: Weights, args: Args): string | undefined {
+  const heads = args.number("num_attention_heads") ?? tp;
+  const groups = (args.flag("group_query_attention") ? args.number("num_query_groups") : undefined) ?? heads;
+  if (heads % tp !== 0) return `the model has ${heads} attention heads`;
+  if (groups % tp !== 0 && tp % groups !== 0) return `the model has ${groups} query groups`;
+  for (const [name, { shape }] of weights) {
+    const cut = isVocabulary(name) ? undefined : findCut(name, (other) => weights.get(other)?.shape, args);
+    if (typeof cut !== "object" || canCut(shape, cut, expertOf(name) === undefined ? tp : etp)) continue;
+    return `it does not divide the ${shape[cut.axis] / cut.parts.length} ${cut.axis === 0 ? "rows" : "columns"} of ${name}`;
+  }
+  return undefined;
+}
+
+export function flagOf(field: string): string {
+  return `--${field.replaceAll("_", "-")}`;
+}
+
+/** The flags that give a Megatron job this layout. */
+export function layoutFlags(args: Args): string[] {
+  const { tp, pp, ep, etp } = args.degrees;
+  const stages = STAGE_FIELDS.flatMap((field) => {
+    const value = args.get(field);
+    if (typeof value === "number" || typeof value === "string")
+      return `${flagOf(field)} ${typeof value === "string" ? `'${value}'` : value}`;
+    return value === true ? flagOf(field) : [];
+  });
+  return [
+    `--tensor-model-parallel-size ${tp}`,
+    `--pipeline-model-parallel-size ${pp}`,
+    ...stages,
+    ...(ep > 1 || args.get("num_experts") ? [`--expert-model-parallel-size ${ep}`] : []),
+    ...(etp !== tp ? [`--expert-tensor-parallel-size ${etp}`] : []),
+  ];
+}

@@ -1,0 +1,156 @@
+// Finds the checkpoint that a path means, and reads it with the format that recognizes it.
+import { RestitchError, withDetails } from "../errors.ts";
+import { isModelFile } from "../models/model-files.ts";
+import { withRoles } from "../state/roles.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { readRange } from "../storage/bytes.ts";
+import { lfsPointerAt } from "../storage/lfs.ts";
+import { localStorage } from "../storage/local.ts";
+import type { Place } from "../storage/place.ts";
+import { warningsOf } from "../storage/read-only.ts";
+import { type Listing, openSideFiles, type ReadOptions } from "./reader.ts";
+import { FILE_READERS, FOLDER_READERS } from "./registry.ts";
+import { iterationOf, readTracker, stepFolderName, stepsIn, TRACKER_FILE } from "./run-folder.ts";
+
+const HEAD_BYTES = 64;
+const MAX_LISTED = 8;
+
+/** The checkpoint at a file, a checkpoint folder or a run folder, with a role on every entry. */
+export async function openSnapshot(place: Place, options: ReadOptions = {}): Promise<Snapshot> {
+  const snapshot = await read(place, options).catch((error) => {
+    throw withDetails(error, { file: place.path });
+  });
+  if (options.iteration !== undefined && options.iteration !== snapshot.iteration) {
+    throw new RestitchError("invalid", "it is not a run folder, so an iteration cannot be chosen", {
+      file: place.path,
+    });
+  }
+  const pointers = await Promise.all(
+    [...snapshot.sideFiles].filter(([name]) => isModelFile(name)).map(([, bytes]) => lfsPointerAt(bytes)),
+  );
+  const warnings = [
+    ...warningsOf(place.storage),
+    ...(snapshot.warnings ?? []),
+    ...pointers.flatMap((pointer) => pointer?.message ?? []),
+  ];
+  return { ...snapshot, entries: withRoles(snapshot.entries), warnings };
+}
+
+async function read(place: Place, options: ReadOptions): Promise<Snapshot> {
+  const info = await place.stat();
+  if (info) return info.kind === "folder" ? readFolder(place, options) : readFile(place, options);
+  // Lightning and NeMo call a distributed checkpoint `name.ckpt`, and store it in the folder `name`.
+  const folder = /^(.*[^.])\.ckpt$/.exec(place.name)?.[1];
+  if (folder && (await place.parent.child(folder).stat())?.kind === "folder")
+    return readFolder(place.parent.child(folder), options);
+  await assertNotDisplaced(place);
+  const reason = ["no such file or folder", ...warningsOf(place.storage)].join("; ");
+  const isHubName = /^\w[\w.-]*\/\w[\w.-]*$/.test(place.path) && !(await place.parent.stat());
+  throw new RestitchError("not-found", reason, {
+    hint: isHubName ? `For a model on the Hugging Face Hub, write hf://${place.path}` : undefined,
+  });
+}
+
+/** Where two names cannot be swapped, a writer may die between moving the old folder aside and the new one in. */
+async function assertNotDisplaced(missing: Place): Promise<void> {
+  if (missing.storage !== localStorage) return;
+  const old = await (await import("../storage/staging/staging.ts")).findDisplaced(missing);
+  if (!old) return;
+  throw new RestitchError("not-found", `a job was replacing it, and what it held is whole in ${old.path}`, {
+    file: missing.path,
+    hint: "Run that job again, or move the folder back",
+  });
+}
+
+async function readFile(file: Place, options: ReadOptions): Promise<Snapshot> {
+  if (/\.(distcp|metadata|index\.json)$/.test(file.name) || [TRACKER_FILE, "config.json"].includes(file.name)) {
+    throw new RestitchError("invalid", "it is only one file of a checkpoint", {
+      hint: `Give its folder, ${file.parent.path}`,
+    });
+  }
+  const bytes = await file.open();
+  const head = await readRange(bytes, 0, Math.min(bytes.size, HEAD_BYTES));
+  const reader = FILE_READERS.find((each) => each.recognizes(head, file.name));
+  if (reader) return reader.read(bytes, options, file);
+  if (bytes.size === 0) throw new RestitchError("damaged", "the file is empty");
+  throw new RestitchError(
+    "unsupported",
+    `it is in no known checkpoint format: it begins ${JSON.stringify(head.toString("latin1", 0, 16))}`,
+  );
+}
+
+async function readFolder(folder: Place, options: ReadOptions): Promise<Snapshot> {
+  const listing = await folder.list();
+  const isRun = listing.has(TRACKER_FILE) || (options.iteration !== undefined && stepsIn(listing).size > 0);
+  if (isRun) return readRun(folder, listing, options);
+  const revision = await mainRevisionIn(folder, listing);
+  if (revision) return readFolder(revision, options);
+  const reader = FOLDER_READERS.find((each) => each.recognizes(listing));
+  const snapshot = await (reader ? reader.read(folder, listing, options) : readBelow(folder, listing, options));
+  return { ...snapshot, iteration: snapshot.iteration ?? iterationOf(folder.name) };
+}
+
+/** A model's folder in the Hub's cache has a snapshot of each revision that was downloaded. */
+async function mainRevisionIn(folder: Place, listing: Listing): Promise<Place | undefined> {
+  if (!listing.has("snapshots") || !listing.has("blobs")) return undefined;
+  const [snapshots, main] = [folder.child("snapshots"), folder.child("refs/main")];
+  return (await main.stat()) ? snapshots.child((await main.readText()).trim()) : snapshots;
+}
+
+async function readRun(run: Place, listing: Listing, options: ReadOptions): Promise<Snapshot> {
+  const iteration = options.iteration ?? (await readTracker(run));
+  const steps = stepsIn(listing);
+  const readStep = (name: string): Promise<Snapshot> =>
+    readFolder(run.child(name), { ...options, iteration: undefined });
+  try {
+    const name = steps.get(iteration);
+    if (name === undefined) {
+      await assertNotDisplaced(run.child(stepFolderName(iteration)));
+      throw new RestitchError("not-found", `it has no iteration ${iteration}`, { file: run.path });
+    }
+    return await withModelFilesOf(run, listing, { ...(await readStep(name)), iteration });
+  } catch (error) {
+    if (!(error instanceof RestitchError) || !["not-found", "damaged"].includes(error.code)) throw error;
+    for (const [other, name] of [...steps].reverse()) {
+      if (other === iteration || !(await readStep(name).catch(() => undefined))) continue;
+      const chosen = options.iteration === undefined ? `The tracker names iteration ${iteration}; the` : "The";
+      const hint = `${chosen} newest that opens is ${name}: choose it with --iteration ${other}`;
+      throw new RestitchError(error.code, error.reason, { file: error.file, tensor: error.tensor, hint });
+    }
+    throw error;
+  }
+}
+
+/** Trainers often put the checkpoint one level down. */
+async function readBelow(folder: Place, listing: Listing, options: ReadOptions): Promise<Snapshot> {
+  const found: string[] = [];
+  for (const [name, { kind }] of listing) {
+    if (kind !== "folder" || name.startsWith(".")) continue;
+    const inner = await folder
+      .child(name)
+      .list()
+      .catch(() => new Map());
+    if (inner.has(TRACKER_FILE) || FOLDER_READERS.some((each) => each.recognizes(inner))) found.push(name);
+  }
+  if (found.length === 1) return withModelFilesOf(folder, listing, await readFolder(folder.child(found[0]), options));
+  const listed = (names: string[]): string =>
+    names.slice(0, MAX_LISTED).join(", ") + (names.length > MAX_LISTED ? ", ..." : "");
+  if (found.length > 1) {
+    const hint = `Give one of them, such as ${folder.child(found[0]).path}`;
+    throw new RestitchError("invalid", `it holds several checkpoints: ${listed(found)}`, { file: folder.path, hint });
+  }
+  const files = [...listing.keys()].filter((name) => /\.(safetensors|pt|pth|bin|ckpt|pdparams|pdopt)$/.test(name));
+  const reason = listing.size === 0 ? "the folder is empty" : "the folder holds no checkpoint in a known format";
+  throw new RestitchError("not-found", [reason, ...warningsOf(folder.storage)].join("; "), {
+    file: folder.path,
+    hint: files.length > 0 ? `If you meant one of its files, give that: ${listed(files)}` : undefined,
+  });
+}
+
+/** A config and a tokenizer in the folder above belong to the checkpoint too. */
+async function withModelFilesOf(folder: Place, listing: Listing, snapshot: Snapshot): Promise<Snapshot> {
+  return {
+    ...snapshot,
+    sideFiles: new Map([...(await openSideFiles(folder, listing, isModelFile)), ...snapshot.sideFiles]),
+  };
+}

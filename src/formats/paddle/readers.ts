@@ -1,0 +1,56 @@
+import { RestitchError } from "../../errors.ts";
+import { flatten } from "../../state/tree.ts";
+import { type FileReader, type FolderReader, type Listing, openSideFiles } from "../reader.ts";
+import { startsAsSafetensors } from "../safetensors/read.ts";
+import { startsAsTorch } from "../torch/read.ts";
+import { DATA_FILE, METADATA_FILE, SAVED_FILE, startsAsBinaryTensor, startsAsPickle } from "./names.ts";
+import { withOptimizerRoles } from "./roles.ts";
+
+export const paddleFileReader: FileReader = {
+  recognizes(head, name) {
+    if (startsAsTorch(head)) return false;
+    return SAVED_FILE.test(name) || startsAsBinaryTensor(head) || (startsAsPickle(head) && !startsAsSafetensors(head));
+  },
+
+  async read(bytes, { raw, check }, file) {
+    const { readPaddleFile } = await import("./read-file.ts");
+    const tree = await readPaddleFile(bytes, { raw, check, doubtful: !SAVED_FILE.test(file.name) });
+    const entries = withOptimizerRoles(flatten(tree));
+    return { format: "paddle", origin: bytes.name, entries, tree, sideFiles: new Map() };
+  },
+};
+
+const isPaddleFile = (name: string): boolean => DATA_FILE.test(name) || METADATA_FILE.test(name);
+
+export const paddleFolderReader: FolderReader = {
+  recognizes: (listing) => [...listing.keys()].some(isPaddleFile),
+
+  async read(folder, listing, { iteration, check }) {
+    const ids = idsIn(listing);
+    const id = ids.find((each) => each === (iteration ?? ids.at(-1)));
+    if (id === undefined)
+      throw new RestitchError("not-found", `it has no save with id ${iteration}, only ${ids.join(", ")}`);
+    const { readPaddleFolder } = await import("./read-folder.ts");
+    const { entries, ranks, warnings } = await readPaddleFolder(folder, listing, id, check);
+    if (ids.length > 1 && iteration === undefined)
+      warnings.push(`it holds saves with ids ${ids.join(", ")}, of which ${id} is read: --iteration chooses another`);
+    const isSideFile = (name: string): boolean => !isPaddleFile(name.replace(/\.lock$/, "")) && !name.startsWith(".");
+    return {
+      format: "paddle",
+      origin: folder.path,
+      entries: withOptimizerRoles(entries),
+      sideFiles: await openSideFiles(folder, listing, isSideFile),
+      ranks,
+      iteration,
+      warnings,
+    };
+  },
+};
+
+/** In rising order. Like Paddle, this goes by the data files where there are any. */
+function idsIn(listing: Listing): number[] {
+  const names = [...listing.keys()];
+  const ofData = names.flatMap((name) => DATA_FILE.exec(name)?.[2] ?? []);
+  const ids = ofData.length > 0 ? ofData : names.flatMap((name) => METADATA_FILE.exec(name)?.[1] ?? []);
+  return [...new Set(ids.map(Number))].sort((a, b) => a - b);
+}

@@ -1,0 +1,66 @@
+// Checkpoints in which every rank wrote a torch.save file of its own.
+
+import { mapConcurrently } from "../concurrency.ts";
+import type { PyValue } from "../encodings/pickle/values.ts";
+import { RestitchError } from "../errors.ts";
+import { MAX_RANKS } from "../limits.ts";
+import { readScalars } from "../state/scalars.ts";
+import type { Place } from "../storage/place.ts";
+import { mixedSteps } from "./mixed-steps.ts";
+import type { Listing, ReadOptions } from "./reader.ts";
+import { readTorchFile } from "./torch/read.ts";
+
+/** A folder, and how to read it. */
+export interface RankFolder {
+  readonly folder: Place;
+  readonly listing: Listing;
+  readonly options: ReadOptions;
+}
+
+/** `1, 4-7`, for rising numbers. */
+function formatRuns(ranks: readonly number[]): string {
+  const runs: number[][] = [];
+  for (const rank of ranks) {
+    const last = runs.at(-1);
+    if (last?.[1] === rank - 1) last[1] = rank;
+    else runs.push([rank, rank]);
+  }
+  return runs.map(([first, last]) => (first === last ? first : `${first}-${last}`)).join(", ");
+}
+
+/** The name of each rank's file. If any is absent, the error names the ranks. */
+export function rankFileNames(
+  { folder, listing }: RankFolder,
+  ranks: number,
+  nameOf: (rank: number) => string,
+): string[] {
+  if (!Number.isInteger(ranks) || ranks < 1 || ranks > MAX_RANKS)
+    throw new RestitchError("damaged", `it claims to come from ${ranks} ranks`, { file: folder.path });
+  const names = Array.from({ length: ranks }, (_, rank) => nameOf(rank));
+  const missing = [...names.keys()].filter((rank) => !listing.has(names[rank]));
+  if (missing.length === 0) return names;
+  const which =
+    missing.length === 1 ? `rank ${missing[0]} of ${ranks} is` : `ranks ${formatRuns(missing)} of ${ranks} are`;
+  throw new RestitchError("damaged", `${which} missing: there is no ${names[missing[0]]}`, {
+    file: folder.path,
+    hint: "If each node saved to its own disk, give every node's folder",
+  });
+}
+
+export async function readSaved({ folder, listing, options }: RankFolder, name: string): Promise<PyValue> {
+  return readTorchFile(await folder.child(name).open(listing.get(name)), { check: options.check });
+}
+
+export function readAllSaved(source: RankFolder, names: readonly string[]): Promise<PyValue[]> {
+  return mapConcurrently(names, (name) => readSaved(source, name));
+}
+
+/** The optimizer step that the ranks recorded. Ranks that disagree were not saved together. */
+export async function agreedStep(steps: readonly (PyValue | undefined)[]): Promise<number | undefined> {
+  const numbers = await readScalars(steps, "step");
+  const first = numbers.findIndex((step) => step !== undefined);
+  const other = numbers.findIndex((step) => step !== undefined && step !== numbers[first]);
+  if (other < 0) return numbers[first];
+  const reason = `the optimizer of rank ${first} is at step ${numbers[first]}, and that of rank ${other} at ${numbers[other]}`;
+  throw mixedSteps(reason);
+}

@@ -1,0 +1,48 @@
+import type { Snapshot } from "../state/snapshot.ts";
+import type { Place } from "../storage/place.ts";
+import type { FileInfo } from "../storage/storage.ts";
+import type { ByteSource } from "../tensor/source.ts";
+import type { Iteration } from "./run-folder.ts";
+
+export type Listing = ReadonlyMap<string, FileInfo>;
+
+export interface ReadOptions {
+  /** Which step of a run folder. By default, the one its tracker names. */
+  iteration?: Iteration;
+  /** Show keys as they are stored, rather than the logical view. */
+  raw?: boolean;
+  /** Whether to check stored checksums. The default is true. */
+  check?: boolean;
+  /** Only weights are wanted, so optimizer state need not be understood. */
+  weightsOnly?: boolean;
+}
+
+/** `recognizes` must be cheap, and `read` should import what is heavy: every command loads every reader. */
+export interface FolderReader {
+  recognizes(listing: Listing): boolean;
+  read(folder: Place, listing: Listing, options: ReadOptions): Promise<Snapshot>;
+}
+
+export interface FileReader {
+  /** `head` is the file's first 64 bytes, or all of it. */
+  recognizes(head: Buffer, name: string): boolean;
+  read(bytes: ByteSource, options: ReadOptions, file: Place): Promise<Snapshot>;
+}
+
+/** Opens the files directly in `folder` that `wanted` picks, and those directly in its `subfolders`. */
+export async function openSideFiles(
+  folder: Place,
+  listing: Listing,
+  wanted: (name: string) => boolean,
+  subfolders: readonly string[] = [],
+): Promise<Map<string, ByteSource>> {
+  const files = new Map<string, ByteSource>();
+  for (const [name, info] of listing) {
+    const place = folder.child(name);
+    if (info.kind === "file" && wanted(name)) files.set(name, await place.openAsIs(info));
+    if (info.kind !== "folder" || !subfolders.includes(name)) continue;
+    for (const [inner, bytes] of await openSideFiles(place, await place.list(), () => true))
+      files.set(`${name}/${inner}`, bytes);
+  }
+  return files;
+}
