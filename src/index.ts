@@ -4,6 +4,7 @@
  * @packageDocumentation
  */
 
+export type { Finding, FindingKind } from "./checks/findings.ts";
 export { initProcessGroup } from "./comm/init.ts";
 export { runRanks } from "./comm/local.ts";
 export type { Exchange, ProcessGroup, ProcessGroupOptions, Transfer } from "./comm/process-group.ts";
@@ -12,7 +13,6 @@ export type { Progress } from "./engine/execute.ts";
 export type { Tolerance } from "./engine/probes.ts";
 export { type ErrorCode, type ErrorDetails, RestitchError } from "./errors.ts";
 export type { OutputFormat } from "./formats/registry.ts";
-export type { Retention } from "./formats/retention.ts";
 export type { FormatOptions } from "./formats/writer.ts";
 export type { Naming } from "./models/naming.ts";
 export { type Checkpoint, type OpenOptions, open } from "./operations/checkpoint.ts";
@@ -33,10 +33,9 @@ export {
 export type { AxisRange, LazyTensor, ReadDataOptions } from "./operations/lazy-tensor.ts";
 export { type PruneOptions, type PruneResult, prune } from "./operations/prune.ts";
 export { type RepairOptions, type RepairResult, repair } from "./operations/repair.ts";
-export type { Selection } from "./operations/select.ts";
-export type { Finding, FindingKind } from "./operations/verify/findings.ts";
 export { type VerifyOptions, type VerifyResult, verify } from "./operations/verify.ts";
 export type { Rule, RuleOptions, RuleParts } from "./rules/rule.ts";
+export type { Retention } from "./runs/retention.ts";
 export type { Omission } from "./state/report.ts";
 export type {
   ByteSink,
@@ -77,3 +76,4 @@ export {
 } from "./training/reshard/reshard.ts";
 export type { State, Stateful } from "./training/state/leaves.ts";
 export { joinShards, type Shard, type ShardLayout, type ShardPart, shard } from "./training/state/shard.ts";
+export type { Selection } from "./transforms/select.ts";

@@ -1,4 +1,4 @@
-import type { Finding } from "../operations/verify/findings.ts";
+import type { Finding } from "../checks/findings.ts";
 import { formatBox } from "../tensor/box.ts";
 import { printable } from "./output.ts";
 

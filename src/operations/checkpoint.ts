@@ -73,7 +73,7 @@ export async function open(
   let snapshot = await openSnapshot(await locateSource(path), { iteration, raw, check });
   if (rules !== undefined || reverse) {
     const context = { report: new Report(), reading: { origin: snapshot.origin, signal } };
-    snapshot = await (await import("./rewrite.ts")).applyRules(snapshot, { rules, reverse }, context);
+    snapshot = await (await import("../transforms/rewrite.ts")).applyRules(snapshot, { rules, reverse }, context);
   }
   signal?.throwIfAborted();
   return new OpenCheckpoint(snapshot, {

@@ -1,3 +1,4 @@
+import { refuseEvidentDamage } from "../checks/evident.ts";
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { type Plan, planFiles } from "../engine/plan.ts";
@@ -14,12 +15,11 @@ import { locate, locateSource } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import type { StagedFile } from "../storage/staging/staging.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
+import { adapt } from "../transforms/adapt.ts";
+import { castWeights, withMasters } from "../transforms/cast-weights.ts";
+import { type Selection, select, stripPrefix } from "../transforms/select.ts";
 import { assertAccountedFor } from "./account.ts";
-import { adapt } from "./adapt.ts";
-import { castWeights, withMasters } from "./cast-weights.ts";
 import { type Addition, type CommitOptions, type Committed, commitPlan, ranksOf } from "./commit.ts";
-import { type Selection, select, stripPrefix } from "./select.ts";
-import { refuseEvidentDamage } from "./verify/evident.ts";
 
 /** Options of {@link convert}. */
 export interface ConvertOptions extends Selection, RuleOptions, FormatOptions, CommitOptions, Resources {
@@ -130,7 +130,7 @@ export async function planConversion(source: Place, destination: Place, options:
   let snapshot = select(whole, options, report, TARGETS[to].needs);
   const selected = snapshot.entries;
   if (options.mergeLora || options.dequantize) {
-    snapshot = await (await import("./transform.ts")).transformValues(snapshot, whole, options, report);
+    snapshot = await (await import("../transforms/transform.ts")).transformValues(snapshot, whole, options, report);
     options = { ...options, config: undefined };
   }
   if (options.dtype !== undefined)

@@ -1,3 +1,5 @@
+import { examples, type Finding, Findings } from "../checks/findings.ts";
+import { openOrExplain } from "../checks/opening.ts";
 import { entriesOf } from "../encodings/pickle/values.ts";
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
@@ -15,8 +17,6 @@ import { Tensor } from "../tensor/tensor.ts";
 import { type Difference, worstFirst } from "./diff/difference.ts";
 import { type Walk, walkValues } from "./diff/objects.ts";
 import { compareTensors } from "./diff/tensors.ts";
-import { examples, type Finding, Findings } from "./verify/findings.ts";
-import { openOrExplain } from "./verify/opening.ts";
 
 /** Options of {@link diff}. With a tolerance, floating dtypes may differ too. */
 export interface DiffOptions extends Tolerance, Resources {

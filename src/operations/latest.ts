@@ -1,7 +1,7 @@
+import { findingAsError } from "../checks/findings.ts";
+import { checkpointsOfStep, faultOfStep } from "../checks/step-status.ts";
 import { stepsOfRun } from "../formats/run-steps.ts";
 import { locate } from "../storage/locate.ts";
-import { findingAsError } from "./verify/findings.ts";
-import { checkpointsOfStep, faultOfStep } from "./verify/step-status.ts";
 import { type VerifyOptions, verifyPlace } from "./verify.ts";
 
 /** Options of {@link latest}. */

@@ -1,16 +1,16 @@
+import { faultOfStep } from "../checks/step-status.ts";
 import { RestitchError } from "../errors.ts";
 import { CHECKPOINT_FILES } from "../formats/registry.ts";
-import { assertRetention, expiredSteps } from "../formats/retention.ts";
 import type { Iteration } from "../formats/run-folder.ts";
 import { stepsOfRun, trackedStep } from "../formats/run-steps.ts";
 import { isModelFile } from "../models/model-files.ts";
+import { assertRetention, expiredSteps } from "../runs/retention.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
 import { finishRemovals, isStagingName, removeWhole } from "../storage/staging/staging.ts";
 import type { FileInfo } from "../storage/storage.ts";
 import { filesUnder } from "../storage/walk.ts";
 import type { ExplainedStep, RunStep } from "./latest.ts";
-import { faultOfStep } from "./verify/step-status.ts";
 
 /** Options of {@link prune}. */
 export interface PruneOptions {

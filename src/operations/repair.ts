@@ -1,3 +1,4 @@
+import { findingAsError } from "../checks/findings.ts";
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { copiedFile, planBytes, planFiles } from "../engine/plan.ts";
@@ -15,7 +16,6 @@ import type { ByteSource } from "../tensor/source.ts";
 import { commitPlan } from "./commit.ts";
 import { indexFromSibling, MISMATCH_HINT } from "./repair/index-from-sibling.ts";
 import { folderOfFiles } from "./repair/virtual-folder.ts";
-import { findingAsError } from "./verify/findings.ts";
 import { verifyPlace } from "./verify.ts";
 
 /** Options of {@link repair}. */

@@ -1,3 +1,18 @@
+import { checkContent } from "../checks/content.ts";
+import {
+  checkConfigs,
+  checkExtraState,
+  checkShardIndexes,
+  companionFiles,
+  openFiles,
+  stateFilesIn,
+} from "../checks/files.ts";
+import { type Finding, Findings } from "../checks/findings.ts";
+import { checkManifest } from "../checks/manifest.ts";
+import { openOrExplain } from "../checks/opening.ts";
+import { findPlaceholders } from "../checks/placeholders.ts";
+import { checkRankSteps, findMixedSteps, noteLateRanks } from "../checks/steps.ts";
+import { checkTracker } from "../checks/tracker.ts";
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { RestitchError } from "../errors.ts";
@@ -8,21 +23,6 @@ import { isTensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
-import { checkContent } from "./verify/content.ts";
-import {
-  checkConfigs,
-  checkExtraState,
-  checkShardIndexes,
-  companionFiles,
-  openFiles,
-  stateFilesIn,
-} from "./verify/files.ts";
-import { type Finding, Findings } from "./verify/findings.ts";
-import { checkManifest } from "./verify/manifest.ts";
-import { openOrExplain } from "./verify/opening.ts";
-import { findPlaceholders } from "./verify/placeholders.ts";
-import { checkRankSteps, findMixedSteps, noteLateRanks } from "./verify/steps.ts";
-import { checkTracker } from "./verify/tracker.ts";
 
 /** Options of {@link verify}. */
 export interface VerifyOptions extends Resources {

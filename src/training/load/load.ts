@@ -7,13 +7,13 @@ import { examine } from "../../engine/execute.ts";
 import { RestitchError } from "../../errors.ts";
 import { openSnapshot } from "../../formats/open.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
+import { findStep } from "../../runs/find-step.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import type { Place } from "../../storage/place.ts";
 import { Problems } from "../holdings.ts";
 import { onRoot } from "../root.ts";
 import { Restorer } from "../state/from-python.ts";
 import { EXTRA_STATE, type Leaves, leavesOf, type State } from "../state/leaves.ts";
-import { findStep } from "./find-step.ts";
 import type { ExtraStateReport, LoadOptions, LoadResult } from "./options.ts";
 import {
   assertReadable,

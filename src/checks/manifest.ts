@@ -1,10 +1,10 @@
 // Megatron's integrity.json: the SHA-256 of every other file in the folder.
-import { bytesAsTensor, type Slot } from "../../engine/plan.ts";
-import { hashTensors, type ReadOptions } from "../../engine/read.ts";
-import { RestitchError } from "../../errors.ts";
-import { MANIFEST_FILE } from "../../formats/megatron/reader.ts";
-import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
-import type { Place } from "../../storage/place.ts";
+import { bytesAsTensor, type Slot } from "../engine/plan.ts";
+import { hashTensors, type ReadOptions } from "../engine/read.ts";
+import { RestitchError } from "../errors.ts";
+import { MANIFEST_FILE } from "../formats/megatron/reader.ts";
+import { isJsonObject, parseJsonObject } from "../storage/json.ts";
+import type { Place } from "../storage/place.ts";
 import type { Findings } from "./findings.ts";
 
 /** Returns the paths of the files that it hashed, which are those of at most `maxBytes`. */

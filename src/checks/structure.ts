@@ -1,7 +1,7 @@
 // Whether every element is stored: files present and long enough, items well formed, pieces that tile the shape.
-import type { Slot } from "../../engine/plan.ts";
-import { type Box, formatShape } from "../../tensor/box.ts";
-import { findCoverFault, groupReplicas } from "../../tensor/cover.ts";
+import type { Slot } from "../engine/plan.ts";
+import { type Box, formatShape } from "../tensor/box.ts";
+import { findCoverFault, groupReplicas } from "../tensor/cover.ts";
 import type { Findings } from "./findings.ts";
 import { damageOf } from "./pieces.ts";
 

@@ -1,10 +1,10 @@
-import { examine } from "../../engine/execute.ts";
-import type { ReadOptions } from "../../engine/read.ts";
-import { openContainers } from "../../engine/unpack.ts";
-import { type Entry, isTensorEntry } from "../../state/entry.ts";
-import type { Snapshot } from "../../state/snapshot.ts";
-import { Place } from "../../storage/place.ts";
-import type { Storage } from "../../storage/storage.ts";
+import { examine } from "../engine/execute.ts";
+import type { ReadOptions } from "../engine/read.ts";
+import { openContainers } from "../engine/unpack.ts";
+import { type Entry, isTensorEntry } from "../state/entry.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { Place } from "../storage/place.ts";
+import type { Storage } from "../storage/storage.ts";
 import { openFiles, sideStateFiles } from "./files.ts";
 import { Findings, findingAsError } from "./findings.ts";
 import { learnedTest } from "./learned.ts";

@@ -1,8 +1,8 @@
-import type { Slot } from "../../engine/plan.ts";
-import type { RestitchError } from "../../errors.ts";
-import { itemSize } from "../../tensor/dtype.ts";
-import type { ByteSource, StoredSource } from "../../tensor/source.ts";
-import { tensorOver } from "../../tensor/tensor.ts";
+import type { Slot } from "../engine/plan.ts";
+import type { RestitchError } from "../errors.ts";
+import { itemSize } from "../tensor/dtype.ts";
+import type { ByteSource, StoredSource } from "../tensor/source.ts";
+import { tensorOver } from "../tensor/tensor.ts";
 import { examples, type Findings } from "./findings.ts";
 import { contentOf } from "./pieces.ts";
 

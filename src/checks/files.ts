@@ -1,16 +1,16 @@
 // The files of a checkpoint, each on its own. They hold more than the logical view shows: per-rank state, replicas, configs.
-import { mapConcurrently } from "../../concurrency.ts";
-import { RestitchError } from "../../errors.ts";
-import { INDEX_FILE } from "../../formats/dcp/index-file.ts";
-import { extraStateFile, extraStateRanks } from "../../formats/extra-state.ts";
-import { openSnapshot } from "../../formats/open.ts";
-import { isModelFile } from "../../models/model-files.ts";
-import { isTensorEntry } from "../../state/entry.ts";
-import type { Snapshot } from "../../state/snapshot.ts";
-import { readRange } from "../../storage/bytes.ts";
-import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
-import { Place, readText } from "../../storage/place.ts";
-import type { Storage } from "../../storage/storage.ts";
+import { mapConcurrently } from "../concurrency.ts";
+import { RestitchError } from "../errors.ts";
+import { INDEX_FILE } from "../formats/dcp/index-file.ts";
+import { extraStateFile, extraStateRanks } from "../formats/extra-state.ts";
+import { openSnapshot } from "../formats/open.ts";
+import { isModelFile } from "../models/model-files.ts";
+import { isTensorEntry } from "../state/entry.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { readRange } from "../storage/bytes.ts";
+import { isJsonObject, parseJsonObject } from "../storage/json.ts";
+import { Place, readText } from "../storage/place.ts";
+import type { Storage } from "../storage/storage.ts";
 import { examples, type Findings, isDamage } from "./findings.ts";
 import { fileOf } from "./pieces.ts";
 

@@ -1,12 +1,12 @@
 // Every check that reads tensors, in one pass of the engine.
-import { reachableFrom } from "../../encodings/pickle/values.ts";
-import { type ExecuteOptions, examine } from "../../engine/execute.ts";
-import type { Slot } from "../../engine/plan.ts";
-import { openContainers } from "../../engine/unpack.ts";
-import type { RestitchError } from "../../errors.ts";
-import { type Entry, isTensorEntry } from "../../state/entry.ts";
-import type { Snapshot } from "../../state/snapshot.ts";
-import { Tensor } from "../../tensor/tensor.ts";
+import { reachableFrom } from "../encodings/pickle/values.ts";
+import { type ExecuteOptions, examine } from "../engine/execute.ts";
+import type { Slot } from "../engine/plan.ts";
+import { openContainers } from "../engine/unpack.ts";
+import type { RestitchError } from "../errors.ts";
+import { type Entry, isTensorEntry } from "../state/entry.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { Tensor } from "../tensor/tensor.ts";
 import { StoredRanges } from "./checksums.ts";
 import type { Findings } from "./findings.ts";
 import { learnedTest } from "./learned.ts";

@@ -1,6 +1,6 @@
 // Which steps of a run folder are old enough to go.
 import { RestitchError } from "../errors.ts";
-import type { Iteration } from "./run-folder.ts";
+import type { Iteration } from "../formats/run-folder.ts";
 
 /** Which steps of a run to keep. The `release` step, the tracker's, and any later than the tracker's always stay. */
 export interface Retention {

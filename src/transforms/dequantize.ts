@@ -10,7 +10,7 @@ import { formatShape, isShape, type Shape, sameShape } from "../tensor/box.ts";
 import { reshape, select, stack } from "../tensor/compose.ts";
 import { type FloatDType, isFloat, isNarrowFloat } from "../tensor/dtype.ts";
 import { cast, type Tensor } from "../tensor/tensor.ts";
-import { withEditedConfig, withoutKey } from "../transforms/config-text.ts";
+import { withEditedConfig, withoutKey } from "./config-text.ts";
 
 const FLOAT8_METHODS = ["fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"];
 const ACTIVATION_SCALE = /(^|\.)(\w*activation_scale|input_scale(_ub)?|output_scale|[qkv]_scale|kv_scale)$/;

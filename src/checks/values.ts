@@ -1,6 +1,6 @@
-import { NonFiniteScan } from "../../engine/probes.ts";
-import type { Entry, TensorEntry } from "../../state/entry.ts";
-import { isComplex } from "../../tensor/dtype.ts";
+import { NonFiniteScan } from "../engine/probes.ts";
+import type { Entry, TensorEntry } from "../state/entry.ts";
+import { isComplex } from "../tensor/dtype.ts";
 import { examples, type Findings } from "./findings.ts";
 import { locateElement } from "./pieces.ts";
 

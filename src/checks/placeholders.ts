@@ -1,5 +1,5 @@
-import { objectOf } from "../../encodings/pickle/values.ts";
-import { type Entry, isTensorEntry } from "../../state/entry.ts";
+import { objectOf } from "../encodings/pickle/values.ts";
+import { type Entry, isTensorEntry } from "../state/entry.ts";
 import type { Findings } from "./findings.ts";
 import { fileOf } from "./pieces.ts";
 

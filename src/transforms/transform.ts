@@ -1,8 +1,8 @@
 // The steps of a conversion that compute new values, loaded only when one is asked for.
 import { withGivenConfig } from "../formats/peft/config.ts";
+import type { ConvertOptions } from "../operations/convert.ts";
 import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import type { ConvertOptions } from "./convert.ts";
 import { dequantize } from "./dequantize.ts";
 import { mergeLora } from "./merge-lora.ts";
 

@@ -1,13 +1,13 @@
 // The optimizer's step counts, which DCP spreads over the ranks. Parameters can have different counts for good reasons,
 // so a difference is damage only where it follows the ranks or the files, beyond chance.
-import { type ReadOptions, readInto } from "../../engine/read.ts";
-import { openContainers } from "../../engine/unpack.ts";
-import { INDEX_FILE } from "../../formats/dcp/index-file.ts";
-import { type Entry, isTensorEntry } from "../../state/entry.ts";
-import type { Place } from "../../storage/place.ts";
-import { itemSize } from "../../tensor/dtype.ts";
-import { elementReader } from "../../tensor/elements.ts";
-import type { ByteSource } from "../../tensor/source.ts";
+import { type ReadOptions, readInto } from "../engine/read.ts";
+import { openContainers } from "../engine/unpack.ts";
+import { INDEX_FILE } from "../formats/dcp/index-file.ts";
+import { type Entry, isTensorEntry } from "../state/entry.ts";
+import type { Place } from "../storage/place.ts";
+import { itemSize } from "../tensor/dtype.ts";
+import { elementReader } from "../tensor/elements.ts";
+import type { ByteSource } from "../tensor/source.ts";
 import { examples } from "./findings.ts";
 import { fileOf, readableCover } from "./pieces.ts";
 

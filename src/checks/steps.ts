@@ -1,13 +1,13 @@
 // A save over an old step that only some ranks finished passes every checksum. What gives it away is that the ranks
 // disagree on how far training had come.
 
-import { itemsOf, numberOf, type PyValue } from "../../encodings/pickle/values.ts";
-import type { ReadOptions } from "../../engine/read.ts";
-import { INDEX_FILE } from "../../formats/dcp/index-file.ts";
-import { isDcpDataFile } from "../../formats/dcp/read.ts";
-import { mixedSteps } from "../../formats/mixed-steps.ts";
-import type { Snapshot } from "../../state/snapshot.ts";
-import type { Place } from "../../storage/place.ts";
+import { itemsOf, numberOf, type PyValue } from "../encodings/pickle/values.ts";
+import type { ReadOptions } from "../engine/read.ts";
+import { INDEX_FILE } from "../formats/dcp/index-file.ts";
+import { isDcpDataFile } from "../formats/dcp/read.ts";
+import { mixedSteps } from "../formats/mixed-steps.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import type { Place } from "../storage/place.ts";
 import { usedFiles } from "./files.ts";
 import { examples, type Findings } from "./findings.ts";
 import { type Count, rankOf, readCounts, splitOfCounts } from "./step-counts.ts";

@@ -1,8 +1,8 @@
-import { Comparison, type Tolerance } from "../../engine/probes.ts";
-import type { ValueCheck } from "../../state/checks.ts";
-import type { TensorEntry } from "../../state/entry.ts";
-import { formatShape, sameShape } from "../../tensor/box.ts";
-import type { DType } from "../../tensor/dtype.ts";
+import { Comparison, type Tolerance } from "../engine/probes.ts";
+import type { ValueCheck } from "../state/checks.ts";
+import type { TensorEntry } from "../state/entry.ts";
+import { formatShape, sameShape } from "../tensor/box.ts";
+import type { DType } from "../tensor/dtype.ts";
 import type { Findings } from "./findings.ts";
 import { locateElement, readableCover } from "./pieces.ts";
 

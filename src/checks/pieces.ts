@@ -1,10 +1,10 @@
 // Questions about where a tensor's elements lie. Containers must be open, unless a function says otherwise.
-import type { RestitchError } from "../../errors.ts";
-import type { TensorEntry } from "../../state/entry.ts";
-import { type Box, intersect, rowMajorStrides, type Shape } from "../../tensor/box.ts";
-import { findCoverFault, groupReplicas } from "../../tensor/cover.ts";
-import { type ByteSource, type RootSource, rootOf } from "../../tensor/source.ts";
-import { type Piece, Tensor } from "../../tensor/tensor.ts";
+import type { RestitchError } from "../errors.ts";
+import type { TensorEntry } from "../state/entry.ts";
+import { type Box, intersect, rowMajorStrides, type Shape } from "../tensor/box.ts";
+import { findCoverFault, groupReplicas } from "../tensor/cover.ts";
+import { type ByteSource, type RootSource, rootOf } from "../tensor/source.ts";
+import { type Piece, Tensor } from "../tensor/tensor.ts";
 
 /** What a piece is read from in the end. For a container that is not open, the container. */
 export function contentOf({ source }: Piece): RootSource {

@@ -1,6 +1,6 @@
-import { RestitchError } from "../../errors.ts";
-import { showsMixedSteps } from "../../formats/mixed-steps.ts";
-import { type Box, formatBox } from "../../tensor/box.ts";
+import { RestitchError } from "../errors.ts";
+import { showsMixedSteps } from "../formats/mixed-steps.ts";
+import { type Box, formatBox } from "../tensor/box.ts";
 
 /**
  * What kind of damage a finding is.

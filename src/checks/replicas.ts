@@ -1,10 +1,10 @@
-import { Comparison } from "../../engine/probes.ts";
-import type { Entry, TensorEntry } from "../../state/entry.ts";
-import { sameShape, volume } from "../../tensor/box.ts";
-import { groupReplicas } from "../../tensor/cover.ts";
-import { itemSize } from "../../tensor/dtype.ts";
-import { rootOf } from "../../tensor/source.ts";
-import { type Piece, Tensor } from "../../tensor/tensor.ts";
+import { Comparison } from "../engine/probes.ts";
+import type { Entry, TensorEntry } from "../state/entry.ts";
+import { sameShape, volume } from "../tensor/box.ts";
+import { groupReplicas } from "../tensor/cover.ts";
+import { itemSize } from "../tensor/dtype.ts";
+import { rootOf } from "../tensor/source.ts";
+import { type Piece, Tensor } from "../tensor/tensor.ts";
 import { examples, type Findings } from "./findings.ts";
 import { contentOf, damageOf, fileOf } from "./pieces.ts";
 

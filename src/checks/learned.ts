@@ -1,4 +1,4 @@
-import type { Entry } from "../../state/entry.ts";
+import type { Entry } from "../state/entry.ts";
 
 const PARAMETER_NAME = /(^|[._])(weight|bias)\d*$|\.[wb]_\d+$/;
 /** Attention masks and a router's load balance are buffers with a parameter's name. */

@@ -1,10 +1,10 @@
-import { examineStep } from "../../checks/whole-steps.ts";
-import type { RestitchError } from "../../errors.ts";
-import type { Iteration } from "../../formats/run-folder.ts";
-import { Place } from "../../storage/place.ts";
+import type { RestitchError } from "../errors.ts";
+import type { Iteration } from "../formats/run-folder.ts";
+import { Place } from "../storage/place.ts";
 import { checkExtraState, openFiles, sideStateFiles } from "./files.ts";
 import { Findings, findingAsError } from "./findings.ts";
 import { findMixedSteps } from "./steps.ts";
+import { examineStep } from "./whole-steps.ts";
 
 /** A step of reinforcement learning holds a checkpoint for each of its models. */
 export async function checkpointsOfStep(step: Place): Promise<Place[]> {

@@ -1,20 +1,20 @@
 // Data files that were copied in from another step of the run. Adam's moments change at every step, so where some pieces
 // of one are the same in two steps and others are not, one of the two is mixed. File times only tell which.
-import { mapConcurrently } from "../../concurrency.ts";
-import { shiftCrc } from "../../engine/crc-combine.ts";
-import { openContainers } from "../../engine/unpack.ts";
-import { RestitchError } from "../../errors.ts";
-import { INDEX_FILE } from "../../formats/dcp/index-file.ts";
-import { isDcpDataFile } from "../../formats/dcp/read.ts";
-import { mixedSteps } from "../../formats/mixed-steps.ts";
-import { openSnapshot } from "../../formats/open.ts";
-import type { Listing } from "../../formats/reader.ts";
-import { namedSteps } from "../../formats/run-steps.ts";
-import { isTensorEntry, type TensorEntry } from "../../state/entry.ts";
-import type { Snapshot } from "../../state/snapshot.ts";
-import { readRange } from "../../storage/bytes.ts";
-import type { Place } from "../../storage/place.ts";
-import type { Piece } from "../../tensor/tensor.ts";
+import { mapConcurrently } from "../concurrency.ts";
+import { shiftCrc } from "../engine/crc-combine.ts";
+import { openContainers } from "../engine/unpack.ts";
+import { RestitchError } from "../errors.ts";
+import { INDEX_FILE } from "../formats/dcp/index-file.ts";
+import { isDcpDataFile } from "../formats/dcp/read.ts";
+import { mixedSteps } from "../formats/mixed-steps.ts";
+import { openSnapshot } from "../formats/open.ts";
+import type { Listing } from "../formats/reader.ts";
+import { namedSteps } from "../formats/run-steps.ts";
+import { isTensorEntry, type TensorEntry } from "../state/entry.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { readRange } from "../storage/bytes.ts";
+import type { Place } from "../storage/place.ts";
+import type { Piece } from "../tensor/tensor.ts";
 import type { Findings } from "./findings.ts";
 import { contentOf, fileOf } from "./pieces.ts";
 

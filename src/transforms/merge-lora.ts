@@ -16,7 +16,7 @@ import type { JsonObject } from "../storage/json.ts";
 import { locate } from "../storage/locate.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { sameElements } from "../tensor/tensor.ts";
-import { withEditedConfig, withKey } from "../transforms/config-text.ts";
+import { withEditedConfig, withKey } from "./config-text.ts";
 
 /** These move a part of the base's weights into the adapter as it is made, so it fits only what they left. */
 const REWRITES_BASE = /^(pissa|olora|corda|loftq|lora_ga)/i;

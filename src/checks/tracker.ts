@@ -1,10 +1,10 @@
-import { examineStep, type StepStatus } from "../../checks/whole-steps.ts";
-import { RestitchError } from "../../errors.ts";
-import { LATEST } from "../../formats/deepspeed/files.ts";
-import { type Iteration, TRACKER_FILE } from "../../formats/run-folder.ts";
-import { namedSteps, trackedStep } from "../../formats/run-steps.ts";
-import type { Place } from "../../storage/place.ts";
+import { RestitchError } from "../errors.ts";
+import { LATEST } from "../formats/deepspeed/files.ts";
+import { type Iteration, TRACKER_FILE } from "../formats/run-folder.ts";
+import { namedSteps, trackedStep } from "../formats/run-steps.ts";
+import type { Place } from "../storage/place.ts";
 import { examples, type Findings } from "./findings.ts";
+import { examineStep, type StepStatus } from "./whole-steps.ts";
 
 const order = (iteration: Iteration): number => (iteration === "release" ? -1 : iteration);
 

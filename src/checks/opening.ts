@@ -1,15 +1,15 @@
 // Opens a checkpoint for a job to which damage is a result, and not a failure.
 
-import { readDirectory } from "../../encodings/zip/read.ts";
-import { RestitchError } from "../../errors.ts";
-import { LATEST, LATEST_UNIVERSAL, stepOfTag } from "../../formats/deepspeed/files.ts";
-import { openSnapshot } from "../../formats/open.ts";
-import type { ReadOptions } from "../../formats/reader.ts";
-import { type Iteration, iterationOf, TRACKER_FILE } from "../../formats/run-folder.ts";
-import { isModelFile } from "../../models/model-files.ts";
-import type { Snapshot } from "../../state/snapshot.ts";
-import { wholeRange } from "../../storage/bytes.ts";
-import { Place } from "../../storage/place.ts";
+import { readDirectory } from "../encodings/zip/read.ts";
+import { RestitchError } from "../errors.ts";
+import { LATEST, LATEST_UNIVERSAL, stepOfTag } from "../formats/deepspeed/files.ts";
+import { openSnapshot } from "../formats/open.ts";
+import type { ReadOptions } from "../formats/reader.ts";
+import { type Iteration, iterationOf, TRACKER_FILE } from "../formats/run-folder.ts";
+import { isModelFile } from "../models/model-files.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { wholeRange } from "../storage/bytes.ts";
+import { Place } from "../storage/place.ts";
 
 /** The checkpoint, or the damage that keeps it from opening. A path that is no checkpoint at all is thrown. */
 export async function openOrExplain(place: Place, options: ReadOptions): Promise<Snapshot | RestitchError> {

@@ -1,11 +1,11 @@
 // Decides, on one rank, which checkpoint a load means.
 
-import { assertWhole, newestWholeStep } from "../../checks/whole-steps.ts";
-import { RestitchError } from "../../errors.ts";
-import { openSnapshot } from "../../formats/open.ts";
-import { type Iteration, readTracker, stepFolderName, stepsIn, TRACKER_FILE } from "../../formats/run-folder.ts";
-import type { Snapshot } from "../../state/snapshot.ts";
-import type { Place } from "../../storage/place.ts";
+import { assertWhole, newestWholeStep } from "../checks/whole-steps.ts";
+import { RestitchError } from "../errors.ts";
+import { openSnapshot } from "../formats/open.ts";
+import { type Iteration, readTracker, stepFolderName, stepsIn, TRACKER_FILE } from "../formats/run-folder.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import type { Place } from "../storage/place.ts";
 
 export interface StepChoice {
   iteration?: Iteration;
