@@ -2,13 +2,14 @@
 import { RestitchError, withDetails } from "../errors.ts";
 import { isModelFile } from "../models/model-files.ts";
 import { withRoles } from "../state/roles.ts";
+import { openSideFiles } from "../state/side-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { readRange } from "../storage/bytes.ts";
 import { lfsPointerAt } from "../storage/lfs.ts";
 import { localStorage } from "../storage/local.ts";
 import type { Place } from "../storage/place.ts";
 import { warningsOf } from "../storage/read-only.ts";
-import { type Listing, openSideFiles, type ReadOptions } from "./reader.ts";
+import type { Listing, ReadOptions } from "./reader.ts";
 import { FILE_READERS, FOLDER_READERS } from "./registry.ts";
 import { iterationOf, readTracker, stepFolderName, stepsIn, TRACKER_FILE } from "./run-folder.ts";
 

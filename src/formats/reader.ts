@@ -28,21 +28,3 @@ export interface FileReader {
   recognizes(head: Buffer, name: string): boolean;
   read(bytes: ByteSource, options: ReadOptions, file: Place): Promise<Snapshot>;
 }
-
-/** Opens the files directly in `folder` that `wanted` picks, and those directly in its `subfolders`. */
-export async function openSideFiles(
-  folder: Place,
-  listing: Listing,
-  wanted: (name: string) => boolean,
-  subfolders: readonly string[] = [],
-): Promise<Map<string, ByteSource>> {
-  const files = new Map<string, ByteSource>();
-  for (const [name, info] of listing) {
-    const place = folder.child(name);
-    if (info.kind === "file" && wanted(name)) files.set(name, await place.openAsIs(info));
-    if (info.kind !== "folder" || !subfolders.includes(name)) continue;
-    for (const [inner, bytes] of await openSideFiles(place, await place.list(), () => true))
-      files.set(`${name}/${inner}`, bytes);
-  }
-  return files;
-}

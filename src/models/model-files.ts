@@ -1,7 +1,7 @@
 // The files that make weights a model: its config, its tokenizer and any code of its own.
 
-import { openSideFiles } from "../formats/reader.ts";
 import type { Report } from "../state/report.ts";
+import { openSideFiles } from "../state/side-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { type JsonObject, parseJsonObject } from "../storage/json.ts";
 import { locate } from "../storage/locate.ts";

@@ -1,6 +1,6 @@
-import { reachableFrom } from "../encodings/pickle/values.ts";
+import { PyObject, type PyValue, reachableFrom } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
-import { isForeignTensor } from "../formats/torch/tensors.ts";
+
 import { Tensor } from "../tensor/tensor.ts";
 import { type Entry, isTensorEntry, type TensorEntry } from "./entry.ts";
 import type { Report } from "./report.ts";
@@ -36,4 +36,9 @@ export function assertNotForeign({ name, value }: Entry, origin: string): void {
       hint: "Leave it out with --exclude",
     },
   );
+}
+
+/** Whether `value` is a tensor of a kind that stays an inert record: sparse, quantized, meta or a subclass. */
+export function isForeignTensor(value: PyValue): boolean {
+  return value instanceof PyObject && /^torch\.(_utils|_tensor)\._rebuild_/.test(value.type);
 }

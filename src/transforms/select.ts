@@ -1,12 +1,12 @@
 // The steps of a conversion that choose and rename entries.
 import { RestitchError } from "../errors.ts";
-import { isForeignTensor } from "../formats/torch/tensors.ts";
 import { type Entry, isTensorEntry, pathWithout } from "../state/entry.ts";
 import { globMatcher, matching } from "../state/patterns.ts";
 import type { Report } from "../state/report.ts";
 import { isWeight, reasonNotWeight, withRoles } from "../state/roles.ts";
 import { findScales } from "../state/scales.ts";
 import type { Snapshot } from "../state/snapshot.ts";
+import { isForeignTensor } from "../state/tensors-only.ts";
 import { isFloat, isNarrowFloat } from "../tensor/dtype.ts";
 
 /** Which tensors and objects to take. A pattern is a glob over the whole name, in which `*` also matches dots. */

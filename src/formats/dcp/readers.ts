@@ -1,11 +1,12 @@
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
 import { entryAt } from "../../state/entry.ts";
+import { openSideFiles } from "../../state/side-files.ts";
 import { flatten } from "../../state/tree.ts";
 import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
 import { isShape } from "../../tensor/box.ts";
 import { assemble, type Placement } from "../../tensor/primitives.ts";
-import { type FileReader, type FolderReader, openSideFiles } from "../reader.ts";
+import type { FileReader, FolderReader } from "../reader.ts";
 import { CHECKSUMS_KEY } from "../safetensors/checksums.ts";
 import { readSafetensors, startsAsSafetensors } from "../safetensors/read.ts";
 import { readTorchFile, startsAsTorch } from "../torch/read.ts";

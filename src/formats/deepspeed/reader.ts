@@ -1,10 +1,11 @@
 // Finds the tag folder of a DeepSpeed save, from that folder or from the one above it.
 import { RestitchError } from "../../errors.ts";
 import { isModelFile } from "../../models/model-files.ts";
+import { openSideFiles } from "../../state/side-files.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import type { Place } from "../../storage/place.ts";
 import { huggingFaceReader } from "../huggingface/reader.ts";
-import { type FolderReader, type Listing, openSideFiles, type ReadOptions } from "../reader.ts";
+import type { FolderReader, Listing, ReadOptions } from "../reader.ts";
 import { LATEST, LATEST_UNIVERSAL, STATES_FILE, stepOfTag } from "./files.ts";
 
 /** What transformers' Trainer keeps beside the tag folder. */

@@ -1,10 +1,11 @@
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import { type Entry, entryAt, isTensorEntry } from "../../state/entry.ts";
+import { openSideFiles } from "../../state/side-files.ts";
 import { flatten } from "../../state/tree.ts";
 import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
 import type { Place } from "../../storage/place.ts";
-import { type FolderReader, type Listing, openSideFiles } from "../reader.ts";
+import type { FolderReader, Listing } from "../reader.ts";
 import { readSafetensors } from "../safetensors/read.ts";
 import { readTorchFile } from "../torch/read.ts";
 

@@ -2,10 +2,10 @@
 import { dict, float, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import { isModelFile } from "../../models/model-files.ts";
+import { openSideFiles } from "../../state/side-files.ts";
 import { isJsonObject } from "../../storage/json.ts";
 import type { Place } from "../../storage/place.ts";
 import type { ByteSource } from "../../tensor/source.ts";
-import { openSideFiles } from "../reader.ts";
 
 export interface NemoContext {
   /** The model's config, under the names that Megatron's `args` use. */

@@ -5,12 +5,13 @@ import { entriesOf, lookup, type PyDict, type PyValue } from "../../encodings/pi
 import { RestitchError, withDetails } from "../../errors.ts";
 import { type Entry, entryAt, stepName } from "../../state/entry.ts";
 import { repr } from "../../state/repr.ts";
+import { openSideFiles } from "../../state/side-files.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
 import type { Place } from "../../storage/place.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { mixedSteps } from "../mixed-steps.ts";
-import { type Listing, openSideFiles, type ReadOptions } from "../reader.ts";
+import type { Listing, ReadOptions } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { Args } from "./args.ts";
 import { cutOf } from "./cuts.ts";

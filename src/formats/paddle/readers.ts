@@ -1,6 +1,7 @@
 import { RestitchError } from "../../errors.ts";
+import { openSideFiles } from "../../state/side-files.ts";
 import { flatten } from "../../state/tree.ts";
-import { type FileReader, type FolderReader, type Listing, openSideFiles } from "../reader.ts";
+import type { FileReader, FolderReader, Listing } from "../reader.ts";
 import { startsAsSafetensors } from "../safetensors/read.ts";
 import { startsAsTorch } from "../torch/read.ts";
 import { DATA_FILE, METADATA_FILE, SAVED_FILE, startsAsBinaryTensor, startsAsPickle } from "./names.ts";

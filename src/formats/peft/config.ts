@@ -1,10 +1,10 @@
 import { RestitchError } from "../../errors.ts";
 import { CONFIG_FILE, gatherModelFiles, isModelFile } from "../../models/model-files.ts";
+import { openSideFiles } from "../../state/side-files.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { isJsonObject, type JsonObject, parseJsonObject } from "../../storage/json.ts";
 import { locate } from "../../storage/locate.ts";
 import { readText } from "../../storage/place.ts";
-import { openSideFiles } from "../reader.ts";
 import type { Factors } from "./names.ts";
 
 export const ADAPTER_CONFIG_FILE = "adapter_config.json";

@@ -5,7 +5,7 @@ import {
   entriesOf,
   itemsOf,
   PyGlobal,
-  PyObject,
+  type PyObject,
   PyPersistentId,
   PyTuple,
   type PyValue,
@@ -54,11 +54,6 @@ export function dtypeOf(value: PyValue | undefined): DType | undefined {
 
 export function torchSize(shape: Shape): PyObject {
   return call(new PyGlobal("torch", "Size"), new PyTuple([...shape]));
-}
-
-/** Whether `value` is a tensor of a kind that stays an inert record: sparse, quantized, meta or a subclass. */
-export function isForeignTensor(value: PyValue): boolean {
-  return value instanceof PyObject && /^torch\.(_utils|_tensor)\._rebuild_/.test(value.type);
 }
 
 export interface StorageId {

@@ -1,0 +1,21 @@
+import type { Place } from "../storage/place.ts";
+import type { FileInfo } from "../storage/storage.ts";
+import type { ByteSource } from "../tensor/source.ts";
+
+/** Opens the files directly in `folder` that `wanted` picks, and those directly in its `subfolders`. */
+export async function openSideFiles(
+  folder: Place,
+  listing: ReadonlyMap<string, FileInfo>,
+  wanted: (name: string) => boolean,
+  subfolders: readonly string[] = [],
+): Promise<Map<string, ByteSource>> {
+  const files = new Map<string, ByteSource>();
+  for (const [name, info] of listing) {
+    const place = folder.child(name);
+    if (info.kind === "file" && wanted(name)) files.set(name, await place.openAsIs(info));
+    if (info.kind !== "folder" || !subfolders.includes(name)) continue;
+    for (const [inner, bytes] of await openSideFiles(place, await place.list(), () => true))
+      files.set(`${name}/${inner}`, bytes);
+  }
+  return files;
+}
