@@ -1,4 +1,5 @@
 import { InvalidArgumentError, Option } from "commander";
+import type { Spelling } from "../option-names.ts";
 import { FLOAT_DTYPES, type FloatDType, isFloat } from "../tensor/dtype.ts";
 
 /** The flags that every command takes. */
@@ -44,3 +45,15 @@ export function iterationOption(): Option {
     return text === "release" ? text : Number(text);
   });
 }
+
+/** An option of the library, as the flag that sets it. */
+export const asFlag: Spelling = (name, value) => {
+  const flag = name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
+  if (value === false) return `--no-${flag}`;
+  return value === undefined || value === true
+    ? `--${flag}`
+    : [value]
+        .flat()
+        .map((it) => `--${flag} ${it}`)
+        .join(" ");
+};

@@ -1,8 +1,12 @@
 import { createRequire } from "node:module";
 import { Command, CommanderError } from "commander";
+import { spellOptionsWith } from "../option-names.ts";
+import { asFlag } from "./arguments.ts";
 import { COMMANDS } from "./commands.ts";
 import { EXIT_FAILED, reportFailure } from "./exit.ts";
 import { say } from "./output.ts";
+
+spellOptionsWith(asFlag);
 
 const { version, description } = createRequire(import.meta.url)("../../package.json");
 

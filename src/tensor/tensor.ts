@@ -1,5 +1,5 @@
 import { MAX_AXES, overLimit } from "../limits.ts";
-import { type Box, rowMajorStrides, type Shape, sameShape, volume } from "./box.ts";
+import { type Box, intersect, rowMajorStrides, type Shape, sameShape, volume } from "./box.ts";
 import { type DType, itemSize } from "./dtype.ts";
 import { converted, type Source, type View } from "./source.ts";
 
@@ -71,4 +71,18 @@ export function sameElements(a: Tensor, b: Tensor): boolean {
     const sameBox = sameShape(offset, other.offset) && sameShape(size, other.size);
     return sameBox && source === other.source && start === other.start && sameShape(strides, other.strides);
   });
+}
+
+/** The pieces that meet `box`, cropped to it. Other rooms see pieces only so, which leaves their stored form free. */
+export function piecesIn({ pieces }: Tensor, box?: Box): readonly Piece[] {
+  if (!box) return pieces;
+  return pieces.flatMap((piece) => {
+    const common = intersect(piece, box);
+    return common ? [crop(piece, common)] : [];
+  });
+}
+
+/** Where the elements lie, each source once. */
+export function sourcesOf({ pieces }: Tensor): Source[] {
+  return [...new Set(pieces.map(({ source }) => source))];
 }
