@@ -36,6 +36,7 @@ export { type RepairOptions, type RepairResult, repair } from "./operations/repa
 export { type VerifyOptions, type VerifyResult, verify } from "./operations/verify.ts";
 export type { Rule, RuleOptions, RuleParts } from "./rules/rule.ts";
 export type { Retention } from "./runs/retention.ts";
+export type { AllowKind } from "./state/allow.ts";
 export type { Omission } from "./state/report.ts";
 export type {
   ByteSink,

@@ -1,5 +1,6 @@
 // The command line. Each command's code loads only when it runs, which keeps start-up short.
 import type { Command } from "commander";
+import { ALLOW_KINDS } from "../state/allow.ts";
 import { collect, iterationOption, parseCount, parseDType, parseSize } from "./arguments.ts";
 import { CARE_COMMANDS } from "./care-commands.ts";
 
@@ -49,6 +50,7 @@ function withConvertOptions(command: Command): Command {
     .option("--dtype <dtype>", "round floating weights to bfloat16, float16, float32 or float64", parseDType)
     .option("--merge-lora [adapter]", "fold in this LoRA adapter, or the one inside the source")
     .option("--dequantize", "multiply float8 weights by their scales")
+    .option("--allow <kind>", `accept a lossy output; may be repeated: ${ALLOW_KINDS.join(", ")}`, collect)
     .optionsGroup("For one format:")
     .option("--config <path>", "a config.json, or a folder with it and the tokenizer")
     .option("--names <naming>", "dcp, torch, safetensors, deepspeed: hf, transformers, megatron or torchtitan")

@@ -8,6 +8,7 @@ import { openSnapshot } from "../formats/open.ts";
 import { type OutputFormat, TARGETS } from "../formats/registry.ts";
 import type { FormatOptions, Output } from "../formats/writer.ts";
 import type { RuleOptions } from "../rules/rule.ts";
+import type { AllowKind } from "../state/allow.ts";
 import { assertChecksPass, checksOf, type ValueCheck } from "../state/checks.ts";
 import { type Omission, Report } from "../state/report.ts";
 import { isWeight } from "../state/roles.ts";
@@ -38,6 +39,8 @@ export interface ConvertOptions extends Selection, RuleOptions, FormatOptions, C
   mergeLora?: boolean | string;
   /** Multiply float8 weights by their scales, and store them as `dtype`, or else as the config's. */
   dequantize?: boolean;
+  /** Lossy outputs to accept, each of which is otherwise refused. */
+  allow?: readonly AllowKind[];
   /** Whether to check the source's stored checksums. The default is true. */
   check?: boolean;
   /** Stops the conversion, and leaves the destination as it was. */
@@ -122,7 +125,7 @@ export async function planConversion(source: Place, destination: Place, options:
   ]);
   const { origin } = whole;
 
-  const report = new Report();
+  const report = new Report(options.allow);
   for (const warning of whole.warnings ?? []) report.warn(warning);
   if (to !== "safetensors" && [...(whole.notes?.keys() ?? [])].some((key) => key !== "format")) {
     report.omitted.push({ name: "__metadata__", kind: "object", reason: "only a single safetensors file keeps it" });

@@ -1,3 +1,6 @@
+import { type ErrorDetails, RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
+import { type AllowKind, assertAllowKinds } from "./allow.ts";
 import { type Entry, isTensorEntry } from "./entry.ts";
 
 /** Something of the source that the output does not hold. */
@@ -12,6 +15,21 @@ export interface Omission {
 export class Report {
   readonly omitted: Omission[] = [];
   readonly warnings: string[] = [];
+  readonly allowed: readonly AllowKind[];
+
+  constructor(allowed: readonly AllowKind[] = []) {
+    assertAllowKinds(allowed);
+    this.allowed = allowed;
+  }
+
+  /** For an output that would be wrong or lose something. If the user asked for that kind, it is only a warning. */
+  refuseUnlessAllowed(kind: AllowKind, reason: string, details: ErrorDetails = {}): void {
+    if (!this.allowed.includes(kind)) {
+      const hint = [details.hint, `To go on all the same, pass ${option("allow", [kind])}`].filter(Boolean).join(". ");
+      throw new RestitchError("invalid", reason, { ...details, hint });
+    }
+    this.warn(details.tensor === undefined ? reason : `${JSON.stringify(details.tensor)}: ${reason}`);
+  }
 
   omit(entry: Entry, reason: string): void {
     this.omitted.push({ name: entry.name, kind: isTensorEntry(entry) ? "tensor" : "object", reason });
