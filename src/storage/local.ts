@@ -22,7 +22,7 @@ function describe(path: string): FileInfo | "special" | undefined {
     const stats = fs.statSync(path, { throwIfNoEntry: false });
     if (stats?.isDirectory()) return { kind: "folder", size: 0 };
     if (stats && !stats.isFile()) return "special";
-    return stats && { kind: "file", size: stats.size, version: String(stats.mtimeMs) };
+    return stats && { kind: "file", size: stats.size, version: String(stats.mtimeMs), modified: stats.mtimeMs };
   } catch (error) {
     if (["ENOTDIR", "ELOOP"].includes((error as NodeJS.ErrnoException).code ?? "")) return undefined;
     throw error;

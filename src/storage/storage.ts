@@ -5,8 +5,10 @@ export interface FileInfo {
   readonly kind: "file" | "folder";
   /** Its length in bytes; 0 for a folder. */
   readonly size: number;
-  /** Changes when the content does: a modification time or an ETag. */
+  /** Changes when the content does, as an ETag does. It is only ever compared for equality. */
   readonly version?: string;
+  /** When a file was last written, in milliseconds since the epoch. Absent where the storage does not say. */
+  readonly modified?: number;
 }
 
 /** A new file that any thread can write, at any position. */

@@ -11,13 +11,13 @@ export interface MemoryStorageOptions {
 
 /** Files in memory, read asynchronously and written in parts, as an object store's are. */
 export function memoryStorage({ before, partSize = 2 ** 20 }: MemoryStorageOptions = {}): Storage {
-  const files = new Map<string, { content: Buffer; version: string }>();
+  const files = new Map<string, { content: Buffer; version: string; modified: number }>();
   let writes = 0;
   const under = (path: string): string[] =>
     [...files.keys()].filter((name) => name === path || name.startsWith(`${path}/`));
   const describe = (path: string): FileInfo | undefined => {
     const file = files.get(path);
-    if (file) return { kind: "file", size: file.content.length, version: file.version };
+    if (file) return { kind: "file", size: file.content.length, version: file.version, modified: file.modified };
     return under(path).length > 0 ? { kind: "folder", size: 0 } : undefined;
   };
   const namesIn = (path: string): string[] =>
@@ -57,7 +57,7 @@ export function memoryStorage({ before, partSize = 2 ** 20 }: MemoryStorageOptio
         },
         async finish() {
           await before?.("finish", path, 0);
-          files.set(path, { content: Buffer.concat(parts), version: String(++writes) });
+          files.set(path, { content: Buffer.concat(parts), version: String(++writes), modified: Date.now() });
         },
         abort: async () => {},
       };

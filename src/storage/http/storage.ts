@@ -48,7 +48,8 @@ async function describe(resource: Resource): Promise<FileInfo | undefined> {
   // A page is a folder's index, or stands in for a missing file.
   if (response.headers["content-type"]?.startsWith("text/html")) return undefined;
   const { size } = extentOf(response);
-  if (size !== undefined) return { kind: "file", size, version: versionOf(response) };
+  const modified = Date.parse(response.headers["last-modified"] ?? "") || undefined;
+  if (size !== undefined) return { kind: "file", size, version: versionOf(response), modified };
   throw new RestitchError("unsupported", "the server does not say how large it is", { file: resource.name });
 }
 

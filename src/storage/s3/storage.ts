@@ -64,7 +64,12 @@ export function s3Storage(connection: Connection, pageSize = MAX_PAGE_KEYS): Sto
         }));
       // Some servers answer for a folder as if it were an empty object.
       if (head && (head.ContentLength || !/directory/.test(head.ContentType ?? ""))) {
-        return { kind: "file", size: head.ContentLength ?? 0, version: head.ETag };
+        return {
+          kind: "file",
+          size: head.ContentLength ?? 0,
+          version: head.ETag,
+          modified: head.LastModified?.getTime(),
+        };
       }
       // One key would do, but SeaweedFS counts empty folders against the limit and then reports that nothing follows.
       for await (const [{ Contents }] of pages(path, { MaxKeys: MAX_PAGE_KEYS })) if (Contents?.length) return FOLDER;
@@ -75,8 +80,13 @@ export function s3Storage(connection: Connection, pageSize = MAX_PAGE_KEYS): Sto
       const found = new Map<string, FileInfo>();
       for await (const [{ Contents = [], CommonPrefixes = [] }, prefix] of pages(path, { Delimiter: "/" })) {
         for (const { Prefix = "" } of CommonPrefixes) found.set(Prefix.slice(prefix.length, -1), FOLDER);
-        for (const { Key = "", Size = 0, ETag } of Contents)
-          found.set(Key.slice(prefix.length), { kind: "file", size: Size, version: ETag });
+        for (const { Key = "", Size = 0, ETag, LastModified } of Contents)
+          found.set(Key.slice(prefix.length), {
+            kind: "file",
+            size: Size,
+            version: ETag,
+            modified: LastModified?.getTime(),
+          });
       }
       // A console marks a folder with an object of the folder's own name.
       found.delete("");
