@@ -2,7 +2,7 @@
 import { bytesAsTensor, type Slot } from "../engine/plan.ts";
 import { hashTensors, type ReadOptions } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
-import { MANIFEST_FILE } from "../formats/megatron/reader.ts";
+import { MANIFEST_FILE } from "../formats/megatron/files.ts";
 import { isJsonObject, parseJsonObject } from "../storage/json.ts";
 import type { Place } from "../storage/place.ts";
 import type { Findings } from "./findings.ts";

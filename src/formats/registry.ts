@@ -1,12 +1,12 @@
 // Every format that is read or written. A new one is a folder of its own and a line here.
 
 import type { Naming } from "../models/naming.ts";
-import { dcpReader, safetensorsReader, shardedSafetensorsReader, torchReader } from "./dcp/readers.ts";
+import { dcpReader, safetensorsReader, shardedSafetensorsReader, torchReader } from "./dcp/format.ts";
 import { deepSpeedReader } from "./deepspeed/reader.ts";
-import { perRankReader } from "./fsdp/reader.ts";
+import { perRankReader } from "./fsdp/files.ts";
 import { huggingFaceReader } from "./huggingface/reader.ts";
-import { megatronReader, megatronTorchReader } from "./megatron/reader.ts";
-import { paddleFileReader, paddleFolderReader } from "./paddle/readers.ts";
+import { megatronReader, megatronTorchReader } from "./megatron/files.ts";
+import { paddleFileReader, paddleFolderReader } from "./paddle/format.ts";
 import type { FileReader, FolderReader } from "./reader.ts";
 import type { FormatOptions, Writer } from "./writer.ts";
 

@@ -16,8 +16,8 @@ import { locate, locateSource } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import type { StagedFile } from "../storage/staging/staging.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
-import { adapt } from "../transforms/adapt.ts";
 import { castWeights, withMasters } from "../transforms/cast-weights.ts";
+import { adapt } from "../transforms/rename.ts";
 import { type Selection, select, stripPrefix } from "../transforms/select.ts";
 import { assertAccountedFor } from "./account.ts";
 import { type Addition, type CommitOptions, type Committed, commitPlan, ranksOf } from "./commit.ts";
@@ -133,7 +133,7 @@ export async function planConversion(source: Place, destination: Place, options:
   let snapshot = select(whole, options, report, TARGETS[to].needs);
   const selected = snapshot.entries;
   if (options.mergeLora || options.dequantize) {
-    snapshot = await (await import("../transforms/transform.ts")).transformValues(snapshot, whole, options, report);
+    snapshot = await (await import("../transforms/apply.ts")).transformValues(snapshot, whole, options, report);
     options = { ...options, config: undefined };
   }
   if (options.dtype !== undefined)

@@ -5,7 +5,7 @@ import { copiedFile, planBytes, planFiles } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
 import { INDEX_FILE } from "../formats/dcp/index-file.ts";
 import { isDcpDataFile } from "../formats/dcp/read.ts";
-import { MANIFEST_FILE, METADATA_FILE } from "../formats/megatron/reader.ts";
+import { MANIFEST_FILE, METADATA_FILE } from "../formats/megatron/files.ts";
 import { openSnapshot } from "../formats/open.ts";
 import { memoryBytes } from "../storage/bytes.ts";
 import { locate } from "../storage/locate.ts";

@@ -5,7 +5,7 @@ import { expect, test } from "vitest";
 import { unpickle } from "../../src/encodings/pickle/read.ts";
 import { entriesOf, lookup, reachableFrom } from "../../src/encodings/pickle/values.ts";
 import { pickle } from "../../src/encodings/pickle/write.ts";
-import { dcpReader } from "../../src/formats/dcp/readers.ts";
+import { dcpReader } from "../../src/formats/dcp/format.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile } from "../../src/formats/dcp/write.ts";
 import { pickleMetadata } from "../../src/formats/paddle/metadata.ts";
 import { paddleFile } from "../../src/formats/paddle/write.ts";

@@ -11,8 +11,8 @@ import { flatten } from "../../state/tree.ts";
 import type { ByteSource } from "../../tensor/source.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { type RankFolder, rankFileNames, readAllSaved } from "../rank-files.ts";
+import { RANK_FILE } from "./files.ts";
 import { joinSlots, nameOptimizer } from "./optimizer.ts";
-import { RANK_FILE } from "./reader.ts";
 import { type Joined, joinShards } from "./shards.ts";
 
 const MODEL_FOLDER = "huggingface";

@@ -8,16 +8,16 @@ import { parseJsonObject } from "../../storage/json.ts";
 import type { Place } from "../../storage/place.ts";
 import { concat } from "../../tensor/compose.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
-import { dcpReader } from "../dcp/readers.ts";
+import { dcpReader } from "../dcp/format.ts";
 import type { Listing, ReadOptions } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { Args } from "./args.ts";
 import { nameAt, parseObjectName, unstack } from "./dist-keys.ts";
+import { COMMON_FILE, MANIFEST_FILE, METADATA_FILE } from "./files.ts";
 import { holdsExtraState, logicalView, rngName } from "./logical.ts";
 import { isExtraState, respell } from "./names.ts";
 import { readNemoContext } from "./nemo.ts";
 import { isOptimizerKey, readDistOptimizer } from "./read-dist-optimizer.ts";
-import { COMMON_FILE, MANIFEST_FILE, METADATA_FILE } from "./reader.ts";
 
 const COMMON_OBJECT = "common_state/shard_0_1";
 

@@ -6,13 +6,13 @@ import type { Place } from "../../storage/place.ts";
 import type { Args } from "./args.ts";
 import { nameBuffers, planBuffers } from "./buffers.ts";
 import { DISTRIB_OPTIM_FILE, type FlatBuffer, parseDistribOptim } from "./distrib-optim.ts";
+import { MODEL_FILE } from "./files.ts";
 import { assignToGroups, dictsWith, groupsIn } from "./groups.ts";
 import { layerWiseFileName, parseIndexedState } from "./indexed-optim.ts";
 import type { FoundOptimizer } from "./logical.ts";
 import { isTrained } from "./names.ts";
 import { ownedParameters } from "./ownership.ts";
 import { allRanks, expertDataParallelism, type Rank } from "./ranks.ts";
-import { MODEL_FILE } from "./reader.ts";
 import { type Chunks, type Shard, WholeStates } from "./shards.ts";
 
 export interface RankFolder {

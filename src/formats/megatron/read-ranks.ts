@@ -15,11 +15,11 @@ import type { Listing, ReadOptions } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { Args } from "./args.ts";
 import { cutOf } from "./cuts.ts";
+import { MODEL_FILE, RANK_FOLDER } from "./files.ts";
 import { holdsExtraState, logicalView, rngName } from "./logical.ts";
 import { countOf, EMBEDDING, expertOf, isExtraState, layerOf, OUTPUT_LAYER, renumber, ungroupExpert } from "./names.ts";
 import { type Degrees, type Rank, rankFolderName, savingRanks } from "./ranks.ts";
 import { type RankFolder, readRankOptimizers } from "./read-rank-optimizers.ts";
-import { MODEL_FILE, RANK_FOLDER } from "./reader.ts";
 import { placeShard, type Shard, Wholes } from "./shards.ts";
 
 const MODEL_KEY = /^model\d*$/;

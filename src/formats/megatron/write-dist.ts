@@ -14,10 +14,10 @@ import type { Writer } from "../writer.ts";
 import type { Args } from "./args.ts";
 import type { Link } from "./chain.ts";
 import { keyOf, objectName } from "./dist-keys.ts";
+import { COMMON_FILE, METADATA_FILE } from "./files.ts";
 import { type Job, prepareJob } from "./job.ts";
 import { countOf, expertOf, layerOf, modulesWithExtraState, respell } from "./names.ts";
 import { savingRanks } from "./ranks.ts";
-import { COMMON_FILE, METADATA_FILE } from "./reader.ts";
 
 const METADATA = {
   sharded_backend: "torch_dist",

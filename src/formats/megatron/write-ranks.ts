@@ -12,6 +12,7 @@ import { coalesce, layOutBuckets } from "./buckets.ts";
 import { type BufferPlan, planBuffers } from "./buffers.ts";
 import type { Link } from "./chain.ts";
 import { DISTRIB_OPTIM_FILE, type FlatBuffer, formatBuffers } from "./distrib-optim.ts";
+import { MODEL_FILE } from "./files.ts";
 import { assignToGroups } from "./groups.ts";
 import { formatIndexedState, layerWiseFileName } from "./indexed-optim.ts";
 import { type Job, prepareJob } from "./job.ts";
@@ -19,7 +20,6 @@ import type { JobOptimizer } from "./job-optimizer.ts";
 import { assertOrderKnown, groupExpert, modulesWithExtraState } from "./names.ts";
 import { ownedParameters } from "./ownership.ts";
 import { allRanks, expertDataParallelism, type Rank, rankFolderName, savingRanks } from "./ranks.ts";
-import { MODEL_FILE } from "./reader.ts";
 import { type Chunks, cutShard, type Shard, shardModel } from "./shards.ts";
 
 const ORDERED_DICT = new PyGlobal("collections", "OrderedDict");

@@ -7,7 +7,7 @@ import { modelWeights } from "../../models/weights.ts";
 import { type Entry, entryAt } from "../../state/entry.ts";
 import { Report } from "../../state/report.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
-import { adapt } from "../../transforms/adapt.ts";
+import { adapt } from "../../transforms/rename.ts";
 
 /** Both sides' weights as they would be published; or, for two trainers' models with no published form, as they are. */
 export async function comparableWeights([a, b]: readonly Snapshot[], reading: ReadOptions): Promise<Entry[][]> {

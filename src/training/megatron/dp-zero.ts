@@ -6,7 +6,7 @@ import { execute } from "../../engine/execute.ts";
 import { planFiles } from "../../engine/plan.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
 import { parseDistribOptim } from "../../formats/megatron/distrib-optim.ts";
-import { MODEL_FILE } from "../../formats/megatron/reader.ts";
+import { MODEL_FILE } from "../../formats/megatron/files.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
 import { torchArchive } from "../../formats/torch/write.ts";
 import { locate } from "../../storage/locate.ts";

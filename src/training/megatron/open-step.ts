@@ -2,9 +2,9 @@
 import { RestitchError } from "../../errors.ts";
 import { Args } from "../../formats/megatron/args.ts";
 import { DISTRIB_OPTIM_FILE } from "../../formats/megatron/distrib-optim.ts";
+import { MODEL_FILE } from "../../formats/megatron/files.ts";
 import { layerWiseFileName } from "../../formats/megatron/indexed-optim.ts";
 import { allRanks, rankFolderName } from "../../formats/megatron/ranks.ts";
-import { MODEL_FILE } from "../../formats/megatron/reader.ts";
 import { openSnapshot } from "../../formats/open.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 

@@ -1,6 +1,6 @@
-import { isTensorEntry } from "../../state/entry.ts";
-import type { Report } from "../../state/report.ts";
-import type { Snapshot } from "../../state/snapshot.ts";
+import { isTensorEntry } from "../state/entry.ts";
+import type { Report } from "../state/report.ts";
+import type { Snapshot } from "../state/snapshot.ts";
 
 /** A square matrix loads either way round without complaint, and no file says which matrices are Linear weights. */
 export function warnOfOrientation({ format, entries }: Snapshot, to: string, report: Report): void {

@@ -2,7 +2,6 @@
 
 import { lookup } from "../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../errors.ts";
-import { warnOfOrientation } from "../formats/paddle/orientation.ts";
 import { type OutputFormat, TARGETS } from "../formats/registry.ts";
 import type { WriteContext } from "../formats/writer.ts";
 import { NAMINGS, type Naming, namingOf } from "../models/naming.ts";
@@ -11,6 +10,7 @@ import type { RuleOptions } from "../rules/rule.ts";
 import { globMatcher } from "../state/patterns.ts";
 import { isWeight, parameterOf, reasonNotWeight } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
+import { warnOfOrientation } from "./orientation.ts";
 import type { Selection } from "./select.ts";
 
 type Context = WriteContext & { readonly options: RuleOptions & Selection };
