@@ -35,12 +35,12 @@ export class Receipts {
     this.#staging = staging;
     this.#numbers = new Map(plan.map((file, number) => [file, number]));
     this.#checked = checked;
-    this.#folder = staging.site.folder.child("done");
-    this.#claim = staging.site.folder.child("commit.json");
+    this.#folder = staging.folder.child("done");
+    this.#claim = staging.folder.child("commit.json");
   }
 
   async addFile(file: PlannedFile): Promise<void> {
-    const { sync, target } = this.#staging.site;
+    const { sync, target } = this.#staging;
     const cachedOn = sync || target.storage.uploads ? undefined : { host: hostname(), bootTime: bootTime() };
     const receipt: FileReceipt = { version: 1, checked: this.#checked, cachedOn };
     await this.#receiptOf(file).write(JSON.stringify(receipt), { sync: false });
@@ -55,7 +55,7 @@ export class Receipts {
       return false;
     });
     // One that came back after a power cut would vouch for a file that is half written again.
-    await syncFolders(this.#staging.site, this.#folder);
+    await syncFolders(this.#staging, this.#folder);
     return files.filter((_, index) => !finished[index]);
   }
 
@@ -66,7 +66,7 @@ export class Receipts {
     // An unsynced file will not do for a synced output either.
     const lasts =
       !cachedOn ||
-      (!this.#staging.site.sync &&
+      (!this.#staging.sync &&
         cachedOn.host === hostname() &&
         Math.abs(cachedOn.bootTime - bootTime()) < BOOT_TIME_SLACK_MS);
     return lasts && (await this.#staging.files.sizeOf(file.name)) === file.size;
@@ -78,10 +78,10 @@ export class Receipts {
 
   /** A rank that has said that it is done is not run again, so its files must outlast a power cut. */
   async addRank(rank: number, files: Plan): Promise<void> {
-    const { site } = this.#staging;
+    const staging = this.#staging;
     await this.#staging.files.flush(files);
-    await this.#folder.child(`rank-${rank}.json`).replace('{"version":1}', site);
-    await syncFolders(site, this.#folder, site.folder, site.folder.parent);
+    await this.#folder.child(`rank-${rank}.json`).replace('{"version":1}', staging);
+    await syncFolders(staging, this.#folder, staging.folder, staging.folder.parent);
   }
 
   removeRank(rank: number): Promise<void> {
@@ -102,7 +102,7 @@ export class Receipts {
   /** Whether this rank is the one to commit. It takes over from an earlier run of itself, or from a dead rank. */
   async claimCommit(rank: number): Promise<boolean> {
     const claim = this.#claim;
-    const { owner } = this.#staging.presence;
+    const { owner } = this.#staging.heartbeat;
     const read = (): Promise<(Owner & { rank: number }) | undefined> => readJson(claim);
     let earlier = await read();
     if (!earlier && (await claim.stat())) {

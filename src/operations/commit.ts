@@ -179,13 +179,13 @@ async function signOff(
   { rank, worldSize }: Ranks,
 ): Promise<number[] | "commit"> {
   // A heartbeat after another rank has committed would bring the folder back.
-  await staging.presence.pause();
+  await staging.heartbeat.pause();
   await receipts.addRank(rank, files);
   const pending = await receipts.pendingRanks(worldSize);
   if (pending?.length !== 0 || !(await receipts.claimCommit(rank))) return pending ?? [];
   if ((await receipts.pendingRanks(worldSize))?.length !== 0) {
     // Another rank committed in between, and our claim made the folder again.
-    await staging.site.folder.remove();
+    await staging.folder.remove();
     return [];
   }
   if (await staging.firstMissing(plan)) {
@@ -194,13 +194,13 @@ async function signOff(
     await receipts.recall(others);
     if (others.length > 0) return others;
   }
-  await staging.presence.start();
+  await staging.heartbeat.start();
   return "commit";
 }
 
 /** The user never sees the hidden folder, so its name would only puzzle. */
-function namingDestination(error: unknown, { site }: Staging, shown: string): unknown {
-  const content = `${site.folder.path}/new`;
+function namingDestination(error: unknown, { folder }: Staging, shown: string): unknown {
+  const content = `${folder.path}/new`;
   if (!(error instanceof RestitchError) || !error.file?.startsWith(content)) return error;
   const { code, reason, tensor, hint, cause } = error;
   return new RestitchError(code, reason, { file: shown + error.file.slice(content.length), tensor, hint, cause });

@@ -7,7 +7,7 @@ import { isModelFile } from "../models/model-files.ts";
 import { assertRetention, expiredSteps } from "../runs/retention.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
-import { finishRemovals, isStagingName, removeWhole } from "../storage/staging/staging.ts";
+import { finishRemovals, isStagingName, removeAtomically } from "../storage/staging/staging.ts";
 import type { FileInfo } from "../storage/storage.ts";
 import { filesUnder } from "../storage/walk.ts";
 import type { ExplainedStep, RunStep } from "./latest.ts";
@@ -96,7 +96,7 @@ async function prunePlace(run: Place, { keep, keepEvery, dryRun, signal }: Prune
       continue;
     }
     for (const { size } of files.values()) result.bytes += size;
-    if (!dryRun) await removeWhole(step);
+    if (!dryRun) await removeAtomically(step);
     result.removed.push({ iteration, path: step.path });
   }
   return result;

@@ -8,7 +8,7 @@ import { hasSteps } from "../runs/find-step.ts";
 import { assertRetention, expiredSteps, type Retention } from "../runs/retention.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
-import { clearLeftovers, removeWhole } from "../storage/staging/staging.ts";
+import { clearLeftovers, removeAtomically } from "../storage/staging/staging.ts";
 import type { Storage } from "../storage/storage.ts";
 import type { LoadOptions, LoadResult } from "./load/options.ts";
 import { megatronTorchFormat } from "./megatron/format.ts";
@@ -198,7 +198,7 @@ export class Checkpointer implements AsyncDisposable {
     };
     for (const iteration of await expiredSteps(steps.keys(), current, this.#options, isWhole)) {
       this.#whole.delete(iteration);
-      await removeWhole(folderOf(iteration), this.#options.sync);
+      await removeAtomically(folderOf(iteration), this.#options.sync);
     }
   }
 }

@@ -7,7 +7,7 @@
 import { mapConcurrently } from "../../concurrency.ts";
 import { localStorage } from "../local.ts";
 import type { Place } from "../place.ts";
-import { INTENT_FILE, isInside, type Site, type StagedFiles, syncFolders } from "./files.ts";
+import { INTENT_FILE, isInside, type StagedFiles, type StagingFolder, syncFolders } from "./files.ts";
 import { readJson } from "./owners.ts";
 
 interface Stamp {
@@ -32,8 +32,8 @@ async function holds(root: Place, files: readonly Stamp[]): Promise<boolean> {
   return files.every(({ size, version }, at) => found[at] && found[at].size === size && found[at].version === version);
 }
 
-export function stageByRename(site: Site): StagedFiles {
-  const { target, folder, kind, sync } = site;
+export function stageByRename(staging: StagingFolder): StagedFiles {
+  const { target, folder, kind, sync } = staging;
   const { storage } = target;
   const [content, intentFile, ready, old] = ["new", INTENT_FILE, "ready", DISPLACED].map((name) => folder.child(name));
   const nameOf = (name: string): string => (kind === "file" ? "" : name);
@@ -44,12 +44,12 @@ export function stageByRename(site: Site): StagedFiles {
   };
 
   const flush: StagedFiles["flush"] = (files) =>
-    syncFolders(site, ...(kind === "folder" ? files.flatMap(({ name }) => foldersAbove(name)) : []));
+    syncFolders(staging, ...(kind === "folder" ? files.flatMap(({ name }) => foldersAbove(name)) : []));
 
   const fill = async (files: readonly Stamp[]): Promise<void> => {
     const names = [...new Set(files.map(topOf))];
     for (const name of names) {
-      if (name === names.at(-1)) await syncFolders(site, target);
+      if (name === names.at(-1)) await syncFolders(staging, target);
       await move(ready.child(name), target.child(name));
     }
   };
@@ -62,13 +62,13 @@ export function stageByRename(site: Site): StagedFiles {
       const own = files.filter((file) => topOf(file) === name);
       if (await holds(target, own)) await move(target.child(name), ready.child(name));
     }
-    await syncFolders(site, ready, target);
+    await syncFolders(staging, ready, target);
   };
 
   const replace = async (): Promise<void> => {
     if (kind === "folder" && (await target.stat())) {
       if (storage === localStorage && (await localStorage.exchange(ready.path, target.path))) return;
-      // A folder cannot be renamed over another. If we die between the two steps, `mend` undoes the first.
+      // A folder cannot be renamed over another. If we die between the two steps, `recover` undoes the first.
       await move(target, old);
     }
     await move(ready, target);
@@ -90,17 +90,17 @@ export function stageByRename(site: Site): StagedFiles {
       await intentFile.write(JSON.stringify({ version: 1, files } satisfies Intent), { sync });
       // Under a name of its own, so that a resumed run cannot take what a swap leaves there for its work.
       await move(content, ready);
-      await syncFolders(site, folder, folder.parent);
-      await (isInside(site) ? fill(files) : replace());
-      await syncFolders(site, folder.parent);
+      await syncFolders(staging, folder, folder.parent);
+      await (isInside(staging) ? fill(files) : replace());
+      await syncFolders(staging, folder.parent);
     },
 
-    async mend() {
+    async recover() {
       if ((await old.stat()) && (await ready.stat()) && !(await target.stat())) await move(old, target);
       const files = (await readJson<Intent>(intentFile))?.files;
-      if (files && isInside(site)) await unfill(files);
+      if (files && isInside(staging)) await unfill(files);
       // Whichever way it went, that must last before the other copy is removed.
-      await syncFolders(site, folder.parent);
+      await syncFolders(staging, folder.parent);
       if (files) {
         const [isShown, isStaged] = [await holds(target, files), await holds(ready, files)];
         if (isShown && !isStaged) return true;
@@ -114,7 +114,7 @@ export function stageByRename(site: Site): StagedFiles {
       // One rename needs no room, so it works on a full disk.
       await folder.remove();
       await move(target, folder);
-      await syncFolders(site, folder.parent);
+      await syncFolders(staging, folder.parent);
     },
 
     release: async () => {},

@@ -4,7 +4,7 @@ import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import { looksLikeIndex, type Place } from "../place.ts";
 import type { Uploads } from "../storage.ts";
-import { INTENT_FILE, isStagingName, type Site, type StagedFiles } from "./files.ts";
+import { INTENT_FILE, isStagingName, type StagedFiles, type StagingFolder } from "./files.ts";
 import { readJson } from "./owners.ts";
 
 interface Held {
@@ -17,13 +17,13 @@ interface Held {
 
 interface Intent {
   readonly version: 1;
-  readonly kind: Site["kind"];
+  readonly kind: StagingFolder["kind"];
   readonly uploads: readonly Held[];
   /** The path and version of each object that is being replaced. */
   readonly replaced: readonly (readonly [string, string | undefined])[];
 }
 
-export function stageByUpload({ target, folder, kind }: Site, uploads: Uploads): StagedFiles {
+export function stageByUpload({ target, folder, kind }: StagingFolder, uploads: Uploads): StagedFiles {
   const { storage } = target;
   const [tickets, intentFile] = [folder.child("new"), folder.child(INTENT_FILE)];
   const ticketOf = (name: string): Place =>
@@ -79,7 +79,7 @@ export function stageByUpload({ target, folder, kind }: Site, uploads: Uploads):
     publish: async (files) =>
       replaceWith(await mapConcurrently(files, async ({ name }) => (await readJson<Held>(ticketOf(name))) as Held)),
 
-    async mend() {
+    async recover() {
       const intent = await readJson<Intent>(intentFile);
       if (!intent) return false;
       try {

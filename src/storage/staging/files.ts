@@ -7,7 +7,7 @@ export interface StagedFile {
 }
 
 /** Where an output is built, and what it will become. */
-export interface Site {
+export interface StagingFolder {
   readonly target: Place;
   /** The hidden folder: beside the target, or inside it. */
   readonly folder: Place;
@@ -26,7 +26,7 @@ export interface StagedFiles {
   /** Puts the files in the target's place. The last should be the one that makes it look whole. */
   publish(files: readonly StagedFile[]): Promise<void>;
   /** Finishes or undoes a `publish` that was cut short, so that the target is whole. Says whether it is the new one. */
-  mend(): Promise<boolean>;
+  recover(): Promise<boolean>;
   /** Takes the target away. Whatever is left of it then goes with the hidden folder. */
   withdraw(): Promise<void>;
   /** Frees whatever the files hold outside the hidden folder. */
@@ -38,7 +38,7 @@ export const INTENT_FILE = "publishing.json";
 
 const MARK = ".restitch-";
 
-export async function syncFolders({ target, sync }: Site, ...folders: Place[]): Promise<void> {
+export async function syncFolders({ target, sync }: StagingFolder, ...folders: Place[]): Promise<void> {
   if (sync) for (const path of new Set(folders.map((each) => each.path))) await target.storage.syncFolder(path);
 }
 
@@ -56,6 +56,6 @@ export function parseStagingName(name: string): { targetName: string; key: strin
   return { targetName: name.slice(1, at), key: name.slice(at + MARK.length) };
 }
 
-export function isInside({ folder }: Site): boolean {
+export function isInside({ folder }: StagingFolder): boolean {
   return parseStagingName(folder.name).targetName === "";
 }

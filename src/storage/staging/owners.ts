@@ -53,7 +53,7 @@ export async function isInUse(folder: Place, ownRank?: number): Promise<boolean>
 }
 
 /** Keeps saying, in a file of `folder`, that this process is at work there. */
-export class Presence {
+export class Heartbeat {
   readonly #file: Place;
   readonly #token = `${Date.now().toString(36)}${Math.random().toString(36).slice(2, 8)}`;
   #timer: NodeJS.Timeout | undefined;

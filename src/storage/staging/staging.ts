@@ -8,20 +8,20 @@ import { stageByUpload } from "./by-upload.ts";
 import {
   isStagingName,
   parseStagingName,
-  type Site,
   type StagedFile,
   type StagedFiles,
+  type StagingFolder,
   stagingName,
   syncFolders,
 } from "./files.ts";
-import { isInUse, Presence } from "./owners.ts";
+import { Heartbeat, isInUse } from "./owners.ts";
 import { moveForgottenTracker, moveTracker, stageTracker, type Tracker } from "./tracker.ts";
 
 export { isStagingName, type StagedFile };
 
 export interface StagingOptions {
   /** A `step` is a folder in a run folder. */
-  readonly kind: Site["kind"] | "step";
+  readonly kind: StagingFolder["kind"] | "step";
   readonly sync: boolean;
   /** The plan's fingerprint. */
   readonly key: string;
@@ -31,29 +31,29 @@ export interface StagingOptions {
   readonly resume?: boolean;
 }
 
-/** The files of a staging folder. Other ranks write their share through this, given the owner's `site`. */
-export function stagedFiles(site: Site): StagedFiles {
-  const { uploads } = site.target.storage;
-  return uploads ? stageByUpload(site, uploads) : stageByRename(site);
+/** The files of a staging folder. Other ranks write their share through this, given the owner's folder. */
+export function stagedFiles(staging: StagingFolder): StagedFiles {
+  const { uploads } = staging.target.storage;
+  return uploads ? stageByUpload(staging, uploads) : stageByRename(staging);
 }
 
 /** The key of a hidden folder whose target is being removed. */
 const REMOVAL = "removed";
 
 /** Makes whole a target that a writer was in the middle of replacing, and says whether it is the new one. */
-async function mend(site: Site): Promise<boolean> {
-  const isPublished = await stagedFiles(site).mend();
-  if (isPublished) await moveForgottenTracker(site);
+async function recover(staging: StagingFolder): Promise<boolean> {
+  const isPublished = await stagedFiles(staging).recover();
+  if (isPublished) await moveForgottenTracker(staging);
   return isPublished;
 }
 
-async function removeFolder(site: Site): Promise<void> {
-  await stagedFiles(site).release();
-  await site.folder.remove();
+async function removeFolder(staging: StagingFolder): Promise<void> {
+  await stagedFiles(staging).release();
+  await staging.folder.remove();
 }
 
 /** The hidden folders in `parent`. One can allow writing and not listing; then nothing is cleared, and nothing lost. */
-async function sitesIn(parent: Place): Promise<(Site & { key: string; targetName: string })[]> {
+async function stagingFoldersIn(parent: Place): Promise<(StagingFolder & { key: string; targetName: string })[]> {
   return [...(await parent.list().catch(() => []))].flatMap(([name, { kind }]) => {
     if (kind !== "folder" || !isStagingName(name)) return [];
     const { targetName, key } = parseStagingName(name);
@@ -82,51 +82,55 @@ export interface Clearing {
  */
 export async function clearLeftovers(parent: Place, { targetName, own }: Clearing = {}): Promise<boolean> {
   let isDone = false;
-  for (const site of await sitesIn(parent)) {
-    const same = site.key === own?.key ? own : undefined;
-    if (site.targetName !== (targetName ?? site.targetName) || (await isInUse(site.folder, same?.rank))) continue;
-    const isPublished = await mend(site);
+  for (const staging of await stagingFoldersIn(parent)) {
+    const same = staging.key === own?.key ? own : undefined;
+    if (staging.targetName !== (targetName ?? staging.targetName) || (await isInUse(staging.folder, same?.rank)))
+      continue;
+    const isPublished = await recover(staging);
     if (same && isPublished) isDone = true;
-    if (isPublished || !(await same?.keep(stagedFiles(site)))) await removeFolder(site);
+    if (isPublished || !(await same?.keep(stagedFiles(staging)))) await removeFolder(staging);
   }
   return isDone;
 }
 
 /** Whether a plan other than `key` has unfinished work for `target`. */
 export async function hasOtherPlan(target: Place, key: string): Promise<boolean> {
-  const sites = [...(await sitesIn(target.parent)), ...(await sitesIn(target))];
-  return sites.some((site) => site.target.path === target.path && site.key !== key && site.key !== REMOVAL);
+  const found = [...(await stagingFoldersIn(target.parent)), ...(await stagingFoldersIn(target))];
+  return found.some((staging) => staging.target.path === target.path && staging.key !== key && staging.key !== REMOVAL);
 }
 
 /** Where a missing target is, if a writer moved it aside and did not get to put the new one in its place. */
 export async function findDisplaced(target: Place): Promise<Place | undefined> {
-  for (const { targetName, folder } of await sitesIn(target.parent)) {
+  for (const { targetName, folder } of await stagingFoldersIn(target.parent)) {
     if (targetName === target.name && (await folder.child(DISPLACED).stat())) return folder.child(DISPLACED);
   }
   return undefined;
 }
 
 /** Removes a folder so that, whenever it is cut short, what is left never passes for whole and is cleared later. */
-export async function removeWhole(target: Place, sync = true): Promise<void> {
+export async function removeAtomically(target: Place, sync = true): Promise<void> {
   const folder = target.parent.child(stagingName(target.name, REMOVAL));
   await stagedFiles({ target, folder, kind: "folder", sync }).withdraw();
   await folder.remove();
 }
 
-/** Finishes each `removeWhole` in `parent` that was cut short, and touches no other work. */
+/** Finishes each `removeAtomically` in `parent` that was cut short, and touches no other work. */
 export async function finishRemovals(parent: Place): Promise<void> {
-  for (const site of await sitesIn(parent)) {
-    if (site.key !== REMOVAL) continue;
-    await mend(site);
-    await site.folder.remove();
+  for (const staging of await stagingFoldersIn(parent)) {
+    if (staging.key !== REMOVAL) continue;
+    await recover(staging);
+    await staging.folder.remove();
   }
 }
 
 /** A hidden folder in which an output is built. Until `commit`, the target stays as it was. */
-export class Staging {
-  readonly site: Site;
+export class Staging implements StagingFolder {
+  readonly target: Place;
+  readonly folder: Place;
+  readonly kind: StagingFolder["kind"];
+  readonly sync: boolean;
   readonly files: StagedFiles;
-  readonly presence: Presence;
+  readonly heartbeat: Heartbeat;
 
   /** Call `clearLeftovers` first. */
   static async begin(target: Place, { kind, sync, key, rank, resume }: StagingOptions): Promise<Staging> {
@@ -144,8 +148,8 @@ export class Staging {
     const staging = new Staging({ target, folder, kind: kind === "file" ? kind : "folder", sync }, rank);
     const made = await missingFolders(folder.parent);
     try {
-      await staging.presence.start();
-      await syncFolders(staging.site, ...made.map(({ parent }) => parent));
+      await staging.heartbeat.start();
+      await syncFolders(staging, ...made.map(({ parent }) => parent));
     } catch (error) {
       await (rank === undefined && !resume ? staging.discard() : staging.leave());
       throw error;
@@ -153,10 +157,10 @@ export class Staging {
     return staging;
   }
 
-  private constructor(site: Site, rank: number | undefined) {
-    this.site = site;
-    this.files = stagedFiles(site);
-    this.presence = new Presence(site.folder, rank);
+  private constructor({ target, folder, kind, sync }: StagingFolder, rank: number | undefined) {
+    [this.target, this.folder, this.kind, this.sync] = [target, folder, kind, sync];
+    this.files = stagedFiles(this);
+    this.heartbeat = new Heartbeat(folder, rank);
   }
 
   create(file: StagedFile): Promise<ByteSink> {
@@ -174,24 +178,23 @@ export class Staging {
    * `tracker`. `beforeRemoval` runs before the folder goes.
    */
   async commit(files: readonly StagedFile[], tracker?: Tracker, beforeRemoval?: () => Promise<void>): Promise<void> {
-    const { site } = this;
     const missing = await this.firstMissing(files);
     if (missing) {
       const reason = `${missing.name} was removed or changed while it was being written`;
-      throw new RestitchError("io", reason, { file: site.target.path });
+      throw new RestitchError("io", reason, { file: this.target.path });
     }
-    if (tracker) await stageTracker(site, tracker);
+    if (tracker) await stageTracker(this, tracker);
     try {
       await this.files.publish(files);
-      if (tracker) await moveTracker(site, tracker.name);
+      if (tracker) await moveTracker(this, tracker.name);
     } catch (error) {
-      await mend(site).catch(() => {});
+      await recover(this).catch(() => {});
       throw error;
     }
     // The output is whole, so a failure to tidy up is no failure of the job. The next run clears what is left.
-    await this.presence.pause().catch(() => {});
+    await this.heartbeat.pause().catch(() => {});
     await Promise.resolve(beforeRemoval?.())
-      .then(() => site.folder.remove())
+      .then(() => this.folder.remove())
       .catch(() => {});
     await this.leave();
   }
@@ -201,7 +204,7 @@ export class Staging {
     await this.leave();
     try {
       // An output that is in place despite the error may not be durable, so what it replaced stays until the next run.
-      if (!(await mend(this.site))) await removeFolder(this.site);
+      if (!(await recover(this))) await removeFolder(this);
     } catch {
       // The next run clears what is left.
     }
@@ -209,7 +212,7 @@ export class Staging {
 
   /** Stops work, and keeps the files for other ranks or a later run. */
   async leave(): Promise<void> {
-    await this.presence.stop().catch(() => {});
+    await this.heartbeat.stop().catch(() => {});
   }
 }
 

@@ -45,7 +45,7 @@ export async function commitStep<Share>(
       staging = await Staging.begin(target, { kind: "step", key, sync });
     });
     // Ranks may reach the run folder by different paths.
-    const folder = run.child(await group.broadcast(staging?.site.folder.name));
+    const folder = run.child(await group.broadcast(staging?.folder.name));
     const staged = stagedFiles({ target, folder, kind: "folder", sync });
     const { step, written } = await group.collectively(saving, async () => {
       const step = declare();
