@@ -16,7 +16,7 @@ import type { ByteSource } from "../tensor/source.ts";
 import { commitPlan } from "./commit.ts";
 import { indexFromSibling, MISMATCH_HINT } from "./repair/index-from-sibling.ts";
 import { folderOfFiles } from "./repair/virtual-folder.ts";
-import { verifyPlace } from "./verify.ts";
+import { verifyPlace } from "../checks/verify.ts";
 
 /** Options of {@link repair}. */
 export interface RepairOptions extends Resources {

@@ -1,4 +1,4 @@
-import { checkContent } from "../checks/content.ts";
+import { checkContent } from "./content.ts";
 import {
   checkConfigs,
   checkExtraState,
@@ -6,13 +6,13 @@ import {
   companionFiles,
   openFiles,
   stateFilesIn,
-} from "../checks/files.ts";
-import { type Finding, Findings } from "../checks/findings.ts";
-import { checkManifest } from "../checks/manifest.ts";
-import { openOrExplain } from "../checks/opening.ts";
-import { findPlaceholders } from "../checks/placeholders.ts";
-import { checkRankSteps, findMixedSteps, noteLateRanks } from "../checks/steps.ts";
-import { checkTracker } from "../checks/tracker.ts";
+} from "./files.ts";
+import { type Finding, Findings } from "./findings.ts";
+import { checkManifest } from "./manifest.ts";
+import { openOrExplain } from "./opening.ts";
+import { findPlaceholders } from "./placeholders.ts";
+import { checkRankSteps, findMixedSteps, noteLateRanks } from "./steps.ts";
+import { checkTracker } from "./tracker.ts";
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { RestitchError } from "../errors.ts";
