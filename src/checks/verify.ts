@@ -1,18 +1,3 @@
-import { checkContent } from "./content.ts";
-import {
-  checkConfigs,
-  checkExtraState,
-  checkShardIndexes,
-  companionFiles,
-  openFiles,
-  stateFilesIn,
-} from "./files.ts";
-import { type Finding, Findings } from "./findings.ts";
-import { checkManifest } from "./manifest.ts";
-import { openOrExplain } from "./opening.ts";
-import { findPlaceholders } from "./placeholders.ts";
-import { checkRankSteps, findMixedSteps, noteLateRanks } from "./steps.ts";
-import { checkTracker } from "./tracker.ts";
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { RestitchError } from "../errors.ts";
@@ -23,6 +8,14 @@ import { isTensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
+import { checkContent } from "./content.ts";
+import { checkConfigs, checkExtraState, checkShardIndexes, companionFiles, openFiles, stateFilesIn } from "./files.ts";
+import { type Finding, Findings } from "./findings.ts";
+import { checkManifest } from "./manifest.ts";
+import { openOrExplain } from "./opening.ts";
+import { findPlaceholders } from "./placeholders.ts";
+import { checkRankSteps, findMixedSteps, noteLateRanks } from "./steps.ts";
+import { checkTracker } from "./tracker.ts";
 
 /** Options of {@link verify}. */
 export interface VerifyOptions extends Resources {

@@ -1,8 +1,8 @@
 import { findingAsError } from "../checks/findings.ts";
 import { checkpointsOfStep, faultOfStep } from "../checks/step-status.ts";
+import { type VerifyOptions, verifyPlace } from "../checks/verify.ts";
 import { stepsOfRun } from "../formats/run-steps.ts";
 import { locate } from "../storage/locate.ts";
-import { type VerifyOptions, verifyPlace } from "../checks/verify.ts";
 
 /** Options of {@link latest}. */
 export interface LatestOptions extends Omit<VerifyOptions, "iteration"> {

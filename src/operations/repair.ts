@@ -1,4 +1,5 @@
 import { findingAsError } from "../checks/findings.ts";
+import { verifyPlace } from "../checks/verify.ts";
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { copiedFile, planBytes, planFiles } from "../engine/plan.ts";
@@ -16,7 +17,6 @@ import type { ByteSource } from "../tensor/source.ts";
 import { commitPlan } from "./commit.ts";
 import { indexFromSibling, MISMATCH_HINT } from "./repair/index-from-sibling.ts";
 import { folderOfFiles } from "./repair/virtual-folder.ts";
-import { verifyPlace } from "../checks/verify.ts";
 
 /** Options of {@link repair}. */
 export interface RepairOptions extends Resources {
