@@ -1,49 +1,66 @@
-// Bundles the command line and the worker from tsc's output. Loading one CommonJS file, whose parts run only when they
-// are first needed, takes a fraction of the time that a hundred ES modules do.
+// Bundles the command line, the worker and the HTML page. One CommonJS file, whose parts run only when they are first
+// needed, loads in a fraction of the time that hundreds of ES modules do.
 import fs from "node:fs";
-import { pathToFileURL } from "node:url";
-import v8 from "node:v8";
+import { isBuiltin } from "node:module";
+import path from "node:path";
 import { build } from "esbuild";
-import { bytecodeFile, compileBundle } from "../dist/cli/bytecode.js";
+
+/** Native code, and the AWS SDK: installed, or not, by the user. */
+const external = Object.keys(JSON.parse(fs.readFileSync("package.json", "utf8")).optionalDependencies);
+const common = { outdir: "dist/bin", bundle: true, metafile: true, logLevel: "warning" };
+const forNode = { ...common, outExtension: { ".js": ".cjs" }, platform: "node", target: "node20.19", external };
+
+/** The libraries that the command line imports, by the name of their bundle. */
+const libraries = {};
+
+/** Gives each library a bundle of its own, so that a command parses only those that it uses. */
+const librariesApart = {
+  name: "libraries-apart",
+  setup({ onResolve, onLoad }) {
+    onResolve({ filter: /^[^./]/ }, ({ path: name, kind }) => {
+      if (kind === "entry-point" || isBuiltin(name) || external.includes(name)) return undefined;
+      libraries[`libraries/${name}`] = name;
+      return { path: name, namespace: "library" };
+    });
+    onResolve({ filter: /./, namespace: "library" }, ({ path: file }) => ({ path: file, external: true }));
+    // Imported through this, an ES module keeps its own default export.
+    onLoad({ filter: /./, namespace: "library" }, ({ path: name }) => ({
+      contents: `export * from "./libraries/${name}.cjs"; export { default } from "./libraries/${name}.cjs";`,
+    }));
+  },
+};
 
 fs.rmSync("dist/bin", { recursive: true, force: true });
 
-const forNode = {
-  outdir: "dist/bin",
-  outExtension: { ".js": ".cjs" },
-  bundle: true,
-  packages: "external",
-  platform: "node",
-  target: "node20.19",
-  format: "cjs",
-  // Modules that find files by their own URL lie one folder below dist/, as the bundles do.
-  define: { "import.meta.url": "bundleUrl" },
-  logLevel: "warning",
-};
-
 await build({
   ...forNode,
-  entryPoints: { restitch: "dist/cli/launch.js", worker: "dist/engine/worker.js" },
+  entryPoints: { restitch: "src/cli/main.ts", worker: "src/engine/worker.ts" },
+  plugins: [librariesApart],
+  minifyWhitespace: true,
+  lineLimit: 200,
+  // Modules that find files by their own URL lie one folder below dist/, as the bundles do.
+  define: { "import.meta.url": "bundleUrl" },
   banner: { js: '"use strict";\nconst bundleUrl = require("node:url").pathToFileURL(__filename).href;' },
 });
 
-// The launcher gives this one `require` and `bundleUrl`; a script has no `import()`.
-await build({ ...forNode, entryPoints: ["dist/cli/main.js"], supported: { "dynamic-import": false } });
+const withLibraries = await Promise.all([
+  build({ ...forNode, entryPoints: libraries, minifyWhitespace: true, lineLimit: 200 }),
+  build({
+    ...common,
+    entryPoints: ["src/cli/page/main.ts", "src/cli/page/page.css"],
+    entryNames: "page",
+    minify: true,
+    target: "es2022",
+  }),
+]);
 
-// The script and the styles of the page that `inspect --html` writes.
-await build({
-  entryPoints: ["src/cli/page/main.ts", "src/cli/page/page.css"],
-  outdir: "dist/bin",
-  entryNames: "page",
-  bundle: true,
-  minify: true,
-  target: "es2022",
-  logLevel: "warning",
-});
-
-// V8 compiles a function on its first call, and saves only what it has compiled.
-const main = pathToFileURL("dist/bin/main.cjs");
-v8.setFlagsFromString("--no-lazy");
-const script = compileBundle(main);
-v8.setFlagsFromString("--lazy");
-fs.writeFileSync(bytecodeFile(main), script.createCachedData());
+// What is bundled is redistributed, so its licences go with it.
+const inputs = withLibraries.flatMap(({ metafile }) => Object.keys(metafile.inputs));
+const packages = new Set(inputs.flatMap((file) => /.*node_modules\/(?:@[^/]+\/)?[^/]+/.exec(file) ?? []));
+const licences = [...packages].sort().flatMap((folder) =>
+  fs
+    .readdirSync(folder)
+    .filter((name) => /^licen[cs]e/i.test(name))
+    .map((name) => `# ${folder.split("node_modules/").at(-1)}\n\n${fs.readFileSync(path.join(folder, name), "utf8")}`),
+);
+fs.writeFileSync("dist/bin/LICENSES.txt", licences.join("\n\n"));

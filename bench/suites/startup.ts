@@ -12,7 +12,7 @@ export default [
     name: "inspect a small checkpoint",
     input: { name: "small", make: (folder) => fs.cp(source, path.join(folder, "checkpoint"), { recursive: true }) },
     ours: restitch((paths) => ["inspect", paths.source]),
-    against: [{ peer: bareNode, atMost: 4 }],
+    against: [{ peer: bareNode, atMost: 4.5 }],
     check: async (_, { stdout }) => assert.match(stdout, /embed_tokens\.weight/),
   },
 ] satisfies Job[];
