@@ -1,5 +1,6 @@
 // The command line. Each command's code loads only when it runs, which keeps start-up short.
 import type { Command } from "commander";
+import { TARGETS } from "../formats/registry.ts";
 import { ALLOW_KINDS } from "../state/allow.ts";
 import { collect, iterationOption, parseCount, parseDType, parseSize } from "./arguments.ts";
 import { CARE_COMMANDS } from "./care-commands.ts";
@@ -37,7 +38,9 @@ function withConvertOptions(command: Command): Command {
   return command
     .option(
       "--to <format>",
-      "safetensors, torch, hf, peft, dcp, megatron, megatron-torch, deepspeed or paddle; implied by .safetensors, .pt, .pth, .bin and .pdparams",
+      `${Object.keys(TARGETS).join(", ")}; implied by ${Object.values(TARGETS)
+        .flatMap(({ extensions = [] }) => extensions)
+        .join(", ")}`,
     )
     .addOption(iterationOption())
     .optionsGroup("Choosing and changing:")

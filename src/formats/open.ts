@@ -10,7 +10,7 @@ import { localStorage } from "../storage/local.ts";
 import type { Place } from "../storage/place.ts";
 import { warningsOf } from "../storage/read-only.ts";
 import type { Listing, ReadOptions } from "./reader.ts";
-import { FILE_READERS, FOLDER_READERS } from "./registry.ts";
+import { FORMATS } from "./registry.ts";
 import { iterationOf, readTracker, stepFolderName, stepsIn, TRACKER_FILE } from "./run-folder.ts";
 
 const HEAD_BYTES = 64;
@@ -71,7 +71,7 @@ async function readFile(file: Place, options: ReadOptions): Promise<Snapshot> {
   }
   const bytes = await file.open();
   const head = await readRange(bytes, 0, Math.min(bytes.size, HEAD_BYTES));
-  const reader = FILE_READERS.find((each) => each.recognizes(head, file.name));
+  const reader = FORMATS.find((format) => format.file?.recognizes(head, file.name))?.file;
   if (reader) return reader.read(bytes, options, file);
   if (bytes.size === 0) throw new RestitchError("damaged", "the file is empty");
   throw new RestitchError(
@@ -86,7 +86,7 @@ async function readFolder(folder: Place, options: ReadOptions): Promise<Snapshot
   if (isRun) return readRun(folder, listing, options);
   const revision = await mainRevisionIn(folder, listing);
   if (revision) return readFolder(revision, options);
-  const reader = FOLDER_READERS.find((each) => each.recognizes(listing));
+  const reader = FORMATS.find((format) => format.folder?.recognizes(listing))?.folder;
   const snapshot = await (reader ? reader.read(folder, listing, options) : readBelow(folder, listing, options));
   return { ...snapshot, iteration: snapshot.iteration ?? iterationOf(folder.name) };
 }
@@ -131,7 +131,7 @@ async function readBelow(folder: Place, listing: Listing, options: ReadOptions):
       .child(name)
       .list()
       .catch(() => new Map());
-    if (inner.has(TRACKER_FILE) || FOLDER_READERS.some((each) => each.recognizes(inner))) found.push(name);
+    if (inner.has(TRACKER_FILE) || FORMATS.some((format) => format.folder?.recognizes(inner))) found.push(name);
   }
   if (found.length === 1) return withModelFilesOf(folder, listing, await readFolder(folder.child(found[0]), options));
   const listed = (names: string[]): string =>

@@ -6,43 +6,28 @@ import type { ReadOptions } from "../engine/read.ts";
 import { RestitchError, withDetails } from "../errors.ts";
 import { openSnapshot } from "../formats/open.ts";
 import { type OutputFormat, TARGETS } from "../formats/registry.ts";
-import type { FormatOptions, Output } from "../formats/writer.ts";
-import type { RuleOptions } from "../rules/rule.ts";
+import type { Output } from "../formats/writer.ts";
+import { option } from "../option-names.ts";
 import type { AllowKind } from "../state/allow.ts";
 import { assertChecksPass, checksOf, type ValueCheck } from "../state/checks.ts";
+import type { Entry } from "../state/entry.ts";
 import { type Omission, Report } from "../state/report.ts";
 import { isWeight } from "../state/roles.ts";
 import { locate, locateSource } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import type { StagedFile } from "../storage/staging/staging.ts";
-import type { FloatDType } from "../tensor/dtype.ts";
-import { castWeights, withMasters } from "../transforms/cast-weights.ts";
-import { adapt } from "../transforms/rename.ts";
-import { type Selection, select, stripPrefix } from "../transforms/select.ts";
+import { applyTransforms, type TransformOptions, withoutUsedConfig } from "../transforms/apply.ts";
 import { assertAccountedFor } from "./account.ts";
 import { type Addition, type CommitOptions, type Committed, commitPlan, ranksOf } from "./commit.ts";
 
 /** Options of {@link convert}. */
-export interface ConvertOptions extends Selection, RuleOptions, FormatOptions, CommitOptions, Resources {
+export interface ConvertOptions extends TransformOptions, CommitOptions, Resources {
   /** The format to write. A destination that ends in `.safetensors`, `.pt`, `.pdparams` or the like implies it. */
   to?: OutputFormat;
   /** Which step of a run folder. By default, the one its tracker names. */
   iteration?: number | "release";
-  /** Remove this from the names that begin with it. */
-  stripPrefix?: string;
-  /** Round floating weights to this dtype, as torch does. Optimizer state is never cast. */
-  dtype?: FloatDType;
-  /**
-   * Fold a LoRA adapter into the weights: the one at this path, or with `true` the one inside the source. The output
-   * then holds weights only.
-   */
-  mergeLora?: boolean | string;
-  /** Multiply float8 weights by their scales, and store them as `dtype`, or else as the config's. */
-  dequantize?: boolean;
   /** Lossy outputs to accept, each of which is otherwise refused. */
   allow?: readonly AllowKind[];
-  /** Whether to check the source's stored checksums. The default is true. */
-  check?: boolean;
   /** Stops the conversion, and leaves the destination as it was. */
   signal?: AbortSignal;
   /** Called as bytes are written. */
@@ -117,44 +102,31 @@ export async function planConversion(source: Place, destination: Place, options:
   const { iteration, check = true, signal, memory, threads } = options;
   signal?.throwIfAborted();
   const to = chooseFormat(destination, options);
+  const target = TARGETS[to];
   const worldSize = ranksOf(options)?.worldSize ?? 1;
-  const weightsOnly = options.weightsOnly || Boolean(options.mergeLora) || TARGETS[to].weightsOnly?.(options);
-  const [whole, write] = await Promise.all([
+  const weightsOnly = options.weightsOnly || Boolean(options.mergeLora) || target.weightsOnly?.(options);
+  const [opened, write] = await Promise.all([
     openSnapshot(source, { iteration, check, weightsOnly }),
-    TARGETS[to].load(destination.name),
+    target.load(destination.name),
   ]);
-  const { origin } = whole;
+  const { origin } = opened;
 
   const report = new Report(options.allow);
-  for (const warning of whole.warnings ?? []) report.warn(warning);
-  if (to !== "safetensors" && [...(whole.notes?.keys() ?? [])].some((key) => key !== "format")) {
+  for (const warning of opened.warnings ?? []) report.warn(warning);
+  if (!target.keepsNotes && [...(opened.notes?.keys() ?? [])].some((key) => key !== "format")) {
     report.omitted.push({ name: "__metadata__", kind: "object", reason: "only a single safetensors file keeps it" });
   }
-  let snapshot = select(whole, options, report, TARGETS[to].needs);
-  const selected = snapshot.entries;
-  if (options.mergeLora || options.dequantize) {
-    snapshot = await (await import("../transforms/apply.ts")).transformValues(snapshot, whole, options, report);
-    options = { ...options, config: undefined };
-  }
-  if (options.dtype !== undefined)
-    snapshot = castWeights(
-      TARGETS[to].hasMasters ? withMasters(snapshot) : snapshot,
-      options.dtype,
-      whole.entries,
-      report,
-    );
-  if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);
-
   const reading = { signal, memory, threads, origin, checkShare: check ? CHECK_SHARE : Number.POSITIVE_INFINITY };
-  // A check that is known to fail is a better error than any that the writer would give.
-  const checks = checksOf(whole.checks, selected);
-  await assertChecksPass(checks.filter(({ equal }) => !equal));
-  if (check) {
+  let checks: readonly ValueCheck[] = [];
+  const checkSelected = async (selected: readonly Entry[]): Promise<void> => {
+    checks = checksOf(opened.checks, selected);
+    await assertChecksPass(checks.filter(({ equal }) => !equal));
+    if (!check) return;
     const wanted = weightsOnly ? selected.filter(isWeight) : selected;
-    for (const warning of await refuseEvidentDamage(whole, wanted, source.storage, reading)) report.warn(warning);
-  }
-  snapshot = await adapt(snapshot, whole, to, { options, report, reading });
-  const output = await write(snapshot, { options, report, reading }).catch((error) => {
+    for (const warning of await refuseEvidentDamage(opened, wanted, source.storage, reading)) report.warn(warning);
+  };
+  const snapshot = await applyTransforms(opened, target, { options, report, reading, checkSelected });
+  const output = await write(snapshot, { options: withoutUsedConfig(options), report, reading }).catch((error) => {
     throw withDetails(error, { file: origin });
   });
   const plan = planFiles(
@@ -167,7 +139,7 @@ export async function planConversion(source: Place, destination: Place, options:
   }
   const adapter = typeof options.mergeLora === "string" ? [await locate(options.mergeLora)] : [];
   const sources = [...adapter, source, new Place(source.storage, origin)];
-  return { from: whole.format, to, output, plan, report, checks, sources, reading };
+  return { from: opened.format, to, output, plan, report, checks, sources, reading };
 }
 
 export async function carryOut(
@@ -201,16 +173,17 @@ function chooseFormat({ name, path }: Place, options: ConvertOptions): OutputFor
   if (to === undefined || !formats.includes(to)) {
     const reason =
       to === undefined ? "its name does not say which format to write" : `${to} is not a format that can be written`;
-    throw new RestitchError("invalid", reason, { file: path, hint: `Pass --to with one of ${formats.join(", ")}` });
+    throw new RestitchError("invalid", reason, {
+      file: path,
+      hint: `Pass ${option("to")} with one of ${formats.join(", ")}`,
+    });
   }
-  for (const option of formats.flatMap((format) => TARGETS[format].options ?? [])) {
-    if (options[option] === undefined || options[option] === false || TARGETS[to].options?.includes(option)) continue;
-    if (option === "config" && options.names) continue;
-    if (option === "config" && (options.mergeLora || options.dequantize)) continue;
-    const flag = option.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
-    const takers = formats.filter((format) => TARGETS[format].options?.includes(option));
-    throw new RestitchError("invalid", `--${flag} means nothing for ${to}`, {
-      hint: `It goes with --to ${takers.join(" or ")}`,
+  for (const key of formats.flatMap((format) => TARGETS[format].options ?? [])) {
+    if (options[key] === undefined || options[key] === false || TARGETS[to].options?.includes(key)) continue;
+    if (key === "config" && (options.names || options.mergeLora || options.dequantize)) continue;
+    const takers = formats.filter((format) => TARGETS[format].options?.includes(key));
+    throw new RestitchError("invalid", `${option(key)} means nothing for ${to}`, {
+      hint: `It goes with ${takers.map((format) => option("to", format)).join(" or ")}`,
     });
   }
   return to;

@@ -18,6 +18,10 @@ export interface Snapshot {
   /** The file or folder that holds it, for messages. */
   readonly origin: string;
   readonly entries: readonly Entry[];
+  /** Whose names its weights have, where the format settles that: a published folder's, or Megatron's. */
+  readonly naming?: "hf" | "megatron";
+  /** Whether a Linear weight is `[in, out]`, where torch has `[out, in]`. */
+  readonly transposedLinear?: boolean;
   /** The nested state as it was stored, if it was, so that containers keep their types when it is nested again. */
   readonly tree?: PyValue;
   /** Other files of the checkpoint, such as a config or per-rank state, by their path inside it. */

@@ -1,19 +1,88 @@
-// The steps of a conversion that compute new values, loaded only when one is asked for.
-import { withGivenConfig } from "../formats/peft/config.ts";
-import type { ConvertOptions } from "../operations/convert.ts";
+// Every change between reading a checkpoint and writing or loading it, in order. The larger ones load only when run.
+import { withDetails } from "../errors.ts";
+import type { Requirements } from "../formats/format.ts";
+import type { FormatOptions, WriteContext } from "../formats/writer.ts";
+import type { RuleOptions } from "../rules/rule.ts";
+import type { Entry } from "../state/entry.ts";
 import type { Report } from "../state/report.ts";
+import { reasonNotWeight } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import { dequantize } from "./dequantize.ts";
-import { mergeLora } from "./merge-lora.ts";
+import type { FloatDType } from "../tensor/dtype.ts";
+import { castWeights, withMasters } from "./cast-weights.ts";
+import { warnOfOrientation } from "./orientation.ts";
+import { chooseRenaming } from "./rename.ts";
+import { type Selection, select, stripPrefix } from "./select.ts";
 
-/** Both steps edit the config, so the result holds the one that `--config` gave. `source` is before selection. */
-export async function transformValues(
-  selected: Snapshot,
+/** Options that change what a checkpoint holds. */
+export interface TransformOptions extends Selection, RuleOptions, FormatOptions {
+  /** Remove this from the names that begin with it. */
+  stripPrefix?: string;
+  /** Round floating weights to this dtype, as torch does. Optimizer state is never cast. */
+  dtype?: FloatDType;
+  /**
+   * Fold a LoRA adapter into the weights: the one at this path, or with `true` the one inside the source. The output
+   * then holds weights only.
+   */
+  mergeLora?: boolean | string;
+  /** Multiply float8 weights by their scales, and store them as `dtype`, or else as the config's. */
+  dequantize?: boolean;
+  /** Whether to check the source's stored checksums. The default is true. */
+  check?: boolean;
+}
+
+export interface TransformContext extends WriteContext {
+  readonly options: TransformOptions;
+  /** Sees the selected entries before they are renamed, so that damage is reported ahead of a misfit. */
+  readonly checkSelected?: (entries: readonly Entry[]) => Promise<void>;
+}
+
+const PEFT_MARK = /(^|\.)(lora_\w+|base_layer|base_model\.model|modules_to_save)(\.|$)/;
+
+/** `source` as `target` needs it, and as the options ask. It moves no tensor data. */
+export async function applyTransforms(
   source: Snapshot,
-  options: ConvertOptions,
-  report: Report,
+  target: Requirements,
+  context: TransformContext,
 ): Promise<Snapshot> {
-  let snapshot = await withGivenConfig(selected, options.config);
-  if (options.dequantize) snapshot = await dequantize(snapshot, source.entries, options.dtype, report);
-  return options.mergeLora ? mergeLora(snapshot, options, report) : snapshot;
+  const { options, report } = context;
+  const editsConfig = options.mergeLora || options.dequantize;
+  const hasRules = options.rules !== undefined || options.reverse === true;
+  const needed = (it: Snapshot): Snapshot => withoutUnwantedState(it, target.weightsOnly?.(options), report);
+
+  let snapshot = select(source, options, report, target.needs);
+  await context.checkSelected?.(snapshot.entries);
+  if (editsConfig)
+    snapshot = await (await import("../formats/peft/config.ts")).withGivenConfig(snapshot, options.config);
+  if (options.dequantize) {
+    snapshot = await (await import("./dequantize.ts")).dequantize(snapshot, source.entries, options.dtype, report);
+  }
+  if (options.mergeLora) snapshot = await (await import("./merge-lora.ts")).mergeLora(snapshot, options, report);
+  if (options.dtype !== undefined) {
+    snapshot = castWeights(target.hasMasters ? withMasters(snapshot) : snapshot, options.dtype, source.entries, report);
+  }
+  if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);
+  if (hasRules) snapshot = await (await import("./rewrite.ts")).applyRules(needed(snapshot), options, context);
+  else warnOfOrientation(snapshot, target, report);
+  if (target.naming && snapshot.entries.some(({ name }) => PEFT_MARK.test(name))) {
+    snapshot = await (await import("./merge-lora.ts")).withoutAdapter(snapshot, report);
+  }
+  const renaming = chooseRenaming(snapshot, source, target, withoutUsedConfig(options), hasRules);
+  if (!renaming) return snapshot;
+  return (await import("./rename-model.ts")).renameModel(needed(snapshot), renaming, context).catch((error) => {
+    throw withDetails(error, { file: source.origin });
+  });
+}
+
+/** Merging and dequantizing edit the given config, so whatever follows must take the snapshot's. */
+export function withoutUsedConfig(options: TransformOptions): TransformOptions {
+  return options.mergeLora || options.dequantize ? { ...options, config: undefined } : options;
+}
+
+/** Optimizer state that will not be written must not stand in the way of a rule. */
+function withoutUnwantedState(snapshot: Snapshot, weightsOnly: boolean | undefined, report: Report): Snapshot {
+  const entries = weightsOnly
+    ? report.keep(snapshot.entries, (entry) => entry.role?.kind === "optimizer" && reasonNotWeight(entry))
+    : snapshot.entries;
+  const hasState = entries.some(({ role }) => role?.kind === "optimizer" && role.parameter !== undefined);
+  return { ...snapshot, entries, optimizer: hasState ? snapshot.optimizer : undefined };
 }

@@ -5,7 +5,7 @@ import { expect, test } from "vitest";
 import { unpickle } from "../../src/encodings/pickle/read.ts";
 import { entriesOf, lookup, reachableFrom } from "../../src/encodings/pickle/values.ts";
 import { pickle } from "../../src/encodings/pickle/write.ts";
-import { dcpReader } from "../../src/formats/dcp/format.ts";
+import { dcp as dcpFormat } from "../../src/formats/dcp/format.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile } from "../../src/formats/dcp/write.ts";
 import { pickleMetadata } from "../../src/formats/paddle/metadata.ts";
 import { paddleFile } from "../../src/formats/paddle/write.ts";
@@ -243,7 +243,7 @@ test.each(["dcp/fsdp2-llama-adamw", "megatron/dist-tp2-pp2-dp-reshardable", "meg
 /** Saves the DCP inside a checkpoint again, from one rank, with other values for the tensors that match. */
 async function resaveDcp(source, pattern, make) {
   const folder = await locate(path.dirname(filesIn(source, /\.metadata$/)[0]));
-  const { entries } = await dcpReader.read(folder, await folder.list(), {});
+  const { entries } = await dcpFormat.folder.read(folder, await folder.list(), {});
   const values = new Map(entries.map(({ name, value }) => [name, value]));
   replaceIn(values, pattern, make);
   const items = entries.map(({ name, path }) => {

@@ -11,7 +11,7 @@ const [run, hf, megatron] = ["run-dir/two-iterations", "hf/llama-gqa", "megatron
 const OUT = "OUT";
 
 test.each([
-  ["no format", ["convert", run, OUT], /Pass --to with one of safetensors, /],
+  ["no format", ["convert", run, OUT], /Pass --to with one of .*safetensors/],
   ["a format under another name", ["convert", run, OUT, "--to", "huggingface"], /one of .*\bhf\b/],
   ["an existing destination", ["convert", run, hf, "--to", "hf"], /Pass --overwrite/],
   ["a flag of another format", ["convert", run, OUT, "--to", "dcp", "--tp", 2], /goes with --to megatron/],

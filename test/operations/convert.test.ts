@@ -280,7 +280,7 @@ test("with checks off, damaged data is copied as it is", async () => {
 test.each([
   ["out", {}, /does not say which format/],
   ["out", { to: "onnx" }, /onnx is not a format/],
-  ["out.pt", { ranks: 2 }, /--ranks means nothing for torch/],
+  ["out.pt", { ranks: 2 }, /`ranks` means nothing for torch/],
   ["out", { to: "dcp", ranks: 0 }, /whole number/],
   ["out.pt", { dtype: "int8" }, /cannot be cast to int8/],
   ["out.pt", { include: ["b"] }, /such as "a.b"/],

@@ -1,95 +1,29 @@
-import { mapConcurrently } from "../../concurrency.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
-import { entryAt } from "../../state/entry.ts";
 import { openSideFiles } from "../../state/side-files.ts";
-import { flatten } from "../../state/tree.ts";
-import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
-import { isShape } from "../../tensor/box.ts";
-import { assemble, type Placement } from "../../tensor/primitives.ts";
-import type { FileReader, FolderReader } from "../reader.ts";
-import { CHECKSUMS_KEY } from "../safetensors/checksums.ts";
-import { readSafetensors, startsAsSafetensors } from "../safetensors/read.ts";
-import { readTorchFile, startsAsTorch } from "../torch/read.ts";
+import { EXTRA_STATE_FOLDER } from "../extra-state.ts";
+import type { Format } from "../format.ts";
+import { INDEX_FILE } from "./index-file.ts";
 import { isDcpDataFile, isDcpIndexFile, readDcp } from "./read.ts";
 
-export const safetensorsReader: FileReader = {
-  recognizes: startsAsSafetensors,
-  async read(bytes, { check }) {
-    const { tensors, metadata } = await readSafetensors(bytes, 0, { check });
-    const entries = Array.from(tensors, ([name, tensor]) => entryAt([name], tensor));
-    const warnings = metadata.has(SHARDING_KEY)
-      ? ["this file holds one rank's shards, not whole tensors: its folder holds those"]
-      : [];
-    const notes = new Map([...metadata].filter(([key]) => key !== CHECKSUMS_KEY && key !== SHARDING_KEY));
-    return { format: "safetensors", origin: bytes.name, entries, sideFiles: new Map(), notes, warnings };
-  },
-};
-
-export const torchReader: FileReader = {
-  recognizes: startsAsTorch,
-  async read(bytes, { check }) {
-    const tree = await readTorchFile(bytes, { check });
-    return { format: "torch", origin: bytes.name, entries: flatten(tree), tree, sideFiles: new Map() };
-  },
-};
-
 const isDcpFile = (name: string): boolean => isDcpIndexFile(name) || isDcpDataFile(name);
+const isSideFile = (name: string): boolean => !isDcpFile(name) && !name.startsWith(".");
 
-export const dcpReader: FolderReader = {
-  recognizes: (listing) => [...listing].some(([name, { kind }]) => kind === "file" && isDcpFile(name)),
-  async read(folder, listing, { check }) {
-    const { entries, ranks } = await readDcp(folder, listing, { check });
-    const sideFiles = await openSideFiles(folder, listing, (name) => !isDcpFile(name) && !name.startsWith("."), [
-      "extra_state",
-    ]);
-    return { format: "dcp", origin: folder.path, entries, ranks, sideFiles };
+/** PyTorch's Distributed Checkpoint. */
+export const dcp = {
+  name: "dcp",
+  files: [/\.(distcp|metadata)$/, /^extra_state$/],
+  indexes: [INDEX_FILE],
+  folder: {
+    recognizes: (listing) => [...listing].some(([name, { kind }]) => kind === "file" && isDcpFile(name)),
+    async read(folder, listing, { check }) {
+      const { entries, ranks } = await readDcp(folder, listing, { check });
+      const sideFiles = await openSideFiles(folder, listing, isSideFile, [EXTRA_STATE_FOLDER]);
+      return { format: "dcp", origin: folder.path, entries, ranks, sideFiles };
+    },
   },
-};
-
-const SHARD_FILE = /^shard-(\d+)-.*\.safetensors$/;
-const SHARDING_KEY = "DCP_SHARDING_INFO";
-
-/** What DCP's HuggingFaceStorageWriter leaves: each rank's pieces in safetensors files, with no index. */
-export const shardedSafetensorsReader: FolderReader = {
-  recognizes: (listing) => [...listing.keys()].some((name) => SHARD_FILE.test(name)),
-  async read(folder, listing) {
-    const names = [...listing.keys()].filter((name) => SHARD_FILE.test(name));
-    const parts = new Map<string, Placement[]>();
-    const images = await mapConcurrently(names, async (name) =>
-      readSafetensors(await folder.child(name).open(listing.get(name))),
-    );
-    for (const [index, { tensors, metadata }] of images.entries()) {
-      const file = folder.child(names[index]).path;
-      const sharding = parseJsonObject(metadata.get(SHARDING_KEY) ?? "{}", file);
-      for (const [name, tensor] of tensors) {
-        const offset = isJsonObject(sharding[name]) ? sharding[name].saved_offsets : undefined;
-        if (!isShape(offset))
-          throw new RestitchError("damaged", `${SHARDING_KEY} does not place it`, { file, tensor: name });
-        if (!parts.has(name)) parts.set(name, []);
-        parts.get(name)?.push({ tensor, offset });
-      }
-    }
-    const entries = Array.from(parts, ([name, placed]) => {
-      const { dtype, shape } = placed[0].tensor;
-      const extent = shape.map((_, axis) =>
-        placed.reduce((end, { tensor, offset }) => Math.max(end, offset[axis] + tensor.shape[axis]), 0),
-      );
-      try {
-        return entryAt([name], assemble(dtype, extent, placed));
-      } catch (error) {
-        throw withDetails(error, { tensor: name });
-      }
-    });
-    const ranks = Math.max(...names.map((name) => Number(SHARD_FILE.exec(name)?.[1])));
-    return {
-      format: "dcp",
-      origin: folder.path,
-      entries,
-      ranks,
-      sideFiles: await openSideFiles(folder, listing, (name) => !SHARD_FILE.test(name) && !name.startsWith(".")),
-      warnings: [
-        `these files record no whole shapes: check that ${ranks} ranks saved them, since a missing last rank cannot be noticed`,
-      ],
-    };
+  target: {
+    options: ["ranks", "release", "config", "names"],
+    weightsOnly: ({ release }) => release === true,
+    torchStateDict: true,
+    load: async () => (await import("./target.ts")).writeDcp,
   },
-};
+} as const satisfies Format;

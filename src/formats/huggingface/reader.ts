@@ -10,7 +10,7 @@ import { readSafetensors } from "../safetensors/read.ts";
 import { readTorchFile } from "../torch/read.ts";
 
 /** In the order in which transformers looks for them. */
-const ENTRY_POINTS = ["model", "adapter_model", "diffusion_pytorch_model"]
+export const ENTRY_POINTS = ["model", "adapter_model", "diffusion_pytorch_model"]
   .map((stem) => `${stem}.safetensors`)
   .concat("pytorch_model.bin", "adapter_model.bin")
   .flatMap((name) => [name, `${name}.index.json`]);
@@ -47,6 +47,7 @@ export const huggingFaceReader: FolderReader = {
     const shadowed = `${entryPoint}.index.json`;
     return {
       format: "hf",
+      naming: "hf",
       origin: folder.path,
       entries: [...entries.values()],
       sideFiles: await openSideFiles(

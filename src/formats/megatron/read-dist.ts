@@ -8,7 +8,7 @@ import { parseJsonObject } from "../../storage/json.ts";
 import type { Place } from "../../storage/place.ts";
 import { concat } from "../../tensor/compose.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
-import { dcpReader } from "../dcp/format.ts";
+import { dcp as dcpFormat } from "../dcp/format.ts";
 import type { Listing, ReadOptions } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { Args } from "./args.ts";
@@ -29,7 +29,7 @@ export async function readTorchDist(folder: Place, listing: Listing, options: Re
       hint: "Load it in Megatron, and save it with --ckpt-format torch_dist",
     });
   }
-  const dcp = await dcpReader.read(folder, listing, options);
+  const dcp = await dcpFormat.folder.read(folder, listing, options);
   if (backend === undefined) return dcp;
 
   const common = await readCommon(dcp, options);

@@ -1,13 +1,14 @@
 import { RestitchError } from "../../errors.ts";
 import { openSideFiles } from "../../state/side-files.ts";
 import { flatten } from "../../state/tree.ts";
+import type { Format } from "../format.ts";
 import type { FileReader, FolderReader, Listing } from "../reader.ts";
 import { startsAsSafetensors } from "../safetensors/read.ts";
 import { startsAsTorch } from "../torch/read.ts";
 import { DATA_FILE, METADATA_FILE, SAVED_FILE, startsAsBinaryTensor, startsAsPickle } from "./names.ts";
 import { withOptimizerRoles } from "./roles.ts";
 
-export const paddleFileReader: FileReader = {
+const paddleFileReader: FileReader = {
   recognizes(head, name) {
     if (startsAsTorch(head)) return false;
     return SAVED_FILE.test(name) || startsAsBinaryTensor(head) || (startsAsPickle(head) && !startsAsSafetensors(head));
@@ -17,13 +18,13 @@ export const paddleFileReader: FileReader = {
     const { readPaddleFile } = await import("./read-file.ts");
     const tree = await readPaddleFile(bytes, { raw, check, doubtful: !SAVED_FILE.test(file.name) });
     const entries = withOptimizerRoles(flatten(tree));
-    return { format: "paddle", origin: bytes.name, entries, tree, sideFiles: new Map() };
+    return { format: "paddle", transposedLinear: true, origin: bytes.name, entries, tree, sideFiles: new Map() };
   },
 };
 
 const isPaddleFile = (name: string): boolean => DATA_FILE.test(name) || METADATA_FILE.test(name);
 
-export const paddleFolderReader: FolderReader = {
+const paddleFolderReader: FolderReader = {
   recognizes: (listing) => [...listing.keys()].some(isPaddleFile),
 
   async read(folder, listing, { iteration, check }) {
@@ -38,6 +39,7 @@ export const paddleFolderReader: FolderReader = {
     const isSideFile = (name: string): boolean => !isPaddleFile(name.replace(/\.lock$/, "")) && !name.startsWith(".");
     return {
       format: "paddle",
+      transposedLinear: true,
       origin: folder.path,
       entries: withOptimizerRoles(entries),
       sideFiles: await openSideFiles(folder, listing, isSideFile),
@@ -47,6 +49,25 @@ export const paddleFolderReader: FolderReader = {
     };
   },
 };
+
+const EXTENSIONS = [".pdparams", ".pdopt", ".pdtensor"];
+
+/** What `paddle.save` writes, and flex_checkpoint's folders. */
+export const paddle = {
+  name: "paddle",
+  files: [/\.(distcp|metadata)$/, /^\d+\.metadata\.lock$/],
+  folder: paddleFolderReader,
+  file: paddleFileReader,
+  target: {
+    extensions: EXTENSIONS,
+    options: ["ranks"],
+    transposedLinear: true,
+    async load(name: string) {
+      const { writePaddleFile, writePaddleFolder } = await import("./target.ts");
+      return EXTENSIONS.some((ending) => name.endsWith(ending)) ? writePaddleFile : writePaddleFolder;
+    },
+  },
+} as const satisfies Format;
 
 /** In rising order. Like Paddle, this goes by the data files where there are any. */
 function idsIn(listing: Listing): number[] {

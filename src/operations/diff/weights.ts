@@ -7,7 +7,7 @@ import { modelWeights } from "../../models/weights.ts";
 import { type Entry, entryAt } from "../../state/entry.ts";
 import { Report } from "../../state/report.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
-import { adapt } from "../../transforms/rename.ts";
+import { applyTransforms } from "../../transforms/apply.ts";
 
 /** Both sides' weights as they would be published; or, for two trainers' models with no published form, as they are. */
 export async function comparableWeights([a, b]: readonly Snapshot[], reading: ReadOptions): Promise<Entry[][]> {
@@ -28,7 +28,7 @@ async function publishedWeights(source: Snapshot, other: Snapshot, options: Read
   const snapshot = { ...source, sideFiles: new Map(config && [[CONFIG_FILE, config]]) };
   const context = { options: {}, report: new Report(), reading: { ...options, origin: source.origin } };
   const write = await TARGETS.hf.load("");
-  const output = await write(await adapt(snapshot, source, "hf", context), context).catch((error) => {
+  const output = await write(await applyTransforms(snapshot, TARGETS.hf, context), context).catch((error) => {
     throw withDetails(error, { file: source.origin });
   });
   const files = "files" in output ? output.files.filter(({ name }) => name.endsWith(".safetensors")) : [];

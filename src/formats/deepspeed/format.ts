@@ -1,0 +1,15 @@
+import type { Format } from "../format.ts";
+import { STATES_FILE } from "./files.ts";
+import { deepSpeedReader } from "./reader.ts";
+
+/** ZeRO's files are read; Universal Checkpoints are read and written. */
+export const deepSpeed = {
+  name: "deepspeed",
+  files: [/^zero$/, STATES_FILE],
+  folder: deepSpeedReader,
+  target: {
+    options: ["config", "names"],
+    hasMasters: true,
+    load: async () => (await import("./write.ts")).writeDeepSpeed,
+  },
+} as const satisfies Format;

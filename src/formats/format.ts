@@ -1,0 +1,44 @@
+import type { Naming } from "../models/naming.ts";
+import type { FileReader, FolderReader } from "./reader.ts";
+import type { FormatOptions, Writer } from "./writer.ts";
+
+/** All that other rooms know of a format. Every command loads it, so it imports what is heavy only when called. */
+export interface Format {
+  /** For `--to`. A reader says in `Snapshot.format` what it has read. */
+  readonly name: string;
+  /** The names inside its folders. A folder that holds any other is never replaced or pruned. */
+  readonly files?: readonly RegExp[];
+  /** The files that make its folder a checkpoint: looked for where there is no listing, and removed first. */
+  readonly indexes?: readonly string[];
+  readonly folder?: FolderReader;
+  readonly file?: FileReader;
+  readonly target?: Target;
+}
+
+/** What a writer, or a job that loads, needs of the state that it is given. */
+export interface Requirements {
+  /** The names that it gives a model's weights, if it is bound to some. */
+  readonly naming?: Naming;
+  /** Whether, with these options, it holds nothing but weights. */
+  readonly weightsOnly?: (options: FormatOptions) => boolean;
+  /** Whether it keeps a float32 master beside each trained weight. */
+  readonly hasMasters?: boolean;
+  /** The names of objects that describe the model, which it needs even where only weights are asked for. */
+  readonly needs?: readonly string[];
+  /** Whether optimizer state is to be arranged as torch's `get_state_dict` does. */
+  readonly torchStateDict?: boolean;
+  /** Whether a Linear weight is `[in, out]`, where torch has `[out, in]`. */
+  readonly transposedLinear?: boolean;
+}
+
+/** How a format is written. */
+export interface Target extends Requirements {
+  /** Endings of a destination's name that imply this format. */
+  readonly extensions?: readonly string[];
+  /** The options that mean something for it. Any other is refused. */
+  readonly options?: readonly (keyof FormatOptions)[];
+  /** Whether it has a place for `Snapshot.notes`. */
+  readonly keepsNotes?: boolean;
+  /** `name` is that of the destination. */
+  readonly load: (name: string) => Promise<Writer>;
+}

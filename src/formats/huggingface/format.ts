@@ -1,0 +1,15 @@
+import type { Format } from "../format.ts";
+import { ENTRY_POINTS, huggingFaceReader } from "./reader.ts";
+
+export const huggingFace = {
+  name: "hf",
+  files: [/\.(safetensors|index\.json)$/, /^pytorch_model.*\.bin$/],
+  indexes: ENTRY_POINTS,
+  folder: huggingFaceReader,
+  target: {
+    options: ["config", "maxShardSize"],
+    naming: "hf",
+    weightsOnly: () => true,
+    load: async () => (await import("./write.ts")).writeHuggingFace,
+  },
+} as const satisfies Format;
