@@ -1,4 +1,5 @@
 // CRC-32s of ranges that threads read or write in any order, a part at a time.
+import { crc32 } from "node:zlib";
 import { RestitchError } from "../errors.ts";
 import { volume } from "../tensor/box.ts";
 import { itemSize } from "../tensor/dtype.ts";
@@ -21,6 +22,11 @@ export class Tally {
     return this.#missing === 0;
   }
 
+  /** How many bytes are in. */
+  get covered(): number {
+    return this.length - this.#missing;
+  }
+
   add(crc: number, start: number, length: number): void {
     const after = this.length - start - length;
     this.crc = (this.crc ^ (after === 0 ? crc : shiftCrc(crc, after))) >>> 0;
@@ -36,11 +42,14 @@ export class Check extends Tally {
   readonly tensor: string;
   /** How many bytes the job takes from the source. */
   used = 0;
+  /** Whether other ranks read the rest of the range, so that even short, scattered reads are worth claiming. */
+  readonly shared: boolean;
   /** Starts and ends of the unclaimed ranges, in order, once there has been a claim. */
   #unclaimed: number[] | undefined;
 
-  constructor(source: StoredSource, tensor: string) {
+  constructor(source: StoredSource, tensor: string, shared = false) {
     super(source.length);
+    this.shared = shared;
     this.source = source;
     this.tensor = tensor;
   }
@@ -71,6 +80,11 @@ export class Check extends Tally {
     return claimed;
   }
 
+  /** A hash of which bytes are claimed, equal on ranks that read the same ones. */
+  get footprint(): number {
+    return crc32(Float64Array.from(this.#unclaimed ?? []));
+  }
+
   /** The mismatch, once every byte is in and if there is one. */
   get damage(): RestitchError | undefined {
     if (!this.complete || this.crc === this.source.crc) return undefined;
@@ -92,8 +106,15 @@ export class Check extends Tally {
 /** A job that reads extra bytes for its checks at all can always afford this many for one. */
 const CHEAP_REST_BYTES = 2 ** 20;
 
-/** A check for each stored range with a CRC, of which the tensors take at least the given share. */
-export function chooseChecks(tensors: Iterable<readonly [string, Tensor]>, share: number): Map<StoredSource, Check> {
+/**
+ * A check for each stored range with a CRC, of which the tensors take at least the given share. With `shared`, each is
+ * taken from there or added to it.
+ */
+export function chooseChecks(
+  tensors: Iterable<readonly [string, Tensor]>,
+  share: number,
+  shared?: Map<StoredSource, Check>,
+): Map<StoredSource, Check> {
   const checks = new Map<StoredSource, Check>();
   for (const [name, { pieces }] of tensors) {
     for (const piece of pieces) {
@@ -101,7 +122,8 @@ export function chooseChecks(tensors: Iterable<readonly [string, Tensor]>, share
       if (root.kind !== "stored" || root.crc === undefined) continue;
       let check = checks.get(root);
       if (!check) {
-        check = new Check(root, name);
+        check = shared?.get(root) ?? new Check(root, name, shared !== undefined);
+        shared?.set(root, check);
         checks.set(root, check);
       }
       check.used += volume(piece.size) * itemSize(root.dtype);

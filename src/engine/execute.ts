@@ -32,6 +32,11 @@ export interface ExecuteOptions extends Resources {
    * The default, 1, checks only what is read whole anyway; `Infinity` checks nothing.
    */
   checkShare?: number;
+  /**
+   * Checks that go on across jobs, for ranks that each read part of a range. A job that writes adds what it reads to
+   * them, and reads nothing more. A job that only examines completes those of `alsoCheck`.
+   */
+  sharedChecks?: Map<StoredSource, Check>;
   /** Tensors that go nowhere, and whose stored CRCs are checked all the same. */
   alsoCheck?: readonly Slot[];
   /** Measures to take of values. */
@@ -114,10 +119,11 @@ class Job {
   }
 
   async run(tensors: Map<Slot, Tensor>, inputs: Inputs, threads: Thread[]): Promise<Map<Slot, number>> {
-    const { checkShare = 1, maxGap = DEFAULT_MAX_GAP, onProgress, onDamage, probes = [] } = this.#options;
+    const { sharedChecks, checkShare = sharedChecks ? 0 : 1 } = this.#options;
+    const { maxGap = DEFAULT_MAX_GAP, onProgress, onDamage, probes = [] } = this.#options;
     const named = Array.from(tensors, ([slot, tensor]) => [slot.name, tensor] as const);
     for (const [{ name }, operands] of inputs) for (const operand of operands) named.push([name, operand]);
-    const checks = checkShare > 1 ? new Map<StoredSource, Check>() : chooseChecks(named, checkShare);
+    const checks = checkShare > 1 ? new Map<StoredSource, Check>() : chooseChecks(named, checkShare, sharedChecks);
     this.#checksOf = ({ covers }) =>
       [...covers.keys()].flatMap((slot) =>
         (tensors.get(slot) as Tensor).pieces.flatMap(({ source }) => checks.get(rootOf(source) as StoredSource) ?? []),
@@ -157,7 +163,7 @@ class Job {
     await crew.work(this.#fileSupply(start, crew.filesAtOnce));
     const remaining = (function* (): Generator<Batch> {
       yield* compileProbes(probes, context, crew.batchSize().usual);
-      yield* compileChecks(context, crew.batchSize().usual);
+      if (!(writes && sharedChecks)) yield* compileChecks(context, crew.batchSize().usual);
     })();
     await crew.work(async () => {
       const { value: batch } = remaining.next();

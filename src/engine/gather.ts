@@ -117,12 +117,14 @@ function gatherStored(
     inner.unshift(axis);
     run += (axis.length - 1) * axis.from;
   }
-  const readRuns = (runs: Axis[], into: number): void =>
+  const readRuns = (runs: Axis[], into: number): void => {
+    // For one reader, tracking many short claims would cost more than reading the range again for its check.
+    const claims = runs.length === 0 || context.checks.get(source)?.shared;
     forEachIndex(runs, (from, to) => {
-      // Tracking many short claims would cost more than reading the range again for its check.
-      if (runs.length === 0) readChecked(batch, context, source, start * size, run * size, into);
+      if (claims) readChecked(batch, context, source, (start + from) * size, run * size, into + to * size);
       else batch.read(source.bytes, source.position + (start + from) * size, run * size, into + to * size);
     });
+  };
   if (inner.length === 1 && inner[0].from === 1 && inner[0].to === 1) {
     readRuns(outer, at);
     return;

@@ -154,6 +154,47 @@ describe("which bytes a rank reads", () => {
   });
 });
 
+describe("stored checksums", () => {
+  // Rows of 48 KiB, so that the engine skips other ranks' columns rather than read through them.
+  const [WIDE, NARROW] = [
+    [4, 12288],
+    [12, 12],
+  ];
+  const flip = (run, value) => {
+    for (const file of fs.readdirSync(`${run}/iter_0000003`).map((name) => `${run}/iter_0000003/${name}`)) {
+      const bytes = fs.readFileSync(file);
+      const at = bytes.indexOf(Buffer.from(Float32Array.of(value, value + 1).buffer));
+      if (at >= 0) fs.writeFileSync(file, bytes.fill(bytes[at] ^ 1, at, at + 1));
+    }
+  };
+
+  test.each(Object.keys(CUTS))("a flipped bit fails a load as %s, unless verify is false", async (cut) => {
+    const run = await saved(2, (group) => ({ w: counting(NARROW, "rows", group, 1000) }));
+    flip(run, 1100);
+    await job(3, run, async (checkpointer, group) => {
+      const load = (options) => checkpointer.load({ w: counting(NARROW, cut, group) }, options);
+      for (const readers of READERS) await expect(load({ readers })).rejects.toThrow(/"w".*fail their checksum/);
+      expect(await load({ verify: false })).toMatchObject({ iteration: 3 });
+    });
+  });
+
+  test.each(["rows", "columns", "rows, repeated"])(
+    "ranks that take %s combine theirs, and read no more",
+    async (cut) => {
+      const run = await saved(1, (group) => ({ w: counting(WIDE, "rows", group, 1000) }));
+      const load = async (options) => {
+        let read = 0;
+        const storage = restricted({ onRead: (_, bytes) => (read += bytes) });
+        await job(3, run, (it, group) => it.load({ w: counting(WIDE, cut, group) }, options), { storage });
+        return read;
+      };
+      expect(await load({})).toBe(await load({ verify: false }));
+      flip(run, 30000);
+      await expect(load({})).rejects.toMatchObject({ code: "damaged", tensor: "w" });
+    },
+  );
+});
+
 describe.each(READERS)("checks, with readers: %s", (readers) => {
   const stateOf = (group, first?) => ({
     model: { a: counting([4, 3], "rows", group, first), b: counting([4, 3], "rows", group, first) },

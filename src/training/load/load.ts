@@ -14,6 +14,7 @@ import { Problems } from "../holdings.ts";
 import { onRoot } from "../root.ts";
 import { Restorer } from "../state/from-python.ts";
 import { EXTRA_STATE, type Leaves, leavesOf, type State } from "../state/leaves.ts";
+import { withChecksums } from "./checksums.ts";
 import type { ExtraStateReport, LoadOptions, LoadResult } from "./options.ts";
 import {
   assertReadable,
@@ -73,7 +74,8 @@ export async function finishLoad(
     if (leaves.extraState && delivery.extraState) loaded.set(EXTRA_STATE, await readTorchFile(delivery.extraState));
     await prepareValues(restorer, leaves, loaded, origin, options.strict ?? true);
   });
-  await delivery.fill();
+  if (options.verify === undefined) await withChecksums(group, options, delivery.fill);
+  else await delivery.fill({ checkShare: Number.POSITIVE_INFINITY });
   await group.collectively("handing over the state", async () => {
     await restorer.apply();
     for (const finish of leaves.finishers) await finish();
@@ -126,7 +128,7 @@ async function relay(
     }
   });
   const extra = await relayExtraState(group, view?.snapshot, leaves.extraState !== undefined);
-  return { ...extra, values, reads: move.reads(), fill: () => move.run() };
+  return { ...extra, values, reads: move.reads(), fill: (reading) => move.run(reading) };
 }
 
 async function prepareValues(

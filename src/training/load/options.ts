@@ -15,8 +15,8 @@ export interface LoadOptions {
   /** Convert between floating dtypes, where a difference is otherwise an error. */
   cast?: boolean;
   /**
-   * Check the stored checksums in a pass of its own, before the state changes. Otherwise only what a rank reads in one
-   * piece is checked, as it passes.
+   * By default every stored checksum is checked as the bytes pass, so a failure leaves the state part filled. `true`
+   * checks in a pass of its own, before the state changes. `false` checks none.
    */
   verify?: boolean;
   /**

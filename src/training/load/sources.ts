@@ -1,7 +1,7 @@
 // The two ways that stored state reaches a rank: it reads for itself, or other ranks read for it.
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { entriesOf, type PyValue } from "../../encodings/pickle/values.ts";
-import { execute } from "../../engine/execute.ts";
+import { type ExecuteOptions, execute } from "../../engine/execute.ts";
 import { planFiles, type Slot } from "../../engine/plan.ts";
 import { readInto } from "../../engine/read.ts";
 import { assertUndamaged, openContainers, unpacked } from "../../engine/unpack.ts";
@@ -29,7 +29,7 @@ export interface Delivery {
   /** What this rank will read. */
   readonly reads: readonly Slot[];
   /** Fills the tensors. All ranks call it. */
-  fill(): Promise<void>;
+  fill(reading: ExecuteOptions): Promise<void>;
 }
 
 /** This rank's view of the checkpoint, if it has one. */
@@ -70,7 +70,7 @@ export function readOwn(
     extraState: sideFiles.get(extraStateFile(group.rank)),
     extraStateRanks: extraStateRanks(sideFiles.keys()),
     reads,
-    fill: () => group.collectively("reading tensors", () => readInto(reads, { ...options, origin })),
+    fill: (reading) => group.collectively("reading tensors", () => readInto(reads, { ...options, ...reading, origin })),
   };
 }
 

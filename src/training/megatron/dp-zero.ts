@@ -11,6 +11,7 @@ import { readTorchFile } from "../../formats/torch/read.ts";
 import { torchArchive } from "../../formats/torch/write.ts";
 import { locate } from "../../storage/locate.ts";
 import { clearLeftovers, Staging } from "../../storage/staging/staging.ts";
+import { withChecksums } from "../load/checksums.ts";
 import { agreeOnRoot, onRoot } from "../root.ts";
 import { digest } from "../save/capture.ts";
 import { planDelivery } from "./deliver.ts";
@@ -67,7 +68,7 @@ export async function scatterFromFile(
   );
   const owned = optimizer.owned.map((range) => ({ ...range, types }));
   const { move, unused } = await planDelivery(group, { found: read?.found ?? [], owned, placeOf: () => "" }, options);
-  await move.run();
+  await withChecksums(group, options, (reading) => move.run(reading));
   const leftOver = unused.length > 0 ? [`${unused.length} stored states, such as ${unused[0]}, were not used`] : [];
   return { warnings: [...(await group.broadcast(read?.warnings)), ...leftOver] };
 }

@@ -69,7 +69,7 @@ export async function loadRank(
     ...own.delivery,
     values: new Map([...own.delivery.values, ...optimizer.values]),
     reads: [...own.delivery.reads, ...optimizer.move.reads()],
-    fill: () => own.delivery.fill().then(() => optimizer.move.run()),
+    fill: (reading) => own.delivery.fill(reading).then(() => optimizer.move.run(reading)),
   };
   const verdict = { missing: [...missing, ...optimizer.missing], unused: [...unused, ...optimizer.unused] };
   return finishLoad(

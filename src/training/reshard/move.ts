@@ -78,24 +78,27 @@ export class Move {
     return (this.#targets.get(name) as TensorLeaf).parts[index];
   }
 
-  async run(): Promise<void> {
+  async run(reading: ReadOptions = {}): Promise<void> {
+    const options = { ...this.#options, ...reading };
     const group = this.#group;
     const transfer = transferBy(this.#options.communicator);
     const batches = Array.from({ length: this.plan.batches }, () => ({ sends: [] as Send[], fills: [] as Fill[] }));
     for (const send of this.plan.sends) batches[send.batch].sends.push(send);
     for (const fill of this.plan.fills) batches[fill.batch].fills.push(fill);
     for (const { sends, fills } of batches) {
-      const { reads, ...batch } = await group.collectively("reading sources", () => this.#prepare(sends, fills));
+      const { reads, ...batch } = await group.collectively("reading sources", () =>
+        this.#prepare(sends, fills, options),
+      );
       await group.collectively("moving shards", async () => {
         await transfer(group, batch);
-        await readInto(reads, this.#options);
+        await readInto(reads, options);
       });
     }
     this.#buffer = new Uint8Array(0);
   }
 
   /** Packs what this rank sends, and says how the targets are put together once the rest has arrived. */
-  async #prepare(sends: Send[], fills: Fill[]): Promise<ReshardBatch & { reads: Read[] }> {
+  async #prepare(sends: Send[], fills: Fill[], options: ReadOptions): Promise<ReshardBatch & { reads: Read[] }> {
     const isRemote = ({ from }: Fill["parts"][number]): boolean => from.rank !== this.#group.rank;
     let needed = sends.reduce((sum, send) => sum + bytesIn(send, send.dtype), 0);
     for (const { parts, dtype } of fills) for (const part of parts.filter(isRemote)) needed += bytesIn(part, dtype);
@@ -110,7 +113,7 @@ export class Move {
       const { name, index, dtype, ranks } = send;
       return { name, ranks, tensor: this.#source(name, index, send, dtype), into: take(bytesIn(send, dtype)) };
     });
-    await readInto(packed, this.#options);
+    await readInto(packed, options);
 
     const receive: { rank: number; bytes: Uint8Array }[] = [];
     const reads = fills.map((fill): Read => {

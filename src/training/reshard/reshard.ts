@@ -7,6 +7,7 @@ import { locate } from "../../storage/locate.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import { assemble } from "../../tensor/primitives.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
+import { withChecksums } from "../load/checksums.ts";
 import { assertReadable, planFromFiles } from "../load/sources.ts";
 import { openVisible } from "../load/visible.ts";
 import { matchAll, outlineOf } from "../load/wanted.ts";
@@ -98,7 +99,7 @@ export async function planReshard(
     ),
   );
   const run = async (): Promise<void> => {
-    await move.run();
+    await (typeof source === "string" ? withChecksums(group, options, (reading) => move.run(reading)) : move.run());
     await group.collectively("handing over the state", async () => {
       for (const finish of finishers) await finish();
     });
