@@ -10,10 +10,10 @@ import { Findings, findingAsError } from "./findings.ts";
 import { learnedTest } from "./learned.ts";
 import { checkManifest } from "./manifest.ts";
 import { isMaster, MasterCheck } from "./masters.ts";
+import { findMixedSteps, isRankFile } from "./mixed-steps.ts";
 import { wholeEntries } from "./pieces.ts";
 import { findPlaceholders } from "./placeholders.ts";
 import { hasReplicas, ReplicaCheck } from "./replicas.ts";
-import { findMixedSteps, isRankFile } from "./steps.ts";
 
 /** Norms, biases and routers are under this, and reading them twice costs nothing. */
 const SMALL_BYTES = 2 ** 18;

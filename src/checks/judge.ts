@@ -10,7 +10,7 @@ import type { Storage } from "../storage/storage.ts";
 import { refuseEvidentDamage } from "./evident.ts";
 import { checkExtraState, openFiles, sideStateFiles } from "./files.ts";
 import { Findings, findingAsError, isDamage } from "./findings.ts";
-import { findMixedSteps } from "./steps.ts";
+import { findMixedSteps } from "./mixed-steps.ts";
 import { verifyPlace } from "./verify.ts";
 import { assertWhole } from "./whole-steps.ts";
 

@@ -3,7 +3,7 @@ import type { Iteration } from "../formats/run-folder.ts";
 import { Place } from "../storage/place.ts";
 import { checkExtraState, openFiles, sideStateFiles } from "./files.ts";
 import { Findings, findingAsError } from "./findings.ts";
-import { findMixedSteps } from "./steps.ts";
+import { findMixedSteps } from "./mixed-steps.ts";
 import { examineStep } from "./whole-steps.ts";
 
 /** A step of reinforcement learning holds a checkpoint for each of its models. */

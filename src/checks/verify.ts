@@ -12,9 +12,9 @@ import { checkContent } from "./content.ts";
 import { checkConfigs, checkExtraState, checkShardIndexes, companionFiles, openFiles, stateFilesIn } from "./files.ts";
 import { type Finding, Findings } from "./findings.ts";
 import { checkManifest } from "./manifest.ts";
+import { checkRankSteps, findMixedSteps, noteLateRanks } from "./mixed-steps.ts";
 import { openOrExplain } from "./opening.ts";
 import { findPlaceholders } from "./placeholders.ts";
-import { checkRankSteps, findMixedSteps, noteLateRanks } from "./steps.ts";
 import { checkTracker } from "./tracker.ts";
 
 /** Options of {@link verify}. */

@@ -8,10 +8,10 @@ import { isDcpDataFile } from "../formats/dcp/read.ts";
 import { mixedSteps } from "../formats/mixed-steps.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { Place } from "../storage/place.ts";
+import { findTwins } from "./copied-files.ts";
 import { usedFiles } from "./files.ts";
 import { examples, type Findings } from "./findings.ts";
 import { type Count, rankOf, readCounts, splitOfCounts } from "./step-counts.ts";
-import { findTwins } from "./twins.ts";
 
 /** What every rank's file records about how far training had come. */
 const STEP_KEY = /^(iteration|global_steps?|lr_scheduler\.last_epoch)$/;
