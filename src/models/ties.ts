@@ -111,3 +111,10 @@ export function restoreTies(weights: Weights, config: JsonObject | undefined, re
   }
   return restored;
 }
+
+/** Every name of the weight that the config ties, or none. `weights` must have its ties restored. */
+export function tiedNames(weights: Weights, config: JsonObject | undefined): Set<string> {
+  const tie = findTie(weights, config);
+  const stored = [...weights.keys()].filter((name) => weights.get(name) === tie?.owner);
+  return new Set(tie?.aliases.length ? [...stored, ...tie.aliases] : []);
+}

@@ -1,16 +1,37 @@
-// Tied weights, in checkpoints that store each name's copy and do not say which are one parameter.
+// Which tensors of a checkpoint are one tensor under several names. What a config ties is in models/ties.ts.
 import { firstDifference } from "../engine/compare.ts";
 import { type ReadOptions, readBuffer } from "../engine/read.ts";
 import { wholeBox } from "../tensor/box.ts";
 import { slice } from "../tensor/primitives.ts";
-import { sameElements, type Tensor } from "../tensor/tensor.ts";
+import type { Source } from "../tensor/source.ts";
+import { piecesIn, sameElements, type Tensor } from "../tensor/tensor.ts";
 
 /** Enough to tell nearly all different weights apart before any is read whole. */
 const SAMPLE_LENGTH = 64;
 
+/** A map in which tensors over the same stored elements, as tied weights are, count as one key. It reads no values. */
+export class AliasMap<T> {
+  readonly #byStart = new Map<Source, Map<number, [Tensor, T][]>>();
+
+  get(tensor: Tensor): T | undefined {
+    const [first] = piecesIn(tensor);
+    const candidates = first && this.#byStart.get(first.source)?.get(first.start);
+    return candidates?.find(([other]) => sameElements(other, tensor))?.[1];
+  }
+
+  /** Gives `value` back. The first value of a key stays, and an empty tensor is nobody's alias. */
+  add(tensor: Tensor, value: T): T {
+    const [first] = piecesIn(tensor);
+    if (!first) return value;
+    const starts = this.#byStart.get(first.source) ?? new Map<number, [Tensor, T][]>();
+    this.#byStart.set(first.source, starts.set(first.start, [...(starts.get(first.start) ?? []), [tensor, value]]));
+    return value;
+  }
+}
+
 /**
- * Maps each suspect that is an owner under another name to that owner. Matrices count as one if their values are equal.
- * Vectors must share their storage, since separate norms and biases are often equal.
+ * For checkpoints that store a copy under each name: maps each suspect that is an owner's alias to that owner. Matrices
+ * count as one if their values are equal. Vectors must share their storage, since separate norms are often equal.
  */
 export async function findAliases(
   suspects: ReadonlyMap<string, Tensor>,

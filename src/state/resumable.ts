@@ -1,8 +1,7 @@
 // Training state as torch's `get_state_dict` names it, so that `dcp.load` and `set_state_dict` resume from it.
 import { numberOf, type PyDict, type PyValue } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
-import type { Source } from "../tensor/source.ts";
-import { sameElements, type Tensor } from "../tensor/tensor.ts";
+import { AliasMap } from "./aliases.ts";
 import { type Entry, entryAt } from "./entry.ts";
 import { type Parameter, parametersOf } from "./optimizer.ts";
 import type { Report } from "./report.ts";
@@ -98,21 +97,10 @@ export function resumable(snapshot: Snapshot, settings: OptimizerSettings, repor
 /** Groups the parameters whose tensors in the model are the very same stored elements. */
 function tiesOf(parameters: ReadonlyMap<string, Parameter>): [string, Parameter][][] {
   const ties: [string, Parameter][][] = [];
-  const bySource = new Map<Source, [string, Parameter][][]>();
-  const tensorOf = ({ rounded, weight }: Parameter): Tensor => (rounded ?? weight).value;
+  const groups = new AliasMap<[string, Parameter][]>();
   for (const named of parameters) {
-    const tensor = tensorOf(named[1]);
-    const source = tensor.pieces.at(0)?.source;
-    const neighbours = (source && bySource.get(source)) ?? [];
-    const tied = neighbours.find(([[, first]]) => sameElements(tensorOf(first), tensor));
-    if (tied) {
-      tied.push(named);
-      continue;
-    }
-    const alone = [named];
-    ties.push(alone);
-    neighbours.push(alone);
-    if (source) bySource.set(source, neighbours);
+    const { value } = named[1].rounded ?? named[1].weight;
+    if (!groups.get(value)?.push(named)) ties.push(groups.add(value, [named]));
   }
   return ties;
 }

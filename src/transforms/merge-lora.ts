@@ -5,7 +5,7 @@ import { ADAPTER_CONFIG_FILE, readAdapterConfig } from "../formats/peft/config.t
 import { type Adapter, alignNames, applyAdapter } from "../formats/peft/merge.ts";
 import { EMBEDDING_OR_HEAD, isAdapterName, sortWeights, unwrappedName } from "../formats/peft/names.ts";
 import { isTokenizerFile, readConfig } from "../models/model-files.ts";
-import { restoreTies } from "../models/ties.ts";
+import { restoreTies, tiedNames } from "../models/ties.ts";
 import { modelWeights, type Weights } from "../models/weights.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { nameOf, type TensorEntry } from "../state/entry.ts";
@@ -45,12 +45,12 @@ export async function mergeLora(snapshot: Snapshot, options: MergeOptions, repor
 
   const model = await readConfig(snapshot.sideFiles);
   const nameInBase = alignNames(inside.rest, adapter);
-  const whole = restoreTies(inside.rest, model, new Report());
-  const tied = tiedNames(whole, model);
-  const merged = applyAdapter(whole, adapter, nameInBase, { model, dtype: options.dtype, tied }, report);
-  const edits = settleEmbeddings(whole, merged, model, tied, adapter, report);
+  const base = restoreTies(inside.rest, model, new Report());
+  const tied = tiedNames(base, model);
+  const merged = applyAdapter(base, adapter, nameInBase, { model, dtype: options.dtype, tied }, report);
+  const edits = settleEmbeddings(base, merged, model, tied, adapter, report);
   if (!edits.has("tie_word_embeddings"))
-    for (const name of whole.keys()) if (!inside.rest.has(name)) merged.delete(name);
+    for (const name of base.keys()) if (!inside.rest.has(name)) merged.delete(name);
 
   // An adapter that added tokens has the tokenizer that knows them. Its config would make transformers look for it again.
   const sideFiles = new Map([
@@ -94,15 +94,6 @@ async function adapterIn(holder: Snapshot, base: Snapshot | undefined): Promise<
   }
   const replacements = base ? new Map([...rest, ...trained]) : trained;
   return { origin, isInside: !base, config, factors, replacements, copies: new Set(trained.keys()) };
-}
-
-/** Whatever the config would restore, were it not stored, is an alias of a tied weight. */
-function tiedNames(weights: Weights, model: JsonObject | undefined): Set<string> {
-  const owners = new Map([...weights].filter(([name]) => !/^(lm_head|embed_out)\.weight$/.test(name)));
-  const aliases = [...restoreTies(owners, model, new Report())].filter(([name]) => !owners.has(name));
-  return new Set(
-    aliases.flatMap(([alias, owner]) => [alias, ...[...owners.keys()].filter((name) => owners.get(name) === owner)]),
-  );
 }
 
 /** What the config must now say, where the adapter changed the embedding or the head. */

@@ -11,7 +11,7 @@ import { measureDecoded } from "../../storage/decoded.ts";
 import { formatShape, sameShape, volume } from "../../tensor/box.ts";
 import { itemSize } from "../../tensor/dtype.ts";
 import type { ByteRange, ByteSource, PackedSource, Unpacker, View } from "../../tensor/source.ts";
-import { Tensor } from "../../tensor/tensor.ts";
+import { piecesIn, Tensor } from "../../tensor/tensor.ts";
 import { readSafetensors, type Safetensors, startsAsSafetensors } from "../safetensors/read.ts";
 import { readTorchArchive, type TorchArchive } from "../torch/read.ts";
 
@@ -106,7 +106,7 @@ export class ItemReader implements Unpacker {
     const recordAt = inTail + template.crcAt - CENTRAL_HEADER.crcAt;
     if (recordAt < 0 || tail.readUInt32LE(recordAt) !== CENTRAL_HEADER.signature) return undefined;
     if (head.compare(template.head, 0, dataAt, inHead, inHead + dataAt) !== 0) return undefined;
-    const { start, strides } = template.tensor.pieces[0];
+    const { start, strides } = piecesIn(template.tensor)[0];
     const crc = tail.readUInt32LE(inTail + template.crcAt) || undefined;
     const { dtype, bytes } = item;
     return {
@@ -162,7 +162,7 @@ export class ItemReader implements Unpacker {
 }
 
 function viewOf(value: PyValue, { dtype, shape, position }: PackedSource): View {
-  if (value instanceof Tensor && value.dtype === dtype && sameShape(value.shape, shape)) return value.pieces[0];
+  if (value instanceof Tensor && value.dtype === dtype && sameShape(value.shape, shape)) return piecesIn(value)[0];
   const reason = `the item at byte ${position} holds ${repr(value)}, and the index says <${dtype} ${formatShape(shape)}>`;
   throw new RestitchError("damaged", reason, { hint: "The file may be from another save" });
 }

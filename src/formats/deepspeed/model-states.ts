@@ -1,10 +1,12 @@
 // The `*_model_states.pt` files: the names and shapes of parameters, all that is not trained, and the job's counters.
+
 import { entriesOf, itemsOf, lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
+import { AliasMap } from "../../state/aliases.ts";
 import { underlying } from "../../storage/overlay.ts";
 import { isShape, type Shape, sameShape } from "../../tensor/box.ts";
 import { cutApart } from "../../tensor/layouts/zero.ts";
-import { sameElements, Tensor } from "../../tensor/tensor.ts";
+import { sourcesOf, Tensor } from "../../tensor/tensor.ts";
 import { type RankFolder, rankFileNames, readAllSaved } from "../rank-files.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { MODEL_FILE, STAGE3_MODEL_FILE, stage3ModelFile } from "./files.ts";
@@ -80,7 +82,7 @@ async function readCopies({ folder, options }: RankFolder, name: string): Promis
 function fingerprint(saved: PyDict): string {
   const buffers = new Set(itemsOf(saved.get("buffer_names")));
   const checksums = [...(entriesOf(saved.get("module")) ?? [])].map(([name, value]) => {
-    const source = value instanceof Tensor && !buffers.has(name) ? value.pieces.at(0)?.source : undefined;
+    const source = value instanceof Tensor && !buffers.has(name) ? sourcesOf(value).at(0) : undefined;
     return source?.kind === "stored" ? source.crc : undefined;
   });
   return [numberOf(saved.get("global_steps")), ...checksums].join();
@@ -162,12 +164,12 @@ function ownersOf(
   const pairs = entriesOf(recorded) ?? itemsOf(recorded)?.map((pair) => itemsOf(pair) ?? []);
   const owners = new Map<string, string>();
   for (const [alias, owner] of pairs ?? []) owners.set(String(alias), String(owner));
-  for (const [alias, tensor] of module) {
-    if (parameters.has(alias) || owners.has(alias) || !(tensor instanceof Tensor) || tensor.count <= 1) continue;
-    for (const owner of parameters.keys()) {
-      const other = module.get(owner);
-      if (other instanceof Tensor && sameElements(tensor, other)) owners.set(alias, owner);
-    }
+  const stored = [...module].filter((it): it is [string, Tensor] => it[1] instanceof Tensor && it[1].count > 1);
+  const byElements = new AliasMap<string>();
+  for (const [name, tensor] of stored) if (parameters.has(name)) byElements.add(tensor, name);
+  for (const [alias, tensor] of stored) {
+    const owner = parameters.has(alias) || owners.has(alias) ? undefined : byElements.get(tensor);
+    if (owner !== undefined) owners.set(alias, owner);
   }
   return owners;
 }

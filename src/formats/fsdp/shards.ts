@@ -13,7 +13,7 @@ import { formatShape, isShape, type Shape, sameShape } from "../../tensor/box.ts
 import type { DType } from "../../tensor/dtype.ts";
 import { meshBox } from "../../tensor/layouts/mesh.ts";
 import { assemble, type Placement } from "../../tensor/primitives.ts";
-import { Tensor } from "../../tensor/tensor.ts";
+import { piecesIn, Tensor } from "../../tensor/tensor.ts";
 import { dtypeOf } from "../torch/tensors.ts";
 
 /** A tensor as all ranks hold it together. Replicas stay, so that they can be compared. */
@@ -68,7 +68,7 @@ export function joinShards(ofRanks: readonly (PyValue | undefined)[]): Joined | 
     throw new RestitchError("damaged", reason, { hint: "Files from different saves may be mixed" });
   }
   if (first instanceof Tensor) {
-    const copies = (all as Tensor[]).flatMap(({ pieces }) => pieces);
+    const copies = (all as Tensor[]).flatMap((copy) => piecesIn(copy));
     return { tensor: new Tensor(first.dtype, first.shape, copies), isSharded: false };
   }
 
@@ -83,9 +83,9 @@ function isWrapper(value: Wrapper | PyValue | undefined): value is Wrapper {
 
 /** Compares without reading, where each copy is a whole storage with a checksum. */
 function differ(copies: readonly Tensor[]): boolean {
-  const checksums = copies.flatMap(({ pieces, byteLength }) => {
-    const source = pieces.at(0)?.source;
-    return source?.kind === "stored" && source.length === byteLength ? (source.crc ?? []) : [];
+  const checksums = copies.flatMap((copy) => {
+    const source = piecesIn(copy).at(0)?.source;
+    return source?.kind === "stored" && source.length === copy.byteLength ? (source.crc ?? []) : [];
   });
   return new Set(checksums).size > 1;
 }
@@ -140,14 +140,14 @@ function placeOnMesh(wrappers: readonly Wrapper[]): Placed {
       const reason = `rank ${rank} holds ${formatShape(tensor.shape)}, and its place in the mesh gives it ${formatShape(size)}`;
       throw new RestitchError("damaged", reason, { hint: "Files from different saves may be mixed" });
     }
-    const twin = byCoordinate.get(String(coordinate)) ?? tensor;
-    if (differ([twin, tensor])) {
+    const replica = byCoordinate.get(String(coordinate)) ?? tensor;
+    if (differ([replica, tensor])) {
       const reason = `rank ${rank} and a lower one hold different values for the same place in their meshes`;
       throw new RestitchError("unsupported", reason, {
         hint: "The files do not record a cut outside the mesh, such as expert parallelism",
       });
     }
-    byCoordinate.set(String(coordinate), twin);
+    byCoordinate.set(String(coordinate), replica);
     holders[shard] ??= rank;
     return { tensor, offset };
   });

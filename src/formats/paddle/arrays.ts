@@ -9,7 +9,7 @@ import { decodedBytes } from "../../storage/decoded.ts";
 import { formatShape, volume } from "../../tensor/box.ts";
 import { type DType, itemSize } from "../../tensor/dtype.ts";
 import { type ByteRange, converted, type Source } from "../../tensor/source.ts";
-import { Tensor, tensorOver } from "../../tensor/tensor.ts";
+import { piecesIn, Tensor, tensorOver } from "../../tensor/tensor.ts";
 
 /** numpy lacks these dtypes, so Paddle stores their bits as integers. */
 export const STORED_AS: ReadonlyMap<DType, DType> = new Map([
@@ -77,7 +77,7 @@ export function reinterpret(tensor: Tensor, dtype: DType): Tensor {
   return new Tensor(
     dtype,
     tensor.shape,
-    tensor.pieces.map((piece) => ({ ...piece, source: retype(piece.source) })),
+    piecesIn(tensor).map((piece) => ({ ...piece, source: retype(piece.source) })),
   );
 }
 

@@ -8,7 +8,7 @@ import { split } from "../../tensor/compose.ts";
 import { exactCover } from "../../tensor/cover.ts";
 import { isNarrowFloat } from "../../tensor/dtype.ts";
 import { shardLengths } from "../../tensor/layouts/rows.ts";
-import { Tensor } from "../../tensor/tensor.ts";
+import { piecesIn, Tensor } from "../../tensor/tensor.ts";
 import type { Writer } from "../writer.ts";
 import { internalNames } from "./arrays.ts";
 import { pickleMetadata, type StoredTensor } from "./metadata.ts";
@@ -48,16 +48,16 @@ export const writePaddleFolder: Writer = async (snapshot, { options, report }) =
   assertDistinctNames(entries, origin);
 
   const shares = Array.from({ length: ranks }, () => new Map<string, Tensor>());
-  const stored = entries.map(({ name, path, value: whole }): StoredTensor => {
-    // Proved here, so that an error gives the region in the whole tensor and not in a shard.
-    exactCover(whole, name, origin);
-    const { dtype, shape } = whole;
-    const lengths = whole.count > 0 ? shardLengths(shape[0] ?? 0, ranks).filter((length) => length > 0) : [];
+  const stored = entries.map(({ name, path, value: tensor }): StoredTensor => {
+    // Proved here, so that an error gives the region in the global tensor and not in a shard.
+    exactCover(tensor, name, origin);
+    const { dtype, shape } = tensor;
+    const lengths = tensor.count > 0 ? shardLengths(shape[0] ?? 0, ranks).filter((length) => length > 0) : [];
     // A copy, since tied tensors are one object and each must have its own name.
-    const shards = lengths.length > 0 ? split(whole, 0, lengths) : [new Tensor(dtype, shape, whole.pieces)];
+    const shards = lengths.length > 0 ? split(tensor, 0, lengths) : [new Tensor(dtype, shape, piecesIn(tensor))];
     const pieces = shards.map((shard, rank) => {
       shares[rank].set(name, shard);
-      internalNames.set(shard, internalNames.get(whole) ?? name);
+      internalNames.set(shard, internalNames.get(tensor) ?? name);
       const offset = shape.map((_, axis) => (axis === 0 ? rank * shards[0].shape[0] : 0));
       return { offset, size: shard.shape, dtype, wholeShape: shape, files: [dataFileName(rank)] };
     });

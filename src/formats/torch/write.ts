@@ -4,9 +4,9 @@ import { pickle } from "../../encodings/pickle/write.ts";
 import { layOutZip } from "../../encodings/zip/write.ts";
 import { combineCrc } from "../../engine/crc-combine.ts";
 import { type LateBytes, type Segment, type Slot, totalLength } from "../../engine/plan.ts";
+import { AliasMap } from "../../state/aliases.ts";
 import type { DType } from "../../tensor/dtype.ts";
-import type { Source } from "../../tensor/source.ts";
-import { sameElements, Tensor } from "../../tensor/tensor.ts";
+import { Tensor } from "../../tensor/tensor.ts";
 import { spellTensor } from "./tensors.ts";
 
 const VERSION = Buffer.from("3\n");
@@ -29,22 +29,22 @@ function joinedCrc(slots: readonly Slot[], crcOf: (slot: Slot) => number): numbe
   return slots.reduce((crc, slot) => combineCrc(crc, crcOf(slot), slot.tensor.byteLength), 0);
 }
 
-/** The segments of a torch.save archive of `value`. `nameOf` says what errors should call each tensor in it. */
-export function torchArchive(value: PyValue, nameOf: (tensor: Tensor) => string): Segment[] {
+/**
+ * The segments of a torch.save archive of `value`. `nameOf` says what errors should call each tensor in it. Those in
+ * `apart` share their storage with no other.
+ */
+export function torchArchive(
+  value: PyValue,
+  nameOf: (tensor: Tensor) => string,
+  apart?: ReadonlySet<Tensor>,
+): Segment[] {
   const storages: (readonly Slot[])[] = [];
   // Tied tensors share a storage, so that they are still tied once loaded.
-  const keysBySource = new Map<Source | undefined, Map<number | undefined, number[]>>();
+  const keys = new AliasMap<number>();
   const pickled = pickle(value, (tensor) => {
     if (tensor instanceof JoinedTensor) return spellTensor(tensor, String(storages.push(tensor.parts) - 1));
-    const first = tensor.pieces.at(0);
-    const byStart = keysBySource.get(first?.source) ?? new Map<number | undefined, number[]>();
-    const keys = byStart.get(first?.start) ?? [];
-    let key = keys.find((other) => sameElements(storages[other][0].tensor, tensor));
-    if (key === undefined) {
-      key = storages.push([{ name: nameOf(tensor), tensor, checksum: true }]) - 1;
-      if (first) keysBySource.set(first.source, byStart.set(first.start, [...keys, key]));
-    }
-    return spellTensor(tensor, String(key));
+    const store = (): number => storages.push([{ name: nameOf(tensor), tensor, checksum: true }]) - 1;
+    return spellTensor(tensor, String(apart?.has(tensor) ? store() : (keys.get(tensor) ?? keys.add(tensor, store()))));
   });
   return framing(pickled, storages.map(totalLength))(storages);
 }
