@@ -3,7 +3,7 @@ import { RestitchError } from "../errors.ts";
 import { type Parameter, weightOf } from "../rules/parameters.ts";
 import type { Rule } from "../rules/rule.ts";
 import { type Findings, runSteps } from "../rules/run.ts";
-import { reversed, type Step, stepsOf } from "../rules/step.ts";
+import { reversed, type Step, stepsOf } from "../rules/compile.ts";
 import { formatShape, type Shape, sameShape } from "../tensor/box.ts";
 import { symbolic } from "../tensor/tensor.ts";
 import { type Model, TRY_RULES } from "./config.ts";

@@ -6,7 +6,7 @@ import { isJsonObject } from "../storage/json.ts";
 import { parseYaml } from "../storage/yaml.ts";
 import { FLOAT_DTYPES } from "../tensor/dtype.ts";
 import type { Rule } from "./rule.ts";
-import { type RuleVerb, type Step, stepOf, VERBS } from "./step.ts";
+import { type RuleVerb, type Step, stepOf, VERBS } from "./compile.ts";
 
 const integer = (least: number, what: string): v.GenericSchema<number> =>
   v.pipe(v.number(what), v.safeInteger(what), v.minValue(least, what));

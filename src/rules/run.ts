@@ -4,7 +4,7 @@ import type { Entry } from "../state/entry.ts";
 import { repr } from "../state/repr.ts";
 import { Tensor } from "../tensor/tensor.ts";
 import { entryFor, type Facet, type Parameter } from "./parameters.ts";
-import { joins, type Step } from "./step.ts";
+import { joins, type Step } from "./compile.ts";
 import type { Captures } from "./template.ts";
 import { change, countParts, cut, join } from "./transforms.ts";
 

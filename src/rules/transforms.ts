@@ -7,7 +7,7 @@ import { concat, narrow, reshape, split, stack } from "../tensor/compose.ts";
 import { type FloatDType, isFloat } from "../tensor/dtype.ts";
 import { mergeAxes, permute, splitAxis } from "../tensor/primitives.ts";
 import { cast, type Tensor } from "../tensor/tensor.ts";
-import { paddedLength, type Step } from "./step.ts";
+import { paddedLength, type Step } from "./compile.ts";
 
 function invalid(reason: string): RestitchError {
   return new RestitchError("invalid", reason);

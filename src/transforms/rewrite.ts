@@ -5,7 +5,7 @@ import { RestitchError } from "../errors.ts";
 import { type Regrouped, regroup } from "../rules/parameters.ts";
 import type { RuleOptions } from "../rules/rule.ts";
 import { Findings, runSteps } from "../rules/run.ts";
-import { reversed, type Step } from "../rules/step.ts";
+import { reversed, type Step } from "../rules/compile.ts";
 import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { locate } from "../storage/locate.ts";
