@@ -1,4 +1,5 @@
 // Signs that weights are not those of the config beside them. transformers loads what fits, and makes up the rest.
+import { option } from "../option-names.ts";
 import type { Report } from "../state/report.ts";
 import type { JsonObject } from "../storage/json.ts";
 import { type Weights, withoutWrappers } from "./weights.ts";
@@ -9,7 +10,9 @@ export function warnOfMisfit(weights: Weights, config: JsonObject | undefined, r
   if (!config) return;
   const prefix = strayPrefix(weights, ["model.", "lm_head.", `${config.model_type}.`]);
   if (prefix) {
-    report.warn(`every name begins with "${prefix}", where transformers will not look: pass --strip-prefix ${prefix}`);
+    report.warn(
+      `every name begins with "${prefix}", where transformers will not look: pass ${option("stripPrefix", prefix)}`,
+    );
   }
   const wanted = config.num_hidden_layers ?? config.n_layer;
   const layers = new Set([...weights.keys()].flatMap((name) => LAYER.exec(name)?.[1] ?? []));

@@ -1,7 +1,9 @@
 // Weights that the model holds under several names. A Hugging Face folder stores one name, and a trainer wants them all.
+
 import { firstDifference } from "../engine/compare.ts";
 import type { ReadOptions } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import type { TensorEntry } from "../state/entry.ts";
 import type { Report } from "../state/report.ts";
 import { isJsonObject, type JsonObject } from "../storage/json.ts";
@@ -107,7 +109,9 @@ export function restoreTies(weights: Weights, config: JsonObject | undefined, re
     );
   }
   if (!config && !HEADS.some((name) => weights.has(name)) && [...weights.keys()].some((name) => EMBEDDING.test(name))) {
-    report.warn("there is no lm_head.weight, and no config to say whether it is tied: pass --config to restore it");
+    report.warn(
+      `there is no lm_head.weight, and no config to say whether it is tied: pass ${option("config")} to restore it`,
+    );
   }
   return restored;
 }

@@ -1,9 +1,9 @@
 // Takes a model's parameters from one naming to another, by way of the published names.
 import { RestitchError } from "../errors.ts";
+import { type CompiledRule, compileRules, reversed } from "../rules/compile.ts";
 import { type Parameter, weightOf } from "../rules/parameters.ts";
 import type { Rule } from "../rules/rule.ts";
-import { type Findings, runSteps } from "../rules/run.ts";
-import { reversed, type Step, stepsOf } from "../rules/compile.ts";
+import { type RuleEffects, runRules } from "../rules/run.ts";
 import { formatShape, type Shape, sameShape } from "../tensor/box.ts";
 import { symbolic } from "../tensor/tensor.ts";
 import { type Model, TRY_RULES } from "./config.ts";
@@ -15,26 +15,27 @@ import type { Naming } from "./naming.ts";
 const HEADS = [HEAD, "output_layer.weight", "output.weight"];
 
 /** From the published names. */
-function stepsTo(naming: Naming, { family, architecture }: Model): Step[] {
+function rulesTo(naming: Naming, { family, architecture }: Model): CompiledRule[] {
   if (naming === "hf") return [];
   const rules = family.rules[naming]?.(architecture);
-  if (rules || naming === "transformers") return stepsOf(rules ?? []);
+  if (rules || naming === "transformers") return compileRules(rules ?? []);
   throw new RestitchError("unsupported", `${naming}'s names are not known for ${family.modelType}`, {
     hint: TRY_RULES,
   });
 }
 
-const optional = (rules: readonly Rule[]): Step[] => stepsOf(rules.map((rule) => ({ ...rule, optional: true })));
+const optional = (rules: readonly Rule[]): CompiledRule[] =>
+  compileRules(rules.map((rule) => ({ ...rule, optional: true })));
 
 /** Every weight that the model has under this naming. */
 export function shapesOf(model: Model, naming: Naming): Map<string, Shape> {
   const shapes = megatronShapes(model.architecture);
   if (naming === "megatron") return shapes;
   const parameters = Array.from(shapes, ([name, shape]): Parameter => {
-    const facet = { kind: "weight", value: symbolic(name, "float32", shape), position: 0 } as const;
-    return { name, facets: new Map([["weight", facet]]) };
+    const field = { kind: "weight", value: symbolic(name, "float32", shape), position: 0 } as const;
+    return { name, fields: new Map([["weight", field]]) };
   });
-  const named = runSteps([...reversed(stepsTo("megatron", model)), ...stepsTo(naming, model)], parameters);
+  const named = runRules([...reversed(rulesTo("megatron", model)), ...rulesTo(naming, model)], parameters);
   return new Map(named.map((parameter) => [parameter.name, weightOf(parameter)?.shape as Shape]));
 }
 
@@ -76,7 +77,7 @@ export function translateExperts(
   model: Model,
   from: Naming,
   to: Naming,
-  findings: Findings,
+  effects: RuleEffects,
 ): readonly Parameter[] {
   assertShapes(
     parameters.filter(({ name }) => /^model\.layers\..*experts\./.test(name)),
@@ -84,11 +85,11 @@ export function translateExperts(
     from,
     false,
   );
-  const steps = from === to ? [] : [...reversed(stepsTo(from, model)), ...stepsTo(to, model)];
-  return runSteps(
-    steps.map((step) => ({ ...step, optional: true })),
+  const compiled = from === to ? [] : [...reversed(rulesTo(from, model)), ...rulesTo(to, model)];
+  return runRules(
+    compiled.map((rule) => ({ ...rule, optional: true })),
     parameters,
-    findings,
+    effects,
   );
 }
 
@@ -97,19 +98,19 @@ export function translate(
   model: Model,
   from: Naming,
   to: Naming,
-  findings: Findings,
+  effects: RuleEffects,
 ): readonly Parameter[] {
   const { family, architecture } = model;
   const tidy = from === "megatron" ? megatronTidy(architecture) : from === "torchtitan" ? TORCHTITAN_TIDY : family.tidy;
-  const tidied = runSteps(optional(tidy), parameters, findings);
+  const tidied = runRules(optional(tidy), parameters, effects);
   assertShapes(tidied, model, from, true);
 
   const untie = architecture.tied ? reversed(optional([{ copy: family.embedding, to: HEAD }])) : [];
-  const published = [...runSteps([...reversed(stepsTo(from, model)), ...untie], tidied, findings)];
+  const published = [...runRules([...reversed(rulesTo(from, model)), ...untie], tidied, effects)];
   // A state dict lists a tied weight under both its names, and an optimizer under the first.
   if (architecture.tied && (to === "transformers" || to === "torchtitan")) {
-    const { facets } = published.find(({ name }) => name === family.embedding) as Parameter;
-    published.push({ name: HEAD, facets: new Map([...facets].filter(([, { kind }]) => kind === "weight")) });
+    const { fields } = published.find(({ name }) => name === family.embedding) as Parameter;
+    published.push({ name: HEAD, fields: new Map([...fields].filter(([, { kind }]) => kind === "weight")) });
   }
-  return runSteps(stepsTo(to, model), published, findings);
+  return runRules(rulesTo(to, model), published, effects);
 }

@@ -1,4 +1,5 @@
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import { isTensorEntry, type TensorEntry } from "../state/entry.ts";
 import type { Report } from "../state/report.ts";
 import { isWeight, parameterOf, reasonNotWeight } from "../state/roles.ts";
@@ -31,7 +32,7 @@ export function modelWeights({ entries, origin, format }: Snapshot, report: Repo
         .join(", ")}`,
       {
         file: origin,
-        hint: `Choose one, as in --include '${containers.find(Boolean)}*'`,
+        hint: `Choose one, as in ${option("include")} '${containers.find(Boolean)}*'`,
       },
     );
   }
@@ -53,7 +54,7 @@ export function modelWeights({ entries, origin, format }: Snapshot, report: Repo
         {
           file: origin,
           tensor: entry.name,
-          hint: "Leave one out with --exclude",
+          hint: `Leave one out with ${option("exclude")}`,
         },
       );
     }

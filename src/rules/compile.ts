@@ -32,7 +32,7 @@ export interface Settings extends Readonly<RuleParts> {
   readonly was?: number | readonly number[] | FloatDType;
 }
 
-export interface Step extends Settings {
+export interface CompiledRule extends Settings {
   /** `merge` removes a copy, which must equal its original. */
   readonly verb: RuleVerb | "merge";
   readonly from: readonly Template[];
@@ -44,10 +44,10 @@ export interface Step extends Settings {
   readonly where?: string;
 }
 
-export const joins = ({ verb }: Step): boolean => verb === "concat" || verb === "stack";
-const cuts = ({ verb }: Step): boolean => verb === "split" || verb === "unstack";
+export const joins = ({ verb }: CompiledRule): boolean => verb === "concat" || verb === "stack";
+const cuts = ({ verb }: CompiledRule): boolean => verb === "split" || verb === "unstack";
 
-export function stepOf(rule: Rule, where?: string): Step {
+export function compileRule(rule: Rule, where?: string): CompiledRule {
   const verb = VERBS.find((each) => each in rule) as RuleVerb;
   const patterns = rule as unknown as Record<string, string | string[] | undefined>;
   try {
@@ -60,24 +60,25 @@ export function stepOf(rule: Rule, where?: string): Step {
   }
 }
 
-export function stepsOf(rules: readonly Rule[]): Step[] {
-  return rules.map((rule) => stepOf(rule));
+export function compileRules(rules: readonly Rule[]): CompiledRule[] {
+  return rules.map((rule) => compileRule(rule));
 }
 
-function checked(step: Step): Step {
-  const { verb, from, to, sizes, count, length, multiple } = step;
-  const [parts, [whole]] = joins(step) ? [from, to] : [to, from];
+function checked(rule: CompiledRule): CompiledRule {
+  const { verb, from, to, sizes, count, length, multiple } = rule;
+  const [parts, [joined]] = joins(rule) ? [from, to] : [to, from];
   let index: string | undefined;
-  if ((joins(step) || cuts(step)) && parts.length === 1) {
-    const free = [...parts[0].keys].filter((key) => !whole.keys.has(key));
+  if ((joins(rule) || cuts(rule)) && parts.length === 1) {
+    const free = [...parts[0].keys].filter((key) => !joined.keys.has(key));
     if (free.length !== 1 || !/^\w+$/.test(free[0])) {
-      const hint = 'List the parts, or number them with one capture that the whole lacks, as in "experts.{e}.weight"';
+      const hint =
+        'List the parts, or number them with one capture that the joined name lacks, as in "experts.{e}.weight"';
       throw new RestitchError("invalid", `${JSON.stringify(parts[0].text)} does not name several parts`, { hint });
     }
     index = free[0];
   }
   for (const source of from) {
-    for (const target of joins(step) ? [...to, ...from] : to) {
+    for (const target of joins(rule) ? [...to, ...from] : to) {
       const key = [...target.keys].find((each) => each !== index && !source.keys.has(each));
       if (key === undefined) continue;
       const lacked = `${JSON.stringify(source.text)} has no ${key[0] === "*" ? "*" : `{${key}}`}`;
@@ -90,29 +91,29 @@ function checked(step: Step): Step {
   if (verb === "pad" && (length === undefined) === (multiple === undefined)) {
     throw new RestitchError("invalid", "pad needs either length or multiple");
   }
-  return { ...step, index };
+  return { ...rule, index };
 }
 
-/** The steps that undo these. A step that loses anything, or does not say what it started from, is refused. */
-export function reversed(steps: readonly Step[]): Step[] {
-  return steps.toReversed().map((step) => {
+/** The rules that undo these. A rule that loses anything, or does not say what it started from, is refused. */
+export function reversed(rules: readonly CompiledRule[]): CompiledRule[] {
+  return rules.toReversed().map((rule) => {
     try {
-      return checked(opposite(step));
+      return checked(opposite(rule));
     } catch (error) {
       if (!(error instanceof RestitchError)) throw error;
-      const reason = `${step.verb} cannot run in reverse: ${error.reason}`;
-      throw new RestitchError("invalid", reason, { file: step.where, hint: error.hint });
+      const reason = `${rule.verb} cannot run in reverse: ${error.reason}`;
+      throw new RestitchError("invalid", reason, { file: rule.where, hint: error.hint });
     }
   });
 }
 
-function opposite(step: Step): Step {
-  const { verb, from, to, sizes, count, order, was } = step;
+function opposite(rule: CompiledRule): CompiledRule {
+  const { verb, from, to, sizes, count, order, was } = rule;
   const undo = verb === "merge" ? "copy" : OPPOSITES[verb];
   if (!undo) throw new RestitchError("invalid", "what it removes is lost");
-  const back: Step = { ...step, verb: undo, from: to, to: from };
+  const back: CompiledRule = { ...rule, verb: undo, from: to, to: from };
   if (verb === "concat" && !sizes && !count) {
-    const hint = step.index
+    const hint = rule.index
       ? "Add count or sizes"
       : `Add sizes, such as [${from.map(() => 1).join(", ")}] for equal parts`;
     throw new RestitchError("invalid", "it does not say how long the parts are", { hint });
@@ -122,12 +123,12 @@ function opposite(step: Step): Step {
   if (verb !== "reshape" && verb !== "pad" && verb !== "cast") return back;
 
   if (was === undefined) throw new RestitchError("invalid", "it does not say what it starts from", { hint: "Add was" });
-  if (typeof was === "number") return { ...back, length: was, was: paddedLength(step, was) };
-  if (typeof was === "object") return { ...back, shape: was, was: step.shape };
-  if (itemSize(was) >= itemSize(step.dtype as FloatDType)) {
-    throw new RestitchError("invalid", `${step.dtype} does not hold every ${was} value`);
+  if (typeof was === "number") return { ...back, length: was, was: paddedLength(rule, was) };
+  if (typeof was === "object") return { ...back, shape: was, was: rule.shape };
+  if (itemSize(was) >= itemSize(rule.dtype as FloatDType)) {
+    throw new RestitchError("invalid", `${rule.dtype} does not hold every ${was} value`);
   }
-  return { ...back, dtype: was, was: step.dtype };
+  return { ...back, dtype: was, was: rule.dtype };
 }
 
 export function paddedLength({ length, multiple = 1 }: Settings, from: number): number {

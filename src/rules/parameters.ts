@@ -1,6 +1,8 @@
 // A snapshot regrouped by parameter, so that whatever is done to a weight is done to its optimizer state too.
+
 import type { PyValue } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import { assertDistinctNames, type Entry, isTensorEntry, nameOf, type Path, stepName } from "../state/entry.ts";
 import { isWeight, parameterOf } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
@@ -8,7 +10,7 @@ import { sameShape } from "../tensor/box.ts";
 import { Tensor } from "../tensor/tensor.ts";
 
 /** One of the things that a checkpoint holds for a parameter. */
-export interface Facet {
+export interface ParameterField {
   /**
    * `moment` is any optimizer tensor shaped like the weight. `label` is a step, a setting or a group, which holds for
    * every element. `opaque` is state of another shape, such as factored moments, which can only be renamed.
@@ -17,11 +19,12 @@ export interface Facet {
   readonly value: PyValue;
   /** Its place among the source's entries, or in its group. */
   readonly position: number;
-  /** The entry it came from. A group's members have none. */
-  readonly home?: Home;
+  /** Membership of an optimizer group comes from no entry. */
+  readonly source?: SourceEntry;
 }
 
-export interface Home {
+/** The entry that a field came from. */
+export interface SourceEntry {
   readonly entry: Entry;
   /** The parameter's name in the source, and where the entry's name spells it, or -1. */
   readonly parameter: string;
@@ -30,8 +33,8 @@ export interface Home {
 
 export interface Parameter {
   readonly name: string;
-  /** Facets of the same sort have the same key in every parameter. */
-  readonly facets: ReadonlyMap<string, Facet>;
+  /** Fields of the same sort have the same key in every parameter. */
+  readonly fields: ReadonlyMap<string, ParameterField>;
 }
 
 export interface Regrouped {
@@ -46,8 +49,8 @@ const GROUP = "optimizer group";
 const MEMBER_LIST = /(?<=param_groups\.)\d+(?=\.(?:params|param_names)$)/;
 const FLAT_SETTING = /(?:^|\.)param_groups\.(.+)\.\w+$/;
 
-export function weightOf({ facets }: Parameter): Tensor | undefined {
-  for (const { kind, value } of facets.values()) if (kind === "weight") return value as Tensor;
+export function weightOf({ fields }: Parameter): Tensor | undefined {
+  for (const { kind, value } of fields.values()) if (kind === "weight") return value as Tensor;
   return undefined;
 }
 
@@ -57,15 +60,19 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
   const shapes = new Map(
     entries.filter(isTensorEntry).flatMap((it) => (isWeight(it) ? [[parameterOf(it), it.value.shape] as const] : [])),
   );
-  const found = new Map<string, Map<string, Facet>>();
-  const add = (name: string, key: string, facet: Facet): void => {
-    const facets = found.get(name) ?? new Map<string, Facet>();
-    const [earlier, later] = [facets.get(key), facet].map((it) => it?.home?.entry.name);
+  const found = new Map<string, Map<string, ParameterField>>();
+  const add = (name: string, key: string, field: ParameterField): void => {
+    const fields = found.get(name) ?? new Map<string, ParameterField>();
+    const [earlier, later] = [fields.get(key), field].map((it) => it?.source?.entry.name);
     if (earlier !== undefined) {
       const reason = `it and ${JSON.stringify(earlier)} cannot be told apart by name`;
-      throw new RestitchError("invalid", reason, { file: origin, tensor: later, hint: "Leave one out with --exclude" });
+      throw new RestitchError("invalid", reason, {
+        file: origin,
+        tensor: later,
+        hint: `Leave one out with ${option("exclude")}`,
+      });
     }
-    found.set(name, facets.set(key, facet));
+    found.set(name, fields.set(key, field));
   };
   const addMembers = (names: readonly string[], key: string, value: PyValue): void => {
     for (const [position, name] of names.entries()) add(name, key, { kind: "label", value, position });
@@ -95,16 +102,16 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
     const key =
       start < 0 && isState ? `state ${role.state}` : `${name.slice(0, start)}*${name.slice(start + parameter.length)}`;
     const kind = isState ? stateKind(value, role.state, shape) : "weight";
-    add(parameter, key, { kind, value, position, home: { entry, parameter, start } });
+    add(parameter, key, { kind, value, position, source: { entry, parameter, start } });
   }
   for (const [index, group] of optimizer?.groups.entries() ?? []) addMembers(group.parameters, GROUP, index);
 
   const restore = (parameters: readonly Parameter[]): Snapshot => {
     const members = (key: string, value: PyValue): string[] =>
       inOrder(
-        parameters.flatMap(({ name, facets }) => {
-          const facet = facets.get(key);
-          return facet?.value === value ? [{ name, position: facet.position }] : [];
+        parameters.flatMap(({ name, fields }) => {
+          const field = fields.get(key);
+          return field?.value === value ? [{ name, position: field.position }] : [];
         }),
       ).map(({ name }) => name);
     const placed = others.map(({ entry, position }) => ({
@@ -113,9 +120,9 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
         : entry,
       position,
     }));
-    for (const { name, facets } of parameters) {
-      for (const { home, value, position } of facets.values()) {
-        if (home) placed.push({ entry: entryFor(name, value, home), position });
+    for (const { name, fields } of parameters) {
+      for (const { source, value, position } of fields.values()) {
+        if (source) placed.push({ entry: entryFor(name, value, source), position });
       }
     }
     const restored = inOrder(placed).map(({ entry }) => entry);
@@ -123,7 +130,7 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
     const groups = optimizer?.groups.map((group, index) => ({ ...group, parameters: members(GROUP, index) })) ?? [];
     return { ...snapshot, entries: restored, optimizer: optimizer && { ...optimizer, groups } };
   };
-  return { parameters: Array.from(found, ([name, facets]) => ({ name, facets })), stray, restore };
+  return { parameters: Array.from(found, ([name, fields]) => ({ name, fields })), stray, restore };
 }
 
 function inOrder<T extends { position: number }>(items: T[]): T[] {
@@ -142,13 +149,17 @@ function ownerOf({ name, role }: Entry, weights: ReadonlyMap<string, unknown>): 
   return weights.has(parameter) || (stated !== undefined && !/^\d+$/.test(stated)) ? parameter : undefined;
 }
 
-function stateKind(value: PyValue, state: string | undefined, shape: readonly number[] | undefined): Facet["kind"] {
+function stateKind(
+  value: PyValue,
+  state: string | undefined,
+  shape: readonly number[] | undefined,
+): ParameterField["kind"] {
   if (!(value instanceof Tensor) || state === "step") return "label";
   if (shape ? sameShape(value.shape, shape) : value.count > 1) return "moment";
   return value.count === 1 ? "label" : "opaque";
 }
 
-export function entryFor(name: string, value: PyValue, { entry, parameter, start }: Home): Entry {
+export function entryFor(name: string, value: PyValue, { entry, parameter, start }: SourceEntry): Entry {
   if (name === parameter) return { ...entry, value };
   const path = start < 0 ? entry.path : respelled(entry.path, start, start + parameter.length, name);
   const { role } = entry;

@@ -5,8 +5,8 @@ import { RestitchError } from "../errors.ts";
 import { isJsonObject } from "../storage/json.ts";
 import { parseYaml } from "../storage/yaml.ts";
 import { FLOAT_DTYPES } from "../tensor/dtype.ts";
+import { type CompiledRule, compileRule, type RuleVerb, VERBS } from "./compile.ts";
 import type { Rule } from "./rule.ts";
-import { type RuleVerb, type Step, stepOf, VERBS } from "./compile.ts";
 
 const integer = (least: number, what: string): v.GenericSchema<number> =>
   v.pipe(v.number(what), v.safeInteger(what), v.minValue(least, what));
@@ -73,7 +73,7 @@ function validate(subject: string, fields: v.ObjectEntries, value: object, where
 }
 
 /** Checks rules that came from outside. */
-export function checkRules(rules: unknown, where: Locator = (index) => `rules[${index}]`): Step[] {
+export function checkRules(rules: unknown, where: Locator = (index) => `rules[${index}]`): CompiledRule[] {
   if (!Array.isArray(rules)) throw new RestitchError("invalid", "rules must be a path or a list");
   return rules.map((rule: unknown, index) => {
     const verbs = isJsonObject(rule) ? VERBS.filter((verb) => verb in rule) : [];
@@ -83,12 +83,12 @@ export function checkRules(rules: unknown, where: Locator = (index) => `rules[${
     }
     const fields = { ...FIELDS[verbs[0]], optional: v.optional(v.boolean("true or false")) };
     validate(verbs[0], fields, rule as object, (...path) => where(index, ...path));
-    return stepOf(rule as Rule, where(index));
+    return compileRule(rule as Rule, where(index));
   });
 }
 
 /** Reads YAML, and so JSON too: `{ version, rules }`, or the list alone. */
-export function parseRules(text: string, file: string): Step[] {
+export function parseRules(text: string, file: string): CompiledRule[] {
   const lineCounter = new LineCounter();
   const document = parseYaml(text, file, { lineCounter, prettyErrors: false });
   const at = (offset = 0): string => `${file}:${lineCounter.linePos(offset).line}`;

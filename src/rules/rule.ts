@@ -13,7 +13,7 @@ export interface RuleParts {
 }
 
 /**
- * One step in rewriting tensors: a verb whose value is a name pattern, and its settings. In a pattern `*` is any text,
+ * One change to tensors: a verb whose value is a name pattern, and its settings. In a pattern `*` is any text,
  * `{n}` is text without a dot, `{n+1}` a shifted number and `{q,k}` a choice; `to` may repeat each. `was` states
  * what a rule starts from, so that it can be checked and reversed. A rule that matches nothing is an error, unless
  * it is `optional`.

@@ -1,10 +1,12 @@
-// Runs steps over parameters.
+// Runs rules over parameters.
+
 import { RestitchError, withDetails } from "../errors.ts";
+import { option } from "../option-names.ts";
 import type { Entry } from "../state/entry.ts";
 import { repr } from "../state/repr.ts";
 import { Tensor } from "../tensor/tensor.ts";
-import { entryFor, type Facet, type Parameter } from "./parameters.ts";
-import { joins, type Step } from "./compile.ts";
+import { type CompiledRule, joins } from "./compile.ts";
+import { entryFor, type Parameter, type ParameterField } from "./parameters.ts";
 import type { Captures } from "./template.ts";
 import { change, countParts, cut, join } from "./transforms.ts";
 
@@ -14,8 +16,8 @@ export interface Duplicate {
   readonly removed: { readonly name: string; readonly tensor: Tensor };
 }
 
-/** What running steps leaves for the caller to report or to check. */
-export class Findings {
+/** What running rules leaves for the caller to report or to check. */
+export class RuleEffects {
   readonly dropped: Entry[] = [];
   readonly merged: Entry[] = [];
   readonly duplicates: Duplicate[] = [];
@@ -23,49 +25,49 @@ export class Findings {
   restructured = false;
 }
 
-const WEIGHTS_ONLY = "Pass --weights-only to leave the optimizer behind";
+const weightsOnlyHint = (): string => `Pass ${option("weightsOnly")} to leave the optimizer behind`;
 
-export function runSteps(
-  steps: readonly Step[],
+export function runRules(
+  rules: readonly CompiledRule[],
   parameters: readonly Parameter[],
-  findings = new Findings(),
+  effects = new RuleEffects(),
 ): readonly Parameter[] {
   let current = parameters;
-  for (const step of steps) {
+  for (const rule of rules) {
     try {
-      current = runStep(step, current, findings);
+      current = runRule(rule, current, effects);
     } catch (error) {
-      throw withDetails(error, { file: step.where });
+      throw withDetails(error, { file: rule.where });
     }
   }
   return current;
 }
 
-function runStep(step: Step, parameters: readonly Parameter[], findings: Findings): readonly Parameter[] {
+function runRule(rule: CompiledRule, parameters: readonly Parameter[], effects: RuleEffects): readonly Parameter[] {
   const matches = new Map<Parameter, Match>();
   for (const parameter of parameters) {
-    for (const [place, template] of step.from.entries()) {
+    for (const [place, template] of rule.from.entries()) {
       const captures = template.match(parameter.name);
       if (captures && !matches.has(parameter)) matches.set(parameter, { parameter, captures, place });
     }
   }
   if (matches.size === 0) {
-    if (step.optional) return parameters;
-    throw unmatched(step, parameters);
+    if (rule.optional) return parameters;
+    throw unmatched(rule, parameters);
   }
-  findings.restructured ||= step.verb !== "rename" && step.verb !== "cast";
-  if (step.verb === "merge") return mergeCopies(step, parameters, matches, findings);
+  effects.restructured ||= rule.verb !== "rename" && rule.verb !== "cast";
+  if (rule.verb === "merge") return mergeCopies(rule, parameters, matches, effects);
 
   const made = new Map<Parameter, Parameter[]>();
-  if (joins(step)) {
-    for (const [name, group] of byTarget(step, matches.values())) {
-      made.set(group[0].parameter, [about(group[0].parameter, () => joined(step, name, group, findings))]);
+  if (joins(rule)) {
+    for (const [name, group] of byTarget(rule, matches.values())) {
+      made.set(group[0].parameter, [about(group[0].parameter, () => joined(rule, name, group, effects))]);
     }
   } else {
     for (const { parameter, captures } of matches.values()) {
       made.set(
         parameter,
-        about(parameter, () => rewritten(step, parameter, captures, findings)),
+        about(parameter, () => rewritten(rule, parameter, captures, effects)),
       );
     }
   }
@@ -81,7 +83,7 @@ function runStep(step: Step, parameters: readonly Parameter[], findings: Finding
 interface Match {
   readonly parameter: Parameter;
   readonly captures: Captures;
-  /** Which of the step's patterns matched. */
+  /** Which of the rule's patterns matched. */
   readonly place: number;
 }
 
@@ -93,10 +95,10 @@ function about<T>({ name }: Parameter, action: () => T): T {
   }
 }
 
-function unmatched({ from: [template] }: Step, parameters: readonly Parameter[]): RestitchError {
-  const contained = parameters.find(({ facets }) =>
-    [...facets.values()].some(
-      ({ home }) => home?.entry.name !== home?.parameter && home && template.match(home.entry.name),
+function unmatched({ from: [template] }: CompiledRule, parameters: readonly Parameter[]): RestitchError {
+  const contained = parameters.find(({ fields }) =>
+    [...fields.values()].some(
+      ({ source }) => source?.entry.name !== source?.parameter && source && template.match(source.entry.name),
     ),
   );
   const hint = contained
@@ -106,46 +108,46 @@ function unmatched({ from: [template] }: Step, parameters: readonly Parameter[])
 }
 
 /** Under their present names, because a part that was split off is not its whole source. */
-function entriesIn({ name, facets }: Parameter): Entry[] {
-  return [...facets.values()].flatMap(({ home, value }) => (home ? [entryFor(name, value, home)] : []));
+function entriesIn({ name, fields }: Parameter): Entry[] {
+  return [...fields.values()].flatMap(({ source, value }) => (source ? [entryFor(name, value, source)] : []));
 }
 
-/** The tensor of a facet that is reshaped with its weight. */
-function tensorIn({ kind, value, home }: Facet): Tensor | undefined {
+/** The tensor of a field that is reshaped with its weight. */
+function tensorIn({ kind, value, source }: ParameterField): Tensor | undefined {
   if (kind !== "opaque") return kind === "label" ? undefined : (value as Tensor);
-  const reason = `its state ${JSON.stringify(home?.entry.name)} has another shape, so it cannot follow`;
-  throw new RestitchError("unsupported", reason, { hint: WEIGHTS_ONLY });
+  const reason = `its state ${JSON.stringify(source?.entry.name)} has another shape, so it cannot follow`;
+  throw new RestitchError("unsupported", reason, { hint: weightsOnlyHint() });
 }
 
-function rewritten(step: Step, parameter: Parameter, captures: Captures, findings: Findings): Parameter[] {
-  const { verb, to, index } = step;
-  const facets = [...parameter.facets];
+function rewritten(rule: CompiledRule, parameter: Parameter, captures: Captures, effects: RuleEffects): Parameter[] {
+  const { verb, to, index } = rule;
+  const fields = [...parameter.fields];
   if (verb === "drop") {
-    findings.dropped.push(...entriesIn(parameter));
+    effects.dropped.push(...entriesIn(parameter));
     return [];
   }
   if (verb === "split" || verb === "unstack") {
-    const tensors = facets.map(([, facet]) => tensorIn(facet));
+    const tensors = fields.map(([, field]) => tensorIn(field));
     const first = tensors.find((tensor) => tensor !== undefined);
-    if (!first) throw new RestitchError("invalid", "only its optimizer settings are left", { hint: WEIGHTS_ONLY });
-    const count = countParts(step, first);
-    const parts = tensors.map((tensor) => tensor && cut(step, tensor, count));
+    if (!first) throw new RestitchError("invalid", "only its optimizer settings are left", { hint: weightsOnlyHint() });
+    const count = countParts(rule, first);
+    const parts = tensors.map((tensor) => tensor && cut(rule, tensor, count));
     return Array.from({ length: count }, (_, part) => ({
       name: index ? to[0].fill(new Map(captures).set(index, String(part))) : to[part].fill(captures),
-      facets: new Map(facets.map(([key, facet], at) => [key, { ...facet, value: parts[at]?.[part] ?? facet.value }])),
+      fields: new Map(fields.map(([key, field], at) => [key, { ...field, value: parts[at]?.[part] ?? field.value }])),
     }));
   }
   const name = to[0].fill(captures);
   if (verb === "rename") return [{ ...parameter, name }];
   if (verb === "copy") return [parameter, { ...parameter, name }];
-  const changed = facets.map(([key, facet]): [string, Facet] => {
-    const tensor = verb === "cast" && facet.kind !== "weight" ? undefined : tensorIn(facet);
-    return [key, tensor ? { ...facet, value: change(step, tensor) } : facet];
+  const changed = fields.map(([key, field]): [string, ParameterField] => {
+    const tensor = verb === "cast" && field.kind !== "weight" ? undefined : tensorIn(field);
+    return [key, tensor ? { ...field, value: change(rule, tensor) } : field];
   });
-  return [{ name, facets: new Map(changed) }];
+  return [{ name, fields: new Map(changed) }];
 }
 
-function byTarget({ to }: Step, matches: Iterable<Match>): Map<string, Match[]> {
+function byTarget({ to }: CompiledRule, matches: Iterable<Match>): Map<string, Match[]> {
   const groups = new Map<string, Match[]>();
   for (const match of matches) {
     const name = to[0].fill(match.captures);
@@ -154,9 +156,9 @@ function byTarget({ to }: Step, matches: Iterable<Match>): Map<string, Match[]> 
   return groups;
 }
 
-function joined(step: Step, name: string, group: readonly Match[], findings: Findings): Parameter {
-  const { from, index } = step;
-  const count = index ? (step.count ?? step.sizes?.length ?? group.length) : from.length;
+function joined(rule: CompiledRule, name: string, group: readonly Match[], effects: RuleEffects): Parameter {
+  const { from, index } = rule;
+  const count = index ? (rule.count ?? rule.sizes?.length ?? group.length) : from.length;
   const byName = new Map(group.map(({ parameter }) => [parameter.name, parameter]));
   const parts = Array.from({ length: count }, (_, at) => {
     const wanted = index
@@ -169,50 +171,50 @@ function joined(step: Step, name: string, group: readonly Match[], findings: Fin
   const extra = group.length > count && group.find(({ parameter }) => !parts.includes(parameter));
   if (extra) throw new RestitchError("invalid", `${name} has no room for it`, { tensor: extra.parameter.name });
 
-  const facets = new Map<string, Facet>();
-  for (const key of new Set(parts.flatMap((part) => [...part.facets.keys()]))) {
+  const fields = new Map<string, ParameterField>();
+  for (const key of new Set(parts.flatMap((part) => [...part.fields.keys()]))) {
     const alike = parts.map((part) => {
-      const facet = part.facets.get(key);
-      if (facet) return facet;
+      const field = part.fields.get(key);
+      if (field) return field;
       const reason = `it lacks ${key}, which the other parts of ${name} have`;
-      throw new RestitchError("invalid", reason, { tensor: part.name, hint: WEIGHTS_ONLY });
+      throw new RestitchError("invalid", reason, { tensor: part.name, hint: weightsOnlyHint() });
     });
     const tensors = alike.map(tensorIn).filter((tensor) => tensor !== undefined);
-    if (tensors.length === 0) for (const facet of alike.slice(1)) requireEqual(key, alike[0], facet, findings);
-    facets.set(key, tensors.length > 0 ? { ...alike[0], value: join(step, tensors) } : alike[0]);
+    if (tensors.length === 0) for (const field of alike.slice(1)) requireEqual(key, alike[0], field, effects);
+    fields.set(key, tensors.length > 0 ? { ...alike[0], value: join(rule, tensors) } : alike[0]);
   }
-  return { name, facets };
+  return { name, fields };
 }
 
 /** A copy with no original beside it takes the original's name. */
 function mergeCopies(
-  { to }: Step,
+  { to }: CompiledRule,
   parameters: readonly Parameter[],
   copies: ReadonlyMap<Parameter, Match>,
-  findings: Findings,
+  effects: RuleEffects,
 ): Parameter[] {
   const kept = new Map(parameters.filter((it) => !copies.has(it)).map((it) => [it.name, it]));
   for (const { parameter, captures } of copies.values()) {
     const name = to[0].fill(captures);
-    const facets = new Map(kept.get(name)?.facets);
-    for (const [key, facet] of parameter.facets) {
-      const original = facets.get(key);
-      if (original) about(parameter, () => requireEqual(key, original, facet, findings));
-      if (original && facet.home) findings.merged.push(facet.home.entry);
-      facets.set(key, original ?? facet);
+    const fields = new Map(kept.get(name)?.fields);
+    for (const [key, field] of parameter.fields) {
+      const original = fields.get(key);
+      if (original) about(parameter, () => requireEqual(key, original, field, effects));
+      if (original && field.source) effects.merged.push(field.source.entry);
+      fields.set(key, original ?? field);
     }
-    kept.set(name, { name, facets });
+    kept.set(name, { name, fields });
   }
   return [...kept.values()];
 }
 
-function requireEqual(key: string, kept: Facet, removed: Facet, findings: Findings): void {
+function requireEqual(key: string, kept: ParameterField, removed: ParameterField, effects: RuleEffects): void {
   const [a, b] = [kept.value, removed.value];
   if (a instanceof Tensor && b instanceof Tensor) {
-    const [first, second] = [kept, removed].map(({ home }) => home?.entry.name ?? key);
-    findings.duplicates.push({ kept: { name: first, tensor: a }, removed: { name: second, tensor: b } });
+    const [first, second] = [kept, removed].map(({ source }) => source?.entry.name ?? key);
+    effects.duplicates.push({ kept: { name: first, tensor: a }, removed: { name: second, tensor: b } });
   } else if (a !== b && repr(a) !== repr(b)) {
     const reason = `it is joined with a tensor that differs in ${key} (${repr(a)} and ${repr(b)})`;
-    throw new RestitchError("invalid", reason, { hint: WEIGHTS_ONLY });
+    throw new RestitchError("invalid", reason, { hint: weightsOnlyHint() });
   }
 }

@@ -7,19 +7,19 @@ import { concat, narrow, reshape, split, stack } from "../tensor/compose.ts";
 import { type FloatDType, isFloat } from "../tensor/dtype.ts";
 import { mergeAxes, permute, splitAxis } from "../tensor/primitives.ts";
 import { cast, type Tensor } from "../tensor/tensor.ts";
-import { paddedLength, type Step } from "./compile.ts";
+import { type CompiledRule, paddedLength } from "./compile.ts";
 
 function invalid(reason: string): RestitchError {
   return new RestitchError("invalid", reason);
 }
 
-function axisOf({ axis = 0 }: Step, { shape }: Tensor, extraAxes = 0): number {
+function axisOf({ axis = 0 }: CompiledRule, { shape }: Tensor, extraAxes = 0): number {
   const axes = shape.length + extraAxes;
   if (axis < -axes || axis >= axes) throw invalid(`shape ${formatShape(shape)} has no axis ${axis}`);
   return (axis + axes) % axes;
 }
 
-function proportionsOf({ sizes, count }: Step): readonly number[] | undefined {
+function proportionsOf({ sizes, count }: CompiledRule): readonly number[] | undefined {
   return sizes ?? (count === undefined ? undefined : new Array(count).fill(1));
 }
 
@@ -29,20 +29,20 @@ function shares(length: number, proportions: readonly number[]): number[] {
 }
 
 /** How many tensors a split or an unstack makes of this one. */
-export function countParts(step: Step, tensor: Tensor): number {
-  if (!step.index) return step.to.length;
-  return proportionsOf(step)?.length ?? tensor.shape[axisOf(step, tensor)];
+export function countParts(rule: CompiledRule, tensor: Tensor): number {
+  if (!rule.index) return rule.to.length;
+  return proportionsOf(rule)?.length ?? tensor.shape[axisOf(rule, tensor)];
 }
 
-export function cut(step: Step, tensor: Tensor, count: number): Tensor[] {
-  const axis = axisOf(step, tensor);
+export function cut(rule: CompiledRule, tensor: Tensor, count: number): Tensor[] {
+  const axis = axisOf(rule, tensor);
   const length = tensor.shape[axis];
-  const proportions = step.sizes ?? new Array<number>(count).fill(1);
-  if (step.verb === "unstack") {
+  const proportions = rule.sizes ?? new Array<number>(count).fill(1);
+  if (rule.verb === "unstack") {
     if (length !== count) throw invalid(`axis ${axis} of shape ${formatShape(tensor.shape)} is not ${count} long`);
     return split(tensor, axis, proportions).map((part) => reshape(part, tensor.shape.toSpliced(axis, 1)));
   }
-  const { groups = 1 } = step;
+  const { groups = 1 } = rule;
   const lengths = shares(length / groups, proportions);
   if (!lengths.every(Number.isInteger)) {
     const parts = `${groups > 1 ? `${groups} groups of ` : ""}parts in proportion ${proportions.join(":")}`;
@@ -52,16 +52,16 @@ export function cut(step: Step, tensor: Tensor, count: number): Tensor[] {
   return split(splitAxis(tensor, axis, groups, length / groups), axis + 1, lengths).map((it) => mergeAxes(it, axis));
 }
 
-export function join(step: Step, parts: readonly Tensor[]): Tensor {
-  if (step.verb === "stack") return stack(parts, axisOf(step, parts[0], 1));
-  const axis = axisOf(step, parts[0]);
+export function join(rule: CompiledRule, parts: readonly Tensor[]): Tensor {
+  if (rule.verb === "stack") return stack(parts, axisOf(rule, parts[0], 1));
+  const axis = axisOf(rule, parts[0]);
   const whole = concat(parts, axis);
   const lengths = parts.map(({ shape }) => shape[axis]);
-  const proportions = proportionsOf(step);
+  const proportions = proportionsOf(rule);
   if (proportions && !sameShape(lengths, shares(whole.shape[axis], proportions))) {
     throw invalid(`the parts are ${lengths.join(", ")} long, which is not in proportion ${proportions.join(":")}`);
   }
-  const { groups = 1 } = step;
+  const { groups = 1 } = rule;
   if (groups === 1) return whole;
   if (lengths.some((length) => length % groups !== 0)) {
     throw invalid(`parts that are ${lengths.join(", ")} long do not divide into ${groups} groups`);
@@ -71,25 +71,25 @@ export function join(step: Step, parts: readonly Tensor[]): Tensor {
 }
 
 /** The verbs that make one tensor of one. */
-export function change(step: Step, tensor: Tensor): Tensor {
-  const { verb, was } = step;
-  if (verb === "transpose") return permute(tensor, step.order ?? [...tensor.shape.keys()].reverse());
+export function change(rule: CompiledRule, tensor: Tensor): Tensor {
+  const { verb, was } = rule;
+  if (verb === "transpose") return permute(tensor, rule.order ?? [...tensor.shape.keys()].reverse());
   if (verb === "reshape") {
     if (typeof was === "object" && !sameShape(resolved(was, tensor), tensor.shape)) {
       throw invalid(`its shape is ${formatShape(tensor.shape)}, and the rule expects ${formatShape(was)}`);
     }
-    return reshape(tensor, resolved(step.shape as Shape, tensor));
+    return reshape(tensor, resolved(rule.shape as Shape, tensor));
   }
   if (verb === "cast") {
-    const dtype = step.dtype as FloatDType;
+    const dtype = rule.dtype as FloatDType;
     if (was !== undefined && was !== tensor.dtype) throw invalid(`it is ${tensor.dtype}, and the rule expects ${was}`);
     if (!isFloat(tensor.dtype) || !canCast(tensor.dtype, dtype))
       throw invalid(`${tensor.dtype} cannot be cast by a rule`);
     return cast(tensor, dtype);
   }
-  const axis = axisOf(step, tensor);
+  const axis = axisOf(rule, tensor);
   const from = tensor.shape[axis];
-  const to = paddedLength(step, from);
+  const to = paddedLength(rule, from);
   if (was !== undefined && was !== from) throw invalid(`axis ${axis} is ${from} long, and the rule expects ${was}`);
   if (verb === "pad" ? to < from : to > from)
     throw invalid(`axis ${axis} is ${from} long, so no ${verb} makes it ${to}`);

@@ -1,7 +1,9 @@
 // An optimizer as another framework needs it: state by parameter, and the settings of each group.
+
 import { itemsOf, type PyDict, type PyValue } from "../encodings/pickle/values.ts";
 import type { ReadOptions } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import { type Entry, isTensorEntry, type TensorEntry } from "./entry.ts";
 import { repr } from "./repr.ts";
 import { readScalars } from "./scalars.ts";
@@ -28,7 +30,11 @@ export function parametersOf({ entries, origin }: Snapshot): Map<string, Paramet
     const other = into.get(key);
     if (other) {
       const reason = `it and ${JSON.stringify(other.name)} belong to different models or optimizers`;
-      throw new RestitchError("invalid", reason, { file: origin, tensor: entry.name, hint: "Choose with --exclude" });
+      throw new RestitchError("invalid", reason, {
+        file: origin,
+        tensor: entry.name,
+        hint: `Choose with ${option("exclude")}`,
+      });
     }
     into.set(key, entry);
   };
@@ -85,8 +91,8 @@ export async function readOptimizerSettings(
     if (role?.kind !== "optimizer") continue;
     if (damage) throw damage;
     if (role.state === "step") steps.push(value);
-    const [, group, option] = (role.parameter === undefined && GROUP_OPTION.exec(name)) || [];
-    if (group !== undefined) stored.set(group, (stored.get(group) ?? new Map()).set(option, value));
+    const [, group, key] = (role.parameter === undefined && GROUP_OPTION.exec(name)) || [];
+    if (group !== undefined) stored.set(group, (stored.get(group) ?? new Map()).set(key, value));
   }
   if (stored.size === 0) return undefined;
 
@@ -111,7 +117,7 @@ function regroup(byParameter: ReadonlyMap<string, PyDict>): Group[] {
   const groups = new Map<string, { parameters: string[]; options: PyDict }>();
   for (const [parameter, stored] of byParameter) {
     const options = groupOptions(stored);
-    const key = String(Array.from(options, ([option, value]) => `${option}=${repr(value)}`).sort());
+    const key = String(Array.from(options, ([name, value]) => `${name}=${repr(value)}`).sort());
     const group = groups.get(key) ?? { parameters: [], options };
     groups.set(key, group);
     group.parameters.push(parameter);

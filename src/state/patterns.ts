@@ -1,7 +1,7 @@
 import { RestitchError } from "../errors.ts";
 
 /** From the places in a name that the pattern so far can reach, in order, to those that one more token can. */
-type Step = (name: string, starts: readonly number[]) => number[];
+type Advance = (name: string, starts: readonly number[]) => number[];
 
 const TOKEN = /\*+|\?|\[(!?)((?:\w-\w|\w)+)\]|\{([^{},]*,[^{}]*)\}|.[^*?[{]*/gs;
 
@@ -15,13 +15,13 @@ export function globMatcher(pattern: string): (name: string) => boolean {
   return (name) => name === pattern || match(name, [0]).at(-1) === name.length;
 }
 
-function sequence(pattern: string): Step {
-  const steps = Array.from(pattern.matchAll(TOKEN), stepOf);
+function sequence(pattern: string): Advance {
+  const tokens = Array.from(pattern.matchAll(TOKEN), advanceOver);
   return (name, starts) =>
-    steps.reduce((places, step) => (places.length > 0 ? step(name, places) : places), [...starts]);
+    tokens.reduce((places, advance) => (places.length > 0 ? advance(name, places) : places), [...starts]);
 }
 
-function stepOf([token, not, set, choices]: RegExpExecArray): Step {
+function advanceOver([token, not, set, choices]: RegExpExecArray): Advance {
   if (token[0] === "*") {
     return (name, [first]) => {
       const places = [];

@@ -1,5 +1,6 @@
 import { PyObject, type PyValue, reachableFrom } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 
 import { Tensor } from "../tensor/tensor.ts";
 import { type Entry, isTensorEntry, type TensorEntry } from "./entry.ts";
@@ -33,7 +34,7 @@ export function assertNotForeign({ name, value }: Entry, origin: string): void {
     {
       file: origin,
       tensor: name,
-      hint: "Leave it out with --exclude",
+      hint: `Leave it out with ${option("exclude")}`,
     },
   );
 }

@@ -1,6 +1,7 @@
 import { timesBlockScales } from "../engine/computed.ts";
 import { RestitchError } from "../errors.ts";
 import { readConfig } from "../models/model-files.ts";
+import { option } from "../option-names.ts";
 import { type Entry, isTensorEntry, type TensorEntry } from "../state/entry.ts";
 import type { Report } from "../state/report.ts";
 import { findScales } from "../state/scales.ts";
@@ -45,7 +46,7 @@ export async function dequantize(
     const reason = "it belongs to a kind of quantization other than float8 with one scale to a block";
     throw new RestitchError("unsupported", reason, { file, tensor: stranger.name });
   }
-  if (scales.size === 0) report.warn("--dequantize found no float8 weights with scales");
+  if (scales.size === 0) report.warn(`${option("dequantize")} found no float8 weights with scales`);
 
   const isUnused = ({ name }: Entry): boolean => scales.size > 0 && ACTIVATION_SCALE.test(name);
   const entries = report
@@ -55,7 +56,7 @@ export async function dequantize(
       if (!isTensorEntry(entry) || !isNarrowFloat(entry.value.dtype) || entry.role?.kind === "optimizer") return entry;
       const scale = scales.get(entry.name);
       if (!scale) {
-        const hint = "If it never had one, --dtype alone widens it";
+        const hint = `If it never had one, ${option("dtype")} alone widens it`;
         throw new RestitchError("invalid", `it is ${entry.value.dtype}, and no scale for it was found`, {
           file,
           tensor: entry.name,
@@ -115,7 +116,7 @@ function applyScale(weight: TensorEntry, scale: TensorEntry, block: Shape | unde
         `${shapes}, and the config's blocks of ${formatShape(block)} do not give that`,
         where,
       );
-    const hint = "Pass --config with a config.json that has quantization_config.weight_block_size";
+    const hint = `Pass ${option("config")} with a config.json that has quantization_config.weight_block_size`;
     throw new RestitchError("invalid", `${shapes}, and nothing says how large a block is`, { ...where, hint });
   };
   return apply(values, factors);

@@ -1,4 +1,5 @@
-// The steps of a conversion that take a LoRA adapter out of the way: by merging it, or by insisting on a choice.
+// Merges a LoRA adapter into the weights, or refuses an output that would silently ignore it.
+
 import { RestitchError } from "../errors.ts";
 import { openSnapshot } from "../formats/open.ts";
 import { ADAPTER_CONFIG_FILE, readAdapterConfig } from "../formats/peft/config.ts";
@@ -7,6 +8,7 @@ import { EMBEDDING_OR_HEAD, isAdapterName, sortWeights, unwrappedName } from "..
 import { isTokenizerFile, readConfig } from "../models/model-files.ts";
 import { restoreTies, tiedNames } from "../models/ties.ts";
 import { modelWeights, type Weights } from "../models/weights.ts";
+import { option } from "../option-names.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { nameOf, type TensorEntry } from "../state/entry.ts";
 import { Report } from "../state/report.ts";
@@ -32,7 +34,7 @@ export async function mergeLora(snapshot: Snapshot, options: MergeOptions, repor
   const inside = sortWeights(modelWeights(snapshot, report), snapshot.origin);
   const isSeparate = typeof options.mergeLora === "string";
   if (isSeparate && inside.factors.size + inside.trained.size > 0) {
-    const hint = "Merge that one first, or leave it out with --exclude '*lora_*'";
+    const hint = `Merge that one first, or leave it out with ${option("exclude")} '*lora_*'`;
     throw new RestitchError("invalid", "it has an adapter of its own inside", { file: snapshot.origin, hint });
   }
   const holder = isSeparate
@@ -73,11 +75,13 @@ async function adapterIn(holder: Snapshot, base: Snapshot | undefined): Promise<
   const known = configured ? await readAdapterConfig(configured) : undefined;
   const { factors, trained, rest } = sortWeights(modelWeights(holder, new Report()), origin);
   if (factors.size === 0) {
-    const hint = base ? undefined : "To merge an adapter that was saved apart, give its folder: --merge-lora ADAPTER";
+    const hint = base
+      ? undefined
+      : `To merge an adapter that was saved apart, give its folder: ${option("mergeLora", "ADAPTER")}`;
     throw new RestitchError("invalid", "it holds no LoRA weights", { file: origin, hint });
   }
   if (!base && ![...factors.keys()].some((module) => rest.has(`${module}.weight`))) {
-    const hint = `Give the base model as the source, with --merge-lora ${origin}`;
+    const hint = `Give the base model as the source, with ${option("mergeLora", origin)}`;
     throw new RestitchError("invalid", "it holds an adapter, and no base model", { file: origin, hint });
   }
   const config = known ?? (await readAdapterConfig(holder));
@@ -161,7 +165,7 @@ export async function withoutAdapter(snapshot: Snapshot, report: Report): Promis
     throw new RestitchError("invalid", "it is a part of a LoRA adapter, which a plain model would ignore", {
       file: snapshot.origin,
       tensor: factor.name,
-      hint: "Choose: --merge-lora folds the adapter into the weights, and --to peft writes the adapter alone",
+      hint: `Choose: ${option("mergeLora")} folds the adapter into the weights, and ${option("to", "peft")} writes the adapter alone`,
     });
   }
   if (weights.every(({ name }) => unwrappedName(name) === name)) return snapshot;

@@ -11,7 +11,7 @@ import type { Naming } from "../models/naming.ts";
 import { translate, translateExperts } from "../models/translate.ts";
 import { modelWeights } from "../models/weights.ts";
 import { type Parameter, regroup, weightOf } from "../rules/parameters.ts";
-import { Findings } from "../rules/run.ts";
+import { RuleEffects } from "../rules/run.ts";
 import { type Entry, entryAt } from "../state/entry.ts";
 import { toPlain } from "../state/plain.ts";
 import { Report } from "../state/report.ts";
@@ -61,8 +61,8 @@ export async function renameModel(source: Snapshot, renaming: Renaming, context:
     );
   }
   const model = to === "megatron" ? forMegatron(modelOfConfig(config, file), file) : modelOfConfig(config, file);
-  const renamed = await rewritten(snapshot, context, (parameters, findings) =>
-    translate(parameters, model, from, to, findings),
+  const renamed = await rewritten(snapshot, context, (parameters, effects) =>
+    translate(parameters, model, from, to, effects),
   );
   return to === "megatron" ? withArgs(renamed, model, context) : renamed;
 }
@@ -92,9 +92,7 @@ async function regroupExperts(
     return snapshot;
   }
   const model = modelOfConfig(config, file);
-  return rewritten(snapshot, context, (parameters, findings) =>
-    translateExperts(parameters, model, from, to, findings),
-  );
+  return rewritten(snapshot, context, (parameters, effects) => translateExperts(parameters, model, from, to, effects));
 }
 
 async function fromMegatron(
@@ -110,8 +108,8 @@ async function fromMegatron(
     throw new RestitchError("not-found", reason, { tensor: MEGATRON_EMBEDDING, hint: TRY_RULES });
   }
   const model = identify(args && fieldsOf(args, snapshot.origin), configured, embedding, report);
-  let renamed = await rewritten(snapshot, context, (parameters, findings) =>
-    translate(parameters, model, "megatron", to, findings),
+  let renamed = await rewritten(snapshot, context, (parameters, effects) =>
+    translate(parameters, model, "megatron", to, effects),
   );
   if (model.text !== undefined) {
     const bytes = memoryBytes(new TextEncoder().encode(model.text), CONFIG_FILE);
@@ -157,7 +155,7 @@ function withArgs(snapshot: Snapshot, { architecture }: Model, { report }: Rewri
 async function rewritten(
   snapshot: Snapshot,
   context: RewriteContext,
-  change: (parameters: readonly Parameter[], findings: Findings) => readonly Parameter[],
+  change: (parameters: readonly Parameter[], effects: RuleEffects) => readonly Parameter[],
 ): Promise<Snapshot> {
   const names = new Map(
     Array.from(modelWeights(snapshot, new Report()), ([name, entry]) => [parameterOf(entry), name]),
@@ -165,10 +163,10 @@ async function rewritten(
   const regrouped = regroup(snapshot);
   // A group may still list a weight that the selection left out.
   const parameters = regrouped.parameters
-    .filter((parameter) => weightOf(parameter) || [...parameter.facets.values()].some(({ kind }) => kind !== "label"))
+    .filter((parameter) => weightOf(parameter) || [...parameter.fields.values()].some(({ kind }) => kind !== "label"))
     .map((parameter) => ({ ...parameter, name: names.get(parameter.name) ?? parameter.name }));
-  const findings = new Findings();
-  const changed = change(parameters, findings);
-  await settle(findings, regrouped, "not a trained weight: the model makes its own", context);
+  const effects = new RuleEffects();
+  const changed = change(parameters, effects);
+  await settle(effects, regrouped, "not a trained weight: the model makes its own", context);
   return regrouped.restore(changed);
 }

@@ -1,11 +1,13 @@
-// The step of a job that runs rules, and makes the checks that need a tensor's values.
+// Runs rules on a checkpoint, and makes the checks that need a tensor's values.
+
 import { firstDifference } from "../engine/compare.ts";
 import type { ReadOptions } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
+import { type CompiledRule, reversed } from "../rules/compile.ts";
 import { type Regrouped, regroup } from "../rules/parameters.ts";
 import type { RuleOptions } from "../rules/rule.ts";
-import { Findings, runSteps } from "../rules/run.ts";
-import { reversed, type Step } from "../rules/compile.ts";
+import { RuleEffects, runRules } from "../rules/run.ts";
 import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { locate } from "../storage/locate.ts";
@@ -16,11 +18,11 @@ export interface RewriteContext {
 }
 
 export async function applyRules(snapshot: Snapshot, options: RuleOptions, context: RewriteContext): Promise<Snapshot> {
-  const steps = await loadSteps(options);
+  const compiled = await loadRules(options);
   const regrouped = regroup(snapshot, true);
-  const findings = new Findings();
-  const parameters = runSteps(steps, regrouped.parameters, findings);
-  await settle(findings, regrouped, "dropped by a rule", context);
+  const effects = new RuleEffects();
+  const parameters = runRules(compiled, regrouped.parameters, effects);
+  await settle(effects, regrouped, "dropped by a rule", context);
   const result = regrouped.restore(parameters);
   if (result.entries.length === 0) throw new RestitchError("invalid", "the rules leave nothing to write");
   // Checks guard entries by name, and what a rule made may come from any of them.
@@ -29,17 +31,17 @@ export async function applyRules(snapshot: Snapshot, options: RuleOptions, conte
   return { ...result, checks: snapshot.checks?.map((check) => ({ ...check, guards: [...check.guards, ...made] })) };
 }
 
-async function loadSteps({ rules, reverse }: RuleOptions): Promise<Step[]> {
-  if (rules === undefined) throw new RestitchError("invalid", "--reverse needs --rules");
+async function loadRules({ rules, reverse }: RuleOptions): Promise<CompiledRule[]> {
+  if (rules === undefined) throw new RestitchError("invalid", `${option("reverse")} needs ${option("rules")}`);
   const { checkRules, parseRules } = await import("../rules/parse.ts");
-  const steps =
+  const compiled =
     typeof rules === "string" ? parseRules(await (await locate(rules)).readText(), rules) : checkRules(rules);
-  return reverse ? reversed(steps) : steps;
+  return reverse ? reversed(compiled) : compiled;
 }
 
-/** Reports what steps left out, and refuses their result where it would be wrong. */
+/** Reports what rules left out, and refuses their result where it would be wrong. */
 export async function settle(
-  { dropped, merged, duplicates, restructured }: Findings,
+  { dropped, merged, duplicates, restructured }: RuleEffects,
   { stray }: Regrouped,
   reasonDropped: string,
   { report, reading }: RewriteContext,
@@ -48,7 +50,7 @@ export async function settle(
     throw new RestitchError("unsupported", "this optimizer state names no weight, so it cannot follow the weights", {
       file: reading.origin,
       tensor: stray.name,
-      hint: "Pass --weights-only to leave the optimizer behind",
+      hint: `Pass ${option("weightsOnly")} to leave the optimizer behind`,
     });
   }
   for (const { kept, removed } of duplicates) {

@@ -1,5 +1,7 @@
-// The steps of a conversion that choose and rename entries.
+// Chooses entries by name, and strips a prefix from their names.
+
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import { type Entry, isTensorEntry, pathWithout } from "../state/entry.ts";
 import { globMatcher, matching } from "../state/patterns.ts";
 import type { Report } from "../state/report.ts";
@@ -43,7 +45,8 @@ export function select(
   }
   const excluders = exclude.map(globMatcher);
   for (const [index, matches] of excluders.entries()) {
-    if (!snapshot.entries.some(({ name }) => matches(name))) report.warn(`--exclude ${exclude[index]} matches no name`);
+    if (!snapshot.entries.some(({ name }) => matches(name)))
+      report.warn(`${option("exclude", [exclude[index]])} matches no name`);
   }
   let entries = report.keep(snapshot.entries, (entry) =>
     included.has(entry) ? excluders.some((matches) => matches(entry.name)) && "excluded" : "not included",
@@ -70,18 +73,18 @@ export function select(
 /** Removes `prefix` from the names that begin with it. Its last dot may be left off. */
 export function stripPrefix(snapshot: Snapshot, prefix: string): Snapshot {
   const dotted = `${prefix}.`;
-  const whole = snapshot.entries.some(({ name }) => name.startsWith(dotted)) ? dotted : prefix;
-  if (!snapshot.entries.some(({ name }) => name.startsWith(whole))) {
+  const found = snapshot.entries.some(({ name }) => name.startsWith(dotted)) ? dotted : prefix;
+  if (!snapshot.entries.some(({ name }) => name.startsWith(found))) {
     throw new RestitchError("not-found", `no name begins with ${JSON.stringify(prefix)}`, { file: snapshot.origin });
   }
   const entries = snapshot.entries.map((entry): Entry => {
-    if (!entry.name.startsWith(whole)) return entry;
-    const name = entry.name.slice(whole.length);
+    if (!entry.name.startsWith(found)) return entry;
+    const name = entry.name.slice(found.length);
     const cutsParameter = entry.role?.kind === "weight" && entry.role.parameter.length > name.length;
     return {
       ...entry,
       name,
-      path: pathWithout(entry.path, whole.length),
+      path: pathWithout(entry.path, found.length),
       role: cutsParameter ? { kind: "weight", parameter: name } : entry.role,
     };
   });

@@ -144,9 +144,9 @@ describe("a distributed folder", () => {
   });
 
   test.each([
-    ["shape", (piece) => ({ ...piece, size: [7, 1], offset: [0, 0], wholeShape: [7, 1] }), /says float32 \[7, 1\]/],
+    ["shape", (piece) => ({ ...piece, size: [7, 1], offset: [0, 0], globalShape: [7, 1] }), /says float32 \[7, 1\]/],
     ["dtype", (piece) => ({ ...piece, dtype: "int32" }), /says int32/],
-    ["whole shape", (piece) => ({ ...piece, wholeShape: [9] }), /no stored piece covers \[7:9\]/],
+    ["whole shape", (piece) => ({ ...piece, globalShape: [9] }), /no stored piece covers \[7:9\]/],
     ["offset", (piece) => ({ ...piece, offset: [1] }), /\[1:8\] is no part of \[7\]/],
   ])("is refused if its metadata has another %s than its data", async (_, change, message) => {
     const folder = copyOfFixture("paddle/splits");

@@ -62,7 +62,7 @@ describe("a folder of per-rank files", () => {
     await editTorchFile(fileOf(folder, "optim", 2), (saved) =>
       (lookup(saved, "state", 1) as Map<string, unknown>).set("exp_avg", counting([5])),
     );
-    expect(await messageOf(folder)).toMatch(/cannot be matched.*--weights-only/);
+    expect(await messageOf(folder)).toMatch(/cannot be matched.*weightsOnly/);
     expect((await converted(folder, { to: "hf" })).files.map(({ name }) => name)).toContain("model.safetensors");
   });
 

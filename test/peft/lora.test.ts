@@ -45,7 +45,7 @@ test.each(["peft-lora", "peft-lora-patterns"])("%s merges to what peft gave, bit
 
 test.each(["lora-base-layer", "lora-stripped"])("%s needs a choice and an alpha, and both ways agree", async (name) => {
   const [source, config] = [fixture(`run-dir/${name}/checkpoint`), fixture(`run-dir/${name}/config.json`)];
-  await expect(convert(source, fresh(), { ...TO_HF, config })).rejects.toThrow(/--merge-lora.*--to peft/);
+  await expect(convert(source, fresh(), { ...TO_HF, config })).rejects.toThrow(/mergeLora.*to: "peft"/);
   await expect(merge(source, true, { config })).rejects.toThrow(/lora_alpha is unknown/);
   await expect(convert(source, fresh(), { to: "peft" })).rejects.toThrow(/lora_alpha is unknown/);
 

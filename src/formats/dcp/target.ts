@@ -56,7 +56,7 @@ function dcpFiles(entries: readonly Entry[], ranks: number, origin: string): Out
       continue;
     }
     const tensor = entry.value;
-    // Proved here, so that an error gives the region in the whole tensor and not in a shard.
+    // Proved here, so that an error gives the region in the global tensor and not in a shard.
     exactCover(tensor, name, origin);
     const hasRows = tensor.shape.length > 0 && tensor.count > 0;
     const lengths = hasRows ? shardLengths(tensor.shape[0], ranks).filter((length) => length > 0) : [];

@@ -1,5 +1,6 @@
 import { entriesOf } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
+import { option } from "../../option-names.ts";
 import type { ValueCheck } from "../../state/checks.ts";
 import { sameShape } from "../../tensor/box.ts";
 import { isFloat } from "../../tensor/dtype.ts";
@@ -30,7 +31,7 @@ export function masterChecks({ saved }: ModelStates, masters: ReadonlyMap<string
           {
             file,
             tensor: `model.${name}`,
-            hint: "The model's file and the optimizer's may be from mixed steps. --weights-only takes the masters alone",
+            hint: `The model's file and the optimizer's may be from mixed steps. ${option("weightsOnly")} takes the masters alone`,
           },
         ),
     };

@@ -1,4 +1,4 @@
-// A Universal Checkpoint's `zero` folder, which has a folder of whole tensors for each trained parameter.
+// A Universal Checkpoint's `zero` folder, which has a folder of global tensors for each trained parameter.
 import { mapConcurrently } from "../../concurrency.ts";
 import { lookup, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";

@@ -66,11 +66,11 @@ export async function joinPartitions(partitions: readonly PyValue[], flatGroups:
         throw withDetails(error, { tensor });
       }
     };
-    const wholes = join(
+    const joined = join(
       "masters",
       partitions.map((partition) => lookup(partition, mastersKey, group)),
     );
-    for (const [index, name] of names.entries()) masters.set(name, wholes[index]);
+    for (const [index, name] of names.entries()) masters.set(name, joined[index]);
 
     // With `elastic_checkpoint`, the optimizer's state is a bare list.
     const ofRanks = partitions.map((it) => lookup(it, optimizerKey, "state", group) ?? lookup(it, optimizerKey, group));

@@ -74,7 +74,7 @@ export async function readDeepSpeed(source: RankFolder): Promise<Snapshot> {
 async function readNative(source: RankFolder, model: ModelStates, warnings: string[]): Promise<Trained> {
   const hasPartitions = [...source.listing.keys()].some((name) => OPTIMIZER_FILE.test(name));
   const isZero = model.flatGroups.length > 0;
-  // Without ZeRO, and in stages 1 and 2, `module` holds whole weights.
+  // Without ZeRO, and in stages 1 and 2, `module` holds unsharded weights.
   if (!hasPartitions && !model.isPartitioned && (!isZero || source.options.weightsOnly)) {
     if (isZero) warnings.push("the optimizer files are missing, so the weights are the model's own, not their masters");
     return { masters: new Map(), states: new Map(), ranks: model.ranks };

@@ -1,8 +1,10 @@
 // A Universal Checkpoint that every ZeRO stage loads, on any number of ranks.
+
 import { dict, entriesOf, lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { copiedFile, type OutputFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { gatherModelFiles } from "../../models/model-files.ts";
+import { option } from "../../option-names.ts";
 import { findAliases } from "../../state/aliases.ts";
 import { type Parameter, parametersOf, readOptimizerSettings } from "../../state/optimizer.ts";
 import type { Report } from "../../state/report.ts";
@@ -79,7 +81,7 @@ export const writeDeepSpeed: Writer = async (snapshot, { options, report, readin
 function checked(settings: OptimizerSettings | undefined, trained: Named<Parameter>): Required<OptimizerSettings> {
   if (trained.size === 0) {
     throw new RestitchError("invalid", "it has no optimizer state by parameter, which a Universal Checkpoint needs", {
-      hint: "To start from weights alone, convert with --to hf and load them before deepspeed.initialize",
+      hint: `To start from weights alone, convert with ${option("to", "hf")} and load them before deepspeed.initialize`,
     });
   }
   if (!settings?.groups.length)

@@ -1,6 +1,8 @@
 // The `optim_*` files: each rank's `optimizer.state_dict()`, joined and put under the parameters' names.
+
 import { entriesOf, itemsOf, lookup, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
+import { option } from "../../option-names.ts";
 import { findAliases } from "../../state/aliases.ts";
 import { commonStep, groupOptions } from "../../state/optimizer.ts";
 import { repr } from "../../state/repr.ts";
@@ -26,7 +28,8 @@ export interface StoredSlot extends Slot {
   readonly slices?: number;
 }
 
-const HINT = "--weights-only reads the model alone, and inspect --raw shows the state as stored";
+const weightsOnlyHint = (): string =>
+  `${option("weightsOnly")} reads the model alone, and ${option("raw")} shows the state as stored`;
 
 const isMoment = (key: string, value: PyValue | undefined): value is Tensor =>
   key !== "step" && value instanceof Tensor && value.shape.length > 0;
@@ -38,7 +41,7 @@ export function joinSlots(files: readonly PyValue[], weights: ReadonlyMap<string
   const groups = itemsOf(lookup(files[0], "param_groups"));
   if (!groups)
     throw new RestitchError("unsupported", "its optimizer files are not a torch optimizer's state dict", {
-      hint: HINT,
+      hint: weightsOnlyHint(),
     });
   const states = files.map((file) => entriesOf(lookup(file, "state")));
 
@@ -50,7 +53,7 @@ export function joinSlots(files: readonly PyValue[], weights: ReadonlyMap<string
       for (const field of new Set(ofRanks.flatMap((stored) => [...(stored?.keys() ?? [])]))) {
         if (typeof field !== "string")
           throw new RestitchError("unsupported", `optim.state.${repr(key)} has the key ${repr(field)}, not a name`, {
-            hint: HINT,
+            hint: weightsOnlyHint(),
           });
         const values = ofRanks.map((stored) => stored?.get(field));
         const first = values.find((value) => value !== undefined) as PyValue;
@@ -75,7 +78,7 @@ function joinSlices(ofRanks: readonly (PyValue | undefined)[], holders: readonly
   const parts = holders?.map((rank) => ofRanks[rank]).filter((part) => part instanceof Tensor);
   if (parts?.length) return concat(parts, 0);
   const reason = "it is a flat slice of a layout that the weights do not show, as with FSDP1 over tensor parallelism";
-  throw new RestitchError("unsupported", reason, { hint: HINT });
+  throw new RestitchError("unsupported", reason, { hint: weightsOnlyHint() });
 }
 
 export async function nameOptimizer(
@@ -127,5 +130,5 @@ async function inferNames(slots: readonly StoredSlot[], weights: ReadonlyMap<str
     if (naming && slots.every(({ state }, index) => state.size === 0 || naming[index].length > 0)) return naming;
   }
   const reason = `the optimizer's ${slots.length} numbered states cannot be matched with certainty to the model's ${candidates.size - aliases.size} parameters`;
-  throw new RestitchError("unsupported", reason, { hint: HINT });
+  throw new RestitchError("unsupported", reason, { hint: weightsOnlyHint() });
 }

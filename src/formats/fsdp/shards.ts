@@ -1,4 +1,4 @@
-// Pickled DTensors and ShardedTensors: from each rank's record of its own part to the whole tensor.
+// Pickled DTensors and ShardedTensors: from each rank's record of its own part to the global tensor.
 import {
   itemsOf,
   lookup,

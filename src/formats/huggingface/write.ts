@@ -11,6 +11,7 @@ import {
 } from "../../models/model-files.ts";
 import { dropTies } from "../../models/ties.ts";
 import { modelWeights } from "../../models/weights.ts";
+import { option } from "../../option-names.ts";
 import { readText } from "../../storage/place.ts";
 import { isFloat } from "../../tensor/dtype.ts";
 import { safetensorsFile } from "../safetensors/write.ts";
@@ -25,7 +26,8 @@ export const writeHuggingFace: Writer = async (snapshot, { options, report, read
   const modelFiles = keepModelFiles(await gatherModelFiles(snapshot, options.config), report);
   const config = await readConfig(modelFiles);
   const isAdapter = !config && modelFiles.has("adapter_config.json");
-  if (!config && !isAdapter) report.warn(`the source has no ${CONFIG_FILE}, which transformers needs: pass --config`);
+  if (!config && !isAdapter)
+    report.warn(`the source has no ${CONFIG_FILE}, which transformers needs: pass ${option("config")}`);
   const weights = await dropTies(modelWeights(snapshot, report), config, report, reading);
   warnOfMisfit(weights, config, report);
   const slots = Array.from(weights, ([name, { value }]) => ({ name, tensor: value }));

@@ -1,9 +1,11 @@
 // How Paddle spells a tensor in a pickle, in both directions: always as a numpy array.
+
 import { NUMPY_DTYPES, numpyArrayOf } from "../../encodings/pickle/numpy.ts";
 import { Payload } from "../../encodings/pickle/outline.ts";
 import { encodeText } from "../../encodings/pickle/spelling.ts";
 import { lookup, objectOf, PyGlobal, PyObject, PyTuple, type PyValue, tuple } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
+import { option } from "../../option-names.ts";
 import { memoryBytes, wholeRange } from "../../storage/bytes.ts";
 import { decodedBytes } from "../../storage/decoded.ts";
 import { formatShape, volume } from "../../tensor/box.ts";
@@ -91,7 +93,7 @@ export function spellArray(tensor: Tensor, name: string): PyObject {
   const { dtype, shape } = tensor;
   const code = /^uint(16|32|64)$/.test(dtype) ? undefined : CODES.get(STORED_AS.get(dtype) ?? dtype);
   if (!code) {
-    const hint = "Leave it out with --exclude";
+    const hint = `Leave it out with ${option("exclude")}`;
     throw new RestitchError("unsupported", `Paddle has no dtype ${dtype}`, { tensor: name, hint });
   }
   const order = itemSize(dtype) === 1 ? "|" : "<";

@@ -27,7 +27,7 @@ export interface StoredPiece extends Box {
   readonly range?: Shape;
   /** Early releases record neither. */
   readonly dtype?: DType;
-  readonly wholeShape?: Shape;
+  readonly globalShape?: Shape;
   /** Each holds a replica. */
   readonly files: readonly string[];
 }
@@ -56,15 +56,18 @@ export function parseMetadata(bytes: Buffer): StoredTensor[] {
   return Array.from(described, ([key, records]) => {
     const name = String(key);
     const pieces = (itemsOf(records) ?? []).map((record): StoredPiece => {
-      const [offset, size, wholeShape, range] = ["global_offset", "local_shape", "global_shape", "flattened_range"].map(
-        (field) => countsOf(record, field, name),
-      );
+      const [offset, size, globalShape, range] = [
+        "global_offset",
+        "local_shape",
+        "global_shape",
+        "flattened_range",
+      ].map((field) => countsOf(record, field, name));
       if (!offset || offset.length !== size?.length || (range && !(range[0] <= range[1]))) throw malformed(name);
       const files = (holders.get(placeKey(name, record)) ?? [])
         .filter((holder) => !holder.size || String(holder.size) === String(size))
         .sort((a, b) => a.replica - b.replica)
         .map(({ file }) => file);
-      return { offset, size, range, wholeShape, dtype: dtypeOf(lookup(record, "dtype"), name), files };
+      return { offset, size, range, globalShape, dtype: dtypeOf(lookup(record, "dtype"), name), files };
     });
     if (pieces.length === 0) throw malformed(name);
     const path = itemsOf(lookup(metadata, "flat_mapping", name))?.map(String);
@@ -109,7 +112,7 @@ function malformed(tensor: string): RestitchError {
 export function pickleMetadata(tensors: readonly StoredTensor[]): Buffer {
   const [described, storage, mapping]: PyDict[] = [new Map(), new Map(), new Map()];
   for (const { name, path, pieces } of tensors) {
-    const records = pieces.map(({ offset, size, range, dtype, wholeShape, files }) => {
+    const records = pieces.map(({ offset, size, range, dtype, globalShape, files }) => {
       const place = {
         global_offset: tuple(...offset),
         local_shape: tuple(...size),
@@ -117,7 +120,7 @@ export function pickleMetadata(tensors: readonly StoredTensor[]): Buffer {
         flattened_range: range ? tuple(...range) : null,
       };
       storage.set(instance(INDEX, { tensor_key: name, ...place, replica_id: null }), files[0]);
-      return instance(PIECE, { ...place, dtype: dtype ?? null, global_shape: tuple(...(wholeShape ?? size)) });
+      return instance(PIECE, { ...place, dtype: dtype ?? null, global_shape: tuple(...(globalShape ?? size)) });
     });
     described.set(name, records);
     mapping.set(name, tuple(...path));

@@ -105,14 +105,14 @@ function stitch({ name, pieces }: StoredTensor, files: RankFiles, folder: Place)
   const sample = arrays.find((array) => array instanceof Tensor);
   const dtype = pieces[0].dtype ?? sample?.dtype;
   if (!dtype) throw arrays[0] ?? fault("the metadata does not say which file holds it");
-  const shape = pieces[0].wholeShape ?? extentOf(pieces);
+  const shape = pieces[0].globalShape ?? extentOf(pieces);
   const damaged = (error: RestitchError, size: Shape): Tensor => tensorOver({ kind: "damaged", dtype, error }, size);
 
   const stored = pieces.filter((piece) => volume(storedShape(piece)) > 0);
   const stray = stored.find(
     (piece) =>
       !fitsIn(piece, shape) ||
-      !sameShape(piece.wholeShape ?? shape, shape) ||
+      !sameShape(piece.globalShape ?? shape, shape) ||
       (piece.range?.[1] ?? 0) > volume(piece.size),
   );
   if (stray) {
@@ -132,10 +132,10 @@ function stitch({ name, pieces }: StoredTensor, files: RankFiles, folder: Place)
     // With no replica this leaves a hole, which is named when the tensor is needed.
     return replicas.map((array) => ({ tensor: unflatten(array, piece), offset: piece.offset }));
   });
-  const whole = assemble(dtype, shape, parts);
+  const tensor = assemble(dtype, shape, parts);
   const internalName = sample && internalNames.get(sample);
-  if (internalName) internalNames.set(whole, internalName);
-  return whole;
+  if (internalName) internalNames.set(tensor, internalName);
+  return tensor;
 }
 
 function storedShape({ size, range }: StoredPiece): Shape {

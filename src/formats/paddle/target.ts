@@ -1,6 +1,7 @@
 import { PyGlobal, reachableFrom } from "../../encodings/pickle/values.ts";
 import { copiedFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
+import { option } from "../../option-names.ts";
 import { assertDistinctNames, type Entry, isTensorEntry, nameOf, stepName } from "../../state/entry.ts";
 import { assertNotForeign, tensorsOnly } from "../../state/tensors-only.ts";
 import { nest } from "../../state/tree.ts";
@@ -17,8 +18,8 @@ import { paddleFile } from "./write.ts";
 /** As `paddle.save` does. */
 export const writePaddleFile: Writer = async (snapshot, { options, report }) => {
   if (options.ranks !== undefined) {
-    const hint = "For a distributed checkpoint, give a folder's name and --to paddle";
-    throw new RestitchError("invalid", "--ranks means nothing for a single file", { hint });
+    const hint = `For a distributed checkpoint, give a folder's name and ${option("to", "paddle")}`;
+    throw new RestitchError("invalid", `${option("ranks")} means nothing for a single file`, { hint });
   }
   const entries = report.keep(snapshot.entries, (entry) => {
     assertNotForeign(entry, snapshot.origin);
@@ -59,7 +60,7 @@ export const writePaddleFolder: Writer = async (snapshot, { options, report }) =
       shares[rank].set(name, shard);
       internalNames.set(shard, internalNames.get(tensor) ?? name);
       const offset = shape.map((_, axis) => (axis === 0 ? rank * shards[0].shape[0] : 0));
-      return { offset, size: shard.shape, dtype, wholeShape: shape, files: [dataFileName(rank)] };
+      return { offset, size: shard.shape, dtype, globalShape: shape, files: [dataFileName(rank)] };
     });
     return { name, path: nameOf(path) === name && path.length > 0 ? path.map(stepName) : [name], pieces };
   });

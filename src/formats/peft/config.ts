@@ -1,5 +1,6 @@
 import { RestitchError } from "../../errors.ts";
 import { CONFIG_FILE, gatherModelFiles, isModelFile } from "../../models/model-files.ts";
+import { option } from "../../option-names.ts";
 import { openSideFiles } from "../../state/side-files.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { isJsonObject, type JsonObject, parseJsonObject } from "../../storage/json.ts";
@@ -46,7 +47,7 @@ export async function readAdapterConfig({ sideFiles, origin }: Snapshot): Promis
   if (!bytes) {
     throw new RestitchError("not-found", `it has no ${ADAPTER_CONFIG_FILE}, so the adapter's lora_alpha is unknown`, {
       file: origin,
-      hint: 'Put the one it was trained with beside it, or give that to --config. For plain LoRA {"lora_alpha": N} is enough',
+      hint: `Put the one it was trained with beside it, or give that to ${option("config")}. For plain LoRA {"lora_alpha": N} is enough`,
     });
   }
   const [file, text] = [bytes.name, await readText(bytes)];

@@ -1,7 +1,9 @@
 // Folds an adapter into the weights of its base model. It moves no bytes: merged weights are computed as they are read.
+
 import { plusProduct } from "../../engine/computed.ts";
 import { RestitchError } from "../../errors.ts";
 import type { Weights } from "../../models/weights.ts";
+import { option } from "../../option-names.ts";
 import type { Report } from "../../state/report.ts";
 import type { JsonObject } from "../../storage/json.ts";
 import { formatShape, sameShape } from "../../tensor/box.ts";
@@ -22,7 +24,7 @@ export interface Adapter {
   readonly isInside: boolean;
   readonly config: AdapterConfig;
   readonly factors: ReadonlyMap<string, Factors>;
-  /** Tensors that were trained whole. */
+  /** Tensors that were trained in full, with no factors. */
   readonly replacements: Weights;
   /** Those among them that are known to be copies of their own, which no tie binds. */
   readonly copies: ReadonlySet<string>;
@@ -89,7 +91,9 @@ export function applyAdapter(
     if (!weight) throw unmatched(file, factors.a.name, name);
     for (const { name: tensor, value } of [weight, factors.a, factors.b]) {
       if (MERGEABLE.includes(value.dtype)) continue;
-      const hint = value.dtype.startsWith("float8") ? "Add --dequantize" : `Merging works on ${MERGEABLE.join(", ")}`;
+      const hint = value.dtype.startsWith("float8")
+        ? `Add ${option("dequantize")}`
+        : `Merging works on ${MERGEABLE.join(", ")}`;
       throw new RestitchError("unsupported", `it is ${value.dtype}, and cannot be merged`, { file, tensor, hint });
     }
     const delta = [factors.b.value.shape[0], factors.a.value.shape[1]];

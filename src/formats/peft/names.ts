@@ -1,6 +1,8 @@
 // How peft names tensors: in a saved adapter, and in a live model, whose names training checkpoints keep.
+
 import { RestitchError } from "../../errors.ts";
 import type { Weights } from "../../models/weights.ts";
+import { option } from "../../option-names.ts";
 import type { TensorEntry } from "../../state/entry.ts";
 
 export const SAVED_PREFIX = "base_model.model.";
@@ -74,7 +76,7 @@ export function sortWeights(weights: Weights, file: string): AdaptedModel {
   }
   if (adapters.size > 1) {
     const names = Array.from(adapters, (name) => name ?? "(unnamed)");
-    const hint = `Leave out all but one, as in --exclude '*.${names[1]}.*'`;
+    const hint = `Leave out all but one, as in ${option("exclude")} '*.${names[1]}.*'`;
     throw new RestitchError("invalid", `it holds several adapters: ${names.join(", ")}`, { file, hint });
   }
   const factors = new Map<string, Factors>();

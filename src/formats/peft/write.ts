@@ -58,7 +58,7 @@ function completed({ json, text }: AdapterConfig, { factors, trained }: AdaptedM
   };
   const missing = Object.entries(shown).filter(([key, value]) => json[key] == null && value !== null);
   if (missing.length === 0) return text;
-  const whole = { ...json, ...Object.fromEntries(missing) };
-  if (json.r == null) whole.rank_pattern = shown.rank_pattern;
-  return `${JSON.stringify(whole, null, 2)}\n`;
+  const filled = { ...json, ...Object.fromEntries(missing) };
+  if (json.r == null) filled.rank_pattern = shown.rank_pattern;
+  return `${JSON.stringify(filled, null, 2)}\n`;
 }

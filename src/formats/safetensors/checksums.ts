@@ -4,8 +4,10 @@
 //
 // A tool that saves changed tensors often copies the metadata along, and the checksums are then stale. The space before
 // the colon tells: it means nothing in JSON, and no JSON writer puts it back. Without it, the field is ignored.
+
 import { crc32 } from "node:zlib";
 import { RestitchError } from "../../errors.ts";
+import { option } from "../../option-names.ts";
 
 export const CHECKSUMS_KEY = "restitch.crc32";
 
@@ -44,6 +46,6 @@ export function readChecksums(header: Buffer, file: string, check: boolean): num
   if (!check) return undefined;
   throw new RestitchError("damaged", "its header fails its checksum", {
     file,
-    hint: "A name, a shape or a dtype changed after it was saved; if that was meant, pass --no-check",
+    hint: `A name, a shape or a dtype changed after it was saved; if that was meant, pass ${option("check", false)}`,
   });
 }

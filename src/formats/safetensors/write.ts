@@ -1,6 +1,7 @@
 import type { LateBytes, Segment, Slot } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { MAX_HEADER_BYTES } from "../../limits.ts";
+import { option } from "../../option-names.ts";
 import { itemSize } from "../../tensor/dtype.ts";
 import { blankChecksums, CHECKSUMS_KEY, fillChecksums } from "./checksums.ts";
 import { CODES, METADATA_KEY, PAIRED } from "./dtypes.ts";
@@ -28,7 +29,7 @@ export function safetensorsFile(
         `safetensors cannot store ${name === METADATA_KEY ? "this name" : dtype}`,
         {
           tensor: name,
-          hint: "Leave it out with --exclude, or convert to torch or dcp",
+          hint: `Leave it out with ${option("exclude")}, or convert to torch or dcp`,
         },
       );
     }
