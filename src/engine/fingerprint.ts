@@ -1,5 +1,5 @@
 import { createHash } from "node:crypto";
-import type { ByteSource, Source } from "../tensor/source.ts";
+import { type ByteSource, rootOf, type Source } from "../tensor/source.ts";
 import type { Tensor } from "../tensor/tensor.ts";
 import { isSlot, type Plan } from "./plan.ts";
 
@@ -14,9 +14,14 @@ export function fingerprint(plan: Plan): string {
       number = words.size;
       words.set(word, number);
       hash.update(JSON.stringify(typeof word === "string" ? word : [word.name, word.size, word.version]));
-      if (typeof word !== "string") word.inputs?.forEach(addTensor);
+      if (typeof word !== "string") addContent(word);
     }
     numbers.push(number);
+  };
+  const addContent = ({ inputs, address, size }: ByteSource): void => {
+    inputs?.forEach(addTensor);
+    // Bytes in memory have no version.
+    if (address && "buffer" in address) hash.update(new Uint8Array(address.buffer, address.byteOffset, size));
   };
   const addSource = (source: Source): void => {
     addWord(source.dtype);
@@ -46,4 +51,28 @@ export function fingerprint(plan: Plan): string {
     }
   }
   return hash.digest("hex").slice(0, 16);
+}
+
+/**
+ * The latest change time of the local files that a plan reads. It shows a source that was replaced by one of the same
+ * size and modification time, which the fingerprint does not.
+ */
+export function lastChange(plan: Plan): number {
+  const timeOf = ({ address }: ByteSource): number => (address && "stamp" in address && address.stamp?.changed) || 0;
+  return bytesReadBy(plan).reduce((latest, bytes) => Math.max(latest, timeOf(bytes)), 0);
+}
+
+/** All the bytes that a plan reads, those that computed ones come from included. */
+export function bytesReadBy(plan: Plan): ByteSource[] {
+  const found = new Set<ByteSource>();
+  const visit = ({ pieces }: Tensor): void => {
+    for (const { source } of pieces) {
+      const root = rootOf(source);
+      if (!("bytes" in root) || found.has(root.bytes)) continue;
+      found.add(root.bytes);
+      root.bytes.inputs?.forEach(visit);
+    }
+  };
+  for (const { covers } of plan) for (const tensor of covers.values()) visit(tensor);
+  return [...found];
 }

@@ -1,25 +1,14 @@
 import { mapConcurrently } from "../concurrency.ts";
 import type { ExecuteOptions } from "../engine/execute.ts";
+import { bytesReadBy } from "../engine/fingerprint.ts";
 import type { Plan } from "../engine/plan.ts";
-import { type ByteSource, rootOf } from "../tensor/source.ts";
-import type { Tensor } from "../tensor/tensor.ts";
+import type { ByteSource } from "../tensor/source.ts";
 
 const FILES_AT_ONCE = 4;
 
 /** Brings into their local cache the remote files that a plan reads, if they have one. It then runs as a local job. */
 export async function downloadSources(plan: Plan, { signal, onProgress }: ExecuteOptions): Promise<void> {
-  const sources = new Set<ByteSource>();
-  const visit = ({ pieces }: Tensor): void => {
-    for (const piece of pieces) {
-      const root = rootOf(piece.source);
-      if (!("bytes" in root) || sources.has(root.bytes)) continue;
-      sources.add(root.bytes);
-      root.bytes.inputs?.forEach(visit);
-    }
-  };
-  for (const { covers } of plan) for (const tensor of covers.values()) visit(tensor);
-
-  const files = [...sources].filter(({ download }) => download);
+  const files = bytesReadBy(plan).filter(({ download }) => download);
   const bytesTotal = files.reduce((sum, { address, size }) => sum + (address ? 0 : size), 0);
   let bytesDone = 0;
   const download = async (file: ByteSource): Promise<void> => {

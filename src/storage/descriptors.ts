@@ -1,8 +1,9 @@
 // Synchronous positional I/O on addresses, usable on any thread.
 import fs from "node:fs";
-import { RestitchError, withDetails } from "../errors.ts";
-import type { FileAddress, MemoryAddress } from "../tensor/source.ts";
+import { withDetails } from "../errors.ts";
+import type { FileAddress, FileStamp, MemoryAddress } from "../tensor/source.ts";
 import { cutShort } from "./bytes.ts";
+import { assertUnchanged } from "./file-stamp.ts";
 
 export type Address = FileAddress | MemoryAddress;
 
@@ -12,7 +13,7 @@ const MAX_CALL_BYTES = 2 ** 30;
 /** Keeps at most `limit` files open, however many it is asked to use. */
 export class Descriptors {
   readonly #limit: number;
-  readonly #open = new Map<string, number>();
+  readonly #open = new Map<string, { descriptor: number; stamp?: FileStamp }>();
 
   constructor(limit: number) {
     this.#limit = limit;
@@ -33,7 +34,11 @@ export class Descriptors {
           Math.min(length - done, MAX_CALL_BYTES),
           position + done,
         );
-        if (count === 0) throw cutShort(address.path, position + length, fs.fstatSync(descriptor).size);
+        if (count === 0) {
+          const stats = fs.fstatSync(descriptor);
+          if (address.stamp) assertUnchanged(address.stamp, stats);
+          throw cutShort(address.path, position + length, stats.size);
+        }
         done += count;
       }
     } catch (error) {
@@ -62,7 +67,7 @@ export class Descriptors {
     }
   }
 
-  /** Closes everything. It can throw, because a network file system reports failed writes only now. */
+  /** Closes everything. It throws if a source has changed, or if a network file system reports a failed write. */
   close(): void {
     const failures: unknown[] = [];
     for (const key of [...this.#open.keys()]) {
@@ -75,28 +80,28 @@ export class Descriptors {
     if (failures.length > 0) throw failures[0];
   }
 
-  #descriptor({ path, modified }: FileAddress, mode: "r" | "r+"): number {
+  #descriptor({ path, stamp }: FileAddress, mode: "r" | "r+"): number {
     const key = mode === "r" ? path : `\0${path}`;
-    let descriptor = this.#open.get(key);
-    if (descriptor !== undefined) return descriptor;
+    const open = this.#open.get(key);
+    if (open) return open.descriptor;
     // Closing the oldest would miss every time when a job cycles through a few more files than fit.
     if (this.#open.size >= this.#limit) this.#closeOne([...this.#open.keys()][Math.floor(Math.random() * this.#limit)]);
-    descriptor = fs.openSync(path, mode);
-    this.#open.set(key, descriptor);
-    if (modified !== undefined && fs.fstatSync(descriptor).mtimeMs !== modified) {
-      this.#closeOne(key);
-      throw new RestitchError("damaged", "the file changed after it was opened", {
-        hint: "Is a job still writing it?",
-      });
-    }
+    const descriptor = fs.openSync(path, mode);
+    this.#open.set(key, { descriptor, stamp });
+    // The check on closing covers every read. This one only spares a long job that is bound to fail.
+    if (stamp && this.#limit > 1) assertUnchanged(stamp, fs.fstatSync(descriptor));
     return descriptor;
   }
 
   #closeOne(key: string): void {
-    const descriptor = this.#open.get(key) as number;
+    const { descriptor, stamp } = this.#open.get(key) as { descriptor: number; stamp?: FileStamp };
     this.#open.delete(key);
     try {
-      fs.closeSync(descriptor);
+      try {
+        if (stamp) assertUnchanged(stamp, fs.fstatSync(descriptor));
+      } finally {
+        fs.closeSync(descriptor);
+      }
     } catch (error) {
       throw withDetails(error, { file: key.replace("\0", "") });
     }

@@ -1,12 +1,17 @@
 import fs from "node:fs";
 import nodePath from "node:path";
 import { RestitchError, withDetails } from "../errors.ts";
+import type { FileStamp } from "../tensor/source.ts";
 import { readAt } from "./descriptors.ts";
 import { exchange } from "./exchange.ts";
+import { stampOf } from "./file-stamp.ts";
 import type { DirectSink, FileInfo, Storage } from "./storage.ts";
 
 /** Flushing while the engine still writes overlaps the disk's work with ours. */
 const BACKGROUND_FLUSH_MS = 100;
+
+/** What `stat` and `list` saw of each file, so that `open` need not ask again. */
+const stamps = new WeakMap<FileInfo, FileStamp>();
 
 async function naming<T>(file: string, action: () => T | Promise<T>): Promise<T> {
   try {
@@ -21,8 +26,10 @@ function describe(path: string): FileInfo | "special" | undefined {
   try {
     const stats = fs.statSync(path, { throwIfNoEntry: false });
     if (stats?.isDirectory()) return { kind: "folder", size: 0 };
-    if (stats && !stats.isFile()) return "special";
-    return stats && { kind: "file", size: stats.size, version: String(stats.mtimeMs), modified: stats.mtimeMs };
+    if (!stats?.isFile()) return stats && "special";
+    const info: FileInfo = { kind: "file", size: stats.size, version: String(stats.mtimeMs), modified: stats.mtimeMs };
+    stamps.set(info, stampOf(stats));
+    return info;
   } catch (error) {
     if (["ENOTDIR", "ELOOP"].includes((error as NodeJS.ErrnoException).code ?? "")) return undefined;
     throw error;
@@ -82,8 +89,9 @@ export const localStorage: Storage & { exchange: typeof exchange } = {
       return found;
     }),
 
-  open(path, { size, version }) {
-    const address = { path, modified: version === undefined ? undefined : Number(version) };
+  open(path, info) {
+    const { size, version } = info;
+    const address = { path, stamp: stamps.get(info) };
     return { name: path, size, version, address, read: async (into, position) => readAt(address, into, position) };
   },
 

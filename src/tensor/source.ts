@@ -6,8 +6,18 @@ import type { Tensor } from "./tensor.ts";
 /** A local file, which any thread can use by its path. */
 export interface FileAddress {
   readonly path: string;
-  /** The modification time that a source must still have when it is read. */
-  readonly modified?: number;
+  /** How a source was when it was opened. It must still be so once it has been read. */
+  readonly stamp?: FileStamp;
+}
+
+/** What a file system says of a file. The times are its `mtime` and `ctime`, in milliseconds. */
+export interface FileStamp {
+  readonly size: number;
+  readonly modified: number;
+  readonly changed: number;
+  readonly inode: number;
+  /** Its mode, owner, group and number of links. */
+  readonly attributes: string;
 }
 
 /** Memory. Not a typed array, because those end at 4 GiB on Node 20. */
