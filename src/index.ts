@@ -5,7 +5,6 @@
  */
 
 export type { Finding, FindingKind } from "./checks/findings.ts";
-export { type VerifyOptions, type VerifyResult, verify } from "./checks/verify.ts";
 export { initProcessGroup } from "./comm/init.ts";
 export { runRanks } from "./comm/local.ts";
 export type { Exchange, ProcessGroup, ProcessGroupOptions, Transfer } from "./comm/process-group.ts";
@@ -34,6 +33,7 @@ export {
 export type { AxisRange, LazyTensor, ReadDataOptions } from "./operations/lazy-tensor.ts";
 export { type PruneOptions, type PruneResult, prune } from "./operations/prune.ts";
 export { type RepairOptions, type RepairResult, repair } from "./operations/repair.ts";
+export { type VerifyOptions, type VerifyResult, verify } from "./operations/verify.ts";
 export type { Rule, RuleOptions, RuleParts } from "./rules/rule.ts";
 export type { Retention } from "./runs/retention.ts";
 export type { AllowKind } from "./state/allow.ts";

@@ -9,7 +9,7 @@ import { isDcpDataFile } from "../formats/dcp/read.ts";
 import { mixedSteps } from "../formats/mixed-steps.ts";
 import { openSnapshot } from "../formats/open.ts";
 import type { Listing } from "../formats/reader.ts";
-import { namedSteps } from "../formats/run-steps.ts";
+import { readRunFolder } from "../formats/run-steps.ts";
 import { isTensorEntry, type TensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { readRange } from "../storage/bytes.ts";
@@ -72,7 +72,9 @@ export async function findTwins(snapshot: Snapshot, folder: Place, findings: Fin
   const data = [...listing.keys()].filter(isDcpDataFile);
   const late = data.filter((name) => timeOf(listing, name) >= timeOf(listing, INDEX_FILE));
   if (late.length === 0) return;
-  const steps = [...namedSteps(await folder.parent.list().catch(() => new Map())).values()];
+  const steps = [
+    ...(await readRunFolder(folder.parent, await folder.parent.list().catch(() => new Map()))).steps.values(),
+  ];
   const at = steps.indexOf(folder.name);
   const near = steps.filter((_, index) => at >= 0 && index !== at && Math.abs(index - at) <= REACH);
   for (const sibling of near.map((name) => folder.parent.child(name))) {

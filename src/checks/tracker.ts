@@ -1,24 +1,20 @@
 import { RestitchError } from "../errors.ts";
-import { LATEST } from "../formats/deepspeed/files.ts";
 import { type Iteration, TRACKER_FILE } from "../formats/run-folder.ts";
-import { namedSteps, trackedStep } from "../formats/run-steps.ts";
+import { readRunFolder } from "../formats/run-steps.ts";
 import type { Place } from "../storage/place.ts";
 import { examples, type Findings } from "./findings.ts";
 import { examineStep, type StepStatus } from "./whole-steps.ts";
 
 const order = (iteration: Iteration): number => (iteration === "release" ? -1 : iteration);
 
-/** Call it once the tracker's step has been checked. Later steps are no damage, whole or not: one may be being written. */
+/** Call it once the tracker's step has been checked. Later steps are no damage, complete or not: one may be being written. */
 export async function checkTracker(run: Place, findings: Findings): Promise<void> {
-  if ((await run.stat())?.kind !== "folder") return;
-  const listing = await run.list();
-  const tracker = run.child(listing.has(TRACKER_FILE) ? TRACKER_FILE : LATEST);
-  const steps = namedSteps(listing);
+  const { steps, tracker, listing } = await readRunFolder(run);
   // DeepSpeed's tags are free text, and its reader has checked that this one is there.
-  if (tracker.name === LATEST && steps.size === 0) return;
-  const current = await trackedStep(run).catch((error) =>
-    tracker.name === LATEST && error.code === "unsupported" ? undefined : findings.catch(error, "tracker"),
-  );
+  if (!tracker || (steps.size === 0 && !listing.has(TRACKER_FILE))) return;
+  const current = await tracker
+    .read()
+    .catch((error) => (error.code === "unsupported" ? undefined : findings.catch(error, "tracker")));
   if (current === undefined) return;
   const later = [...steps].filter(([iteration]) => order(iteration) > order(current)).map(([, name]) => name);
   if (later.length > 0) findings.unchecked.add(`steps after the tracker's: ${examples(later)}`);
@@ -34,7 +30,7 @@ export async function checkTracker(run: Place, findings: Findings): Promise<void
   findings.add({
     kind: "tracker",
     reason: `the tracker names iteration ${current}, which is ${name === undefined ? "missing" : "unfinished or incomplete"}`,
-    file: tracker.path,
-    hint: "`restitch latest` finds the newest whole step",
+    file: tracker.file.path,
+    hint: "`restitch latest` finds the newest complete step",
   });
 }

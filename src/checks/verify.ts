@@ -6,7 +6,6 @@ import { openSnapshot } from "../formats/open.ts";
 import { TRACKER_FILE } from "../formats/run-folder.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import { checkContent } from "./content.ts";
 import { checkConfigs, checkExtraState, checkShardIndexes, companionFiles, openFiles, stateFilesIn } from "./files.ts";
@@ -47,19 +46,6 @@ export interface VerifyResult {
   readonly warnings: readonly string[];
   /** What could not be checked. */
   readonly unchecked: readonly string[];
-}
-
-/**
- * Looks for damage in a checkpoint of any format, with no manifest, in fixed memory. Damage is a result, even where
- * it keeps the checkpoint from opening. It throws only if the path is no checkpoint or cannot be reached.
- *
- * @example
- * ```ts
- * const { ok, findings } = await verify("runs/llama", { values: true });
- * ```
- */
-export async function verify(path: string, options: VerifyOptions = {}): Promise<VerifyResult> {
-  return verifyPlace(await locate(path), options);
 }
 
 export async function verifyPlace(place: Place, options: VerifyOptions = {}): Promise<VerifyResult> {

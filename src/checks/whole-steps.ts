@@ -2,7 +2,7 @@
 import { RestitchError } from "../errors.ts";
 import { extraStateFile, extraStateRanks } from "../formats/extra-state.ts";
 import { openSnapshot } from "../formats/open.ts";
-import { type Iteration, stepsIn } from "../formats/run-folder.ts";
+import type { Iteration } from "../formats/run-folder.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { Place } from "../storage/place.ts";
@@ -38,16 +38,4 @@ export async function examineStep(folder: Place, iteration: Iteration, open = op
     if (!(fault instanceof RestitchError) || !["damaged", "not-found"].includes(fault.code)) throw fault;
     return { iteration, folder, fault };
   }
-}
-
-/** Examines a run's steps as they are asked for, newest first and `release` last. */
-async function* examineSteps(run: Place, open = openSnapshot): AsyncGenerator<StepStatus> {
-  for (const [iteration, name] of [...stepsIn(await run.list())].reverse()) {
-    yield await examineStep(run.child(name), iteration, open);
-  }
-}
-
-export async function newestWholeStep(run: Place, open = openSnapshot): Promise<StepStatus | undefined> {
-  for await (const step of examineSteps(run, open)) if (step.snapshot) return step;
-  return undefined;
 }

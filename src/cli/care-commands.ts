@@ -46,7 +46,7 @@ function diff(program: Command): Command {
 function latest(program: Command): Command {
   const command = program
     .command("latest")
-    .summary("print the path of a run's newest whole step")
+    .summary("print the path of a run's newest complete step")
     .argument("<run>", "a run folder")
     .option("--verify", "read steps in full, and take only one that passes verify")
     .option("--values", "as --verify, and pass over steps with NaN or infinity");
@@ -54,14 +54,15 @@ function latest(program: Command): Command {
 }
 
 function prune(program: Command): Command {
-  return program
+  const command = program
     .command("prune")
     .summary("remove a run's old steps")
     .argument("<run>", "a run folder")
-    .requiredOption("--keep <n>", "keep this many whole steps, counting back from the tracker's", parseCount)
+    .requiredOption("--keep <n>", "keep this many complete steps, counting back from the tracker's", parseCount)
     .option("--keep-every <n>", "also keep each step whose iteration is a multiple of this", parseCount)
     .option("--dry-run", "say what would be removed, and remove nothing")
-    .action(async (run, flags) => (await import("./commands/prune.ts")).run(run, flags));
+    .option("--no-check", "do not first check the checksums of a kept step");
+  return withResources(command).action(async (run, flags) => (await import("./commands/prune.ts")).run(run, flags));
 }
 
 function repair(program: Command): Command {

@@ -1,5 +1,6 @@
 import type { Naming } from "../models/naming.ts";
 import type { FileReader, FolderReader } from "./reader.ts";
+import type { RunLayout } from "./run-folder.ts";
 import type { FormatOptions, Writer } from "./writer.ts";
 
 /** All that other rooms know of a format. Every command loads it, so it imports what is heavy only when called. */
@@ -13,6 +14,8 @@ export interface Format {
   readonly folder?: FolderReader;
   readonly file?: FileReader;
   readonly target?: Target;
+  /** Its trainer's run folder, if that has step names or a tracker of its own. */
+  readonly run?: RunLayout;
 }
 
 /** What a writer, or a job that loads, needs of the state that it is given. */

@@ -1,6 +1,7 @@
 // Finds the checkpoint that a path means, and reads it with the format that recognizes it.
 import { RestitchError, withDetails } from "../errors.ts";
 import { isModelFile } from "../models/model-files.ts";
+import { option } from "../option-names.ts";
 import { withRoles } from "../state/roles.ts";
 import { openSideFiles } from "../state/side-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
@@ -11,7 +12,8 @@ import type { Place } from "../storage/place.ts";
 import { warningsOf } from "../storage/read-only.ts";
 import type { Listing, ReadOptions } from "./reader.ts";
 import { FORMATS } from "./registry.ts";
-import { iterationOf, readTracker, stepFolderName, stepsIn, TRACKER_FILE } from "./run-folder.ts";
+import { type Iteration, iterationOf, stepFolderName, TRACKER_FILE } from "./run-folder.ts";
+import { type RunFolder, readRunFolder } from "./run-steps.ts";
 
 const HEAD_BYTES = 64;
 const MAX_LISTED = 8;
@@ -82,8 +84,12 @@ async function readFile(file: Place, options: ReadOptions): Promise<Snapshot> {
 
 async function readFolder(folder: Place, options: ReadOptions): Promise<Snapshot> {
   const listing = await folder.list();
-  const isRun = listing.has(TRACKER_FILE) || (options.iteration !== undefined && stepsIn(listing).size > 0);
-  if (isRun) return readRun(folder, listing, options);
+  if (listing.has(TRACKER_FILE) || options.iteration !== undefined) {
+    const run = await readRunFolder(folder, listing);
+    const iteration = options.iteration ?? (await run.tracker?.read());
+    if (iteration !== undefined && (listing.has(TRACKER_FILE) || run.steps.size > 0))
+      return readRun(run, iteration, options);
+  }
   const revision = await mainRevisionIn(folder, listing);
   if (revision) return readFolder(revision, options);
   const reader = FORMATS.find((format) => format.folder?.recognizes(listing))?.folder;
@@ -98,9 +104,11 @@ async function mainRevisionIn(folder: Place, listing: Listing): Promise<Place | 
   return (await main.stat()) ? snapshots.child((await main.readText()).trim()) : snapshots;
 }
 
-async function readRun(run: Place, listing: Listing, options: ReadOptions): Promise<Snapshot> {
-  const iteration = options.iteration ?? (await readTracker(run));
-  const steps = stepsIn(listing);
+async function readRun(
+  { place: run, listing, steps }: RunFolder,
+  iteration: Iteration,
+  options: ReadOptions,
+): Promise<Snapshot> {
   const readStep = (name: string): Promise<Snapshot> =>
     readFolder(run.child(name), { ...options, iteration: undefined });
   try {
@@ -115,7 +123,7 @@ async function readRun(run: Place, listing: Listing, options: ReadOptions): Prom
     for (const [other, name] of [...steps].reverse()) {
       if (other === iteration || !(await readStep(name).catch(() => undefined))) continue;
       const chosen = options.iteration === undefined ? `The tracker names iteration ${iteration}; the` : "The";
-      const hint = `${chosen} newest that opens is ${name}: choose it with --iteration ${other}`;
+      const hint = `${chosen} newest that opens is ${name}: choose it with ${option("iteration", other)}`;
       throw new RestitchError(error.code, error.reason, { file: error.file, tensor: error.tensor, hint });
     }
     throw error;

@@ -1,14 +1,42 @@
-// A run folder holds a folder for each saved step, and a tracker file that names the current one.
+// A run folder holds a folder for each saved step, and often a tracker: a file that names the current one.
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import type { Place } from "../storage/place.ts";
 import type { FileInfo } from "../storage/storage.ts";
-
-export const TRACKER_FILE = "latest_checkpointed_iteration.txt";
 
 /** A count of steps, or `release` for weights to start from. */
 export type Iteration = number | "release";
 
+type Listing = ReadonlyMap<string, FileInfo>;
+
+/** How one trainer arranges its run folder. */
+export interface RunLayout {
+  /** The iteration and folder name of each step, finished or not. Reading an unfinished one must show damage. */
+  steps(listing: Listing, run: Place): Promise<[number, string][]>;
+  readonly tracker?: {
+    /** The first of these files that is there counts. */
+    readonly names: readonly string[];
+    read(file: Place): Promise<Iteration>;
+  };
+}
+
+/** For steps that are told by their names. The first group of `pattern` is the iteration. */
+export function stepsNamed(pattern: RegExp): RunLayout["steps"] {
+  return async (listing) =>
+    [...listing].flatMap(([name, { kind }]) => {
+      const digits = kind === "folder" ? pattern.exec(name)?.[1] : undefined;
+      return digits === undefined ? [] : [[Number(digits), name]];
+    });
+}
+
+export const TRACKER_FILE = "latest_checkpointed_iteration.txt";
 const STEP_FOLDER = /^(?:iter_|global_step_)(\d+)$/;
+
+/** Megatron's layout, which verl follows and restitch writes. */
+export const STANDARD_LAYOUT: RunLayout = {
+  steps: stepsNamed(STEP_FOLDER),
+  tracker: { names: [TRACKER_FILE], read: readTracker },
+};
 
 export function stepFolderName(iteration: Iteration): string {
   return iteration === "release" ? iteration : `iter_${String(iteration).padStart(7, "0")}`;
@@ -20,24 +48,13 @@ export function iterationOf(folderName: string): Iteration | undefined {
   return digits === undefined ? undefined : Number(digits);
 }
 
-/** The folder name of each step, oldest first, with `release` as the oldest. */
-export function stepsIn(listing: ReadonlyMap<string, FileInfo>): Map<Iteration, string> {
-  const steps = [...listing].flatMap(([name, { kind }]) => {
-    const iteration = kind === "folder" ? iterationOf(name) : undefined;
-    return iteration === undefined ? [] : [[iteration, name] as const];
-  });
-  const order = (iteration: Iteration): number => (iteration === "release" ? -1 : iteration);
-  return new Map(steps.sort(([a], [b]) => order(a) - order(b)));
-}
-
-export async function readTracker(run: Place): Promise<Iteration> {
-  const tracker = run.child(TRACKER_FILE);
-  const text = (await tracker.readText()).trim();
+async function readTracker(file: Place): Promise<Iteration> {
+  const text = (await file.readText()).trim();
   if (text === "release") return text;
   // What Python's int() takes.
   if (/^\+?\d+(_\d+)*$/.test(text)) return Number(text.replaceAll("_", ""));
   throw new RestitchError("damaged", `it holds ${JSON.stringify(text.slice(0, 40))}, not an iteration or "release"`, {
-    file: tracker.path,
-    hint: "Choose a step with --iteration",
+    file: file.path,
+    hint: `Choose a step with ${option("iteration")}`,
   });
 }

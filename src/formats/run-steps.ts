@@ -1,41 +1,48 @@
-// The steps and the tracker of a run folder, under Megatron's names or DeepSpeed's.
-import { RestitchError } from "../errors.ts";
+// Finds the steps and the tracker of a run folder, whichever trainer wrote it.
 import type { Place } from "../storage/place.ts";
-import { LATEST, stepOfTag } from "./deepspeed/files.ts";
 import type { Listing } from "./reader.ts";
-import { type Iteration, iterationOf, readTracker, stepsIn, TRACKER_FILE } from "./run-folder.ts";
+import { FORMATS } from "./registry.ts";
+import { type Iteration, type RunLayout, STANDARD_LAYOUT, stepsNamed } from "./run-folder.ts";
 
-/** The folder name of each step, oldest first. */
-export function namedSteps(listing: Listing): Map<Iteration, string> {
-  const tags = [...listing].flatMap(([name, { kind }]) => {
-    const iteration = stepOfTag(name);
-    return kind === "folder" && name === `global_step${iteration}` ? [[iteration as number, name] as const] : [];
-  });
-  const steps = stepsIn(listing);
-  return steps.size > 0 ? steps : new Map(tags.sort(([a], [b]) => a - b));
+/** A folder, seen as a run. Any other path has no steps and no tracker. */
+export interface RunFolder {
+  readonly place: Place;
+  readonly listing: Listing;
+  /** The folder name of each step, oldest first, with `release` as the oldest. */
+  readonly steps: ReadonlyMap<Iteration, string>;
+  readonly tracker?: { readonly file: Place; read(): Promise<Iteration> };
+  /** A folder that is named as another trainer's step, where no tracker says which are the run's. */
+  readonly otherStep?: string;
 }
 
-/** The same, for a folder that must have some. */
-export async function stepsOfRun(run: Place): Promise<Map<Iteration, string>> {
-  const info = await run.stat();
-  if (!info) throw new RestitchError("not-found", "no such folder", { file: run.path });
-  const steps = namedSteps(info.kind === "folder" ? await run.list() : new Map());
-  if (steps.size > 0) return steps;
-  throw new RestitchError("not-found", "it holds no steps of a run", {
-    file: run.path,
-    hint: "Give the folder that holds iter_0000100 or global_step100 and their like",
-  });
-}
+const LAYOUTS: readonly RunLayout[] = [
+  STANDARD_LAYOUT,
+  ...FORMATS.flatMap(({ run }) => run ?? []),
+  // transformers' Trainer, torchtitan, and many training scripts. Their steps can be in any format.
+  ...[/^checkpoint-(\d+)$/, /^step-(\d+)$/, /^step_(\d+)$/].map((pattern) => ({ steps: stepsNamed(pattern) })),
+];
 
-/** A tracker that cannot be read is an error, and not the same as none. */
-export async function trackedStep(run: Place): Promise<Iteration | undefined> {
-  if (await run.child(TRACKER_FILE).stat()) return readTracker(run);
-  const tracker = run.child(LATEST);
-  if ((await tracker.stat())?.kind !== "file") return undefined;
-  const tag = (await tracker.readText()).trim();
-  const iteration = stepOfTag(tag) ?? iterationOf(tag);
-  if (iteration !== undefined) return iteration;
-  throw new RestitchError("unsupported", `it holds ${JSON.stringify(tag.slice(0, 40))}, which is no numbered step`, {
-    file: tracker.path,
-  });
+/** The steps all follow one layout, so that exports named `step_100` are not taken for steps beside `iter_0000100`. */
+export async function readRunFolder(place: Place, known?: Listing): Promise<RunFolder> {
+  const listing: Listing = known ?? ((await place.stat())?.kind === "folder" ? await place.list() : new Map());
+  const found = await Promise.all(
+    LAYOUTS.map(async ({ steps, tracker }) => {
+      const name = tracker?.names.find((each) => listing.get(each)?.kind === "file");
+      const file = name && place.child(name);
+      return {
+        numbered: (await steps(listing, place)).sort(([a], [b]) => a - b),
+        tracker: tracker && file ? { file, read: () => tracker.read(file) } : undefined,
+      };
+    }),
+  );
+  const used = found.filter(({ numbered }) => numbered.length > 0);
+  const chosen = used.find(({ tracker }) => tracker) ?? used.at(0);
+  const release = listing.get("release")?.kind === "folder" ? [["release", "release"] as const] : [];
+  return {
+    place,
+    listing,
+    steps: new Map<Iteration, string>([...release, ...(chosen?.numbered ?? [])]),
+    tracker: chosen?.tracker ?? found.find(({ tracker }) => tracker)?.tracker,
+    otherStep: chosen?.tracker ? undefined : used.at(1)?.numbered[0][1],
+  };
 }

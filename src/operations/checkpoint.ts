@@ -1,8 +1,8 @@
 import { type PyValue, reachableFrom } from "../encodings/pickle/values.ts";
 import { readInto } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
-import { openSnapshot } from "../formats/open.ts";
 import type { RuleOptions } from "../rules/rule.ts";
+import { openCheckpoint } from "../runs/choose-step.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import { findValue } from "../state/find.ts";
@@ -70,7 +70,7 @@ export async function open(
   { iteration, raw, check = true, signal, rules, reverse }: OpenOptions = {},
 ): Promise<Checkpoint> {
   signal?.throwIfAborted();
-  let snapshot = await openSnapshot(await locateSource(path), { iteration, raw, check });
+  let snapshot = await openCheckpoint(await locateSource(path), { iteration, raw, check });
   if (rules !== undefined || reverse) {
     const context = { report: new Report(), reading: { origin: snapshot.origin, signal } };
     snapshot = await (await import("../transforms/rewrite.ts")).applyRules(snapshot, { rules, reverse }, context);

@@ -4,10 +4,10 @@ import type { Progress } from "../engine/execute.ts";
 import { type Plan, planFiles } from "../engine/plan.ts";
 import type { ReadOptions } from "../engine/read.ts";
 import { RestitchError, withDetails } from "../errors.ts";
-import { openSnapshot } from "../formats/open.ts";
 import { type OutputFormat, TARGETS } from "../formats/registry.ts";
 import type { Output } from "../formats/writer.ts";
 import { option } from "../option-names.ts";
+import { openCheckpoint } from "../runs/choose-step.ts";
 import type { AllowKind } from "../state/allow.ts";
 import { assertChecksPass, checksOf, type ValueCheck } from "../state/checks.ts";
 import type { Entry } from "../state/entry.ts";
@@ -106,7 +106,7 @@ export async function planConversion(source: Place, destination: Place, options:
   const worldSize = ranksOf(options)?.worldSize ?? 1;
   const weightsOnly = options.weightsOnly || Boolean(options.mergeLora) || target.weightsOnly?.(options);
   const [opened, write] = await Promise.all([
-    openSnapshot(source, { iteration, check, weightsOnly }),
+    openCheckpoint(source, { iteration, check, weightsOnly }),
     target.load(destination.name),
   ]);
   const { origin } = opened;

@@ -4,7 +4,7 @@ import type { Plan } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
 import type { Listing } from "../formats/reader.ts";
 import { CHECKPOINT_FILES } from "../formats/registry.ts";
-import { stepsIn } from "../formats/run-folder.ts";
+import { readRunFolder } from "../formats/run-steps.ts";
 import type { Output } from "../formats/writer.ts";
 import { isModelFile } from "../models/model-files.ts";
 import { underlying } from "../storage/overlay.ts";
@@ -96,7 +96,11 @@ export async function assertWritable(
     );
   let replaced = destination;
   if (output.kind === "run") {
-    if (!listing.has(output.tracker.name) && !listing.has(output.step) && stepsIn(listing).size === 0)
+    if (
+      !listing.has(output.tracker.name) &&
+      !listing.has(output.step) &&
+      (await readRunFolder(destination, listing)).steps.size === 0
+    )
       throw refuse(destination, [...listing.keys()][0]);
     if (!listing.has(output.step)) return;
     replaced = destination.child(output.step);

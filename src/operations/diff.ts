@@ -5,7 +5,8 @@ import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import type { Tolerance } from "../engine/probes.ts";
 import { RestitchError } from "../errors.ts";
-import { stepsIn } from "../formats/run-folder.ts";
+import { readRunFolder } from "../formats/run-steps.ts";
+import { chooseStep, withWarnings } from "../runs/choose-step.ts";
 import { checksOf } from "../state/checks.ts";
 import { assertDistinctNames, type Entry } from "../state/entry.ts";
 import { matching } from "../state/patterns.ts";
@@ -120,12 +121,14 @@ async function openBoth(
   { iteration, check, weightsOnly }: DiffOptions,
 ): Promise<(Snapshot | RestitchError)[]> {
   const isRun = async (place: Place): Promise<boolean> =>
-    iteration !== undefined && (await place.stat())?.kind === "folder" && stepsIn(await place.list()).size > 0;
+    iteration !== undefined && (await readRunFolder(place)).steps.size > 0;
   const runs = await Promise.all(places.map(isRun));
   const opened = [];
   for (const [side, place] of places.entries()) {
     const takesIteration = runs[side] || !runs[1 - side];
-    opened.push(await openOrExplain(place, { iteration: takesIteration ? iteration : undefined, check, weightsOnly }));
+    const chosen = await chooseStep(place, takesIteration ? iteration : undefined);
+    const result = await openOrExplain(place, { iteration: chosen.iteration, check, weightsOnly });
+    opened.push(result instanceof RestitchError ? result : withWarnings(result, chosen.warnings));
   }
   return opened;
 }

@@ -4,8 +4,8 @@ import { resolve } from "node:path";
 import { fingerprint } from "../engine/fingerprint.ts";
 import { type OutputFile, planFiles } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
-import { openSnapshot } from "../formats/open.ts";
 import { isTokenizerFile } from "../models/model-files.ts";
+import { openCheckpoint } from "../runs/choose-step.ts";
 import { localStorage } from "../storage/local.ts";
 import { locate, schemeOf } from "../storage/locate.ts";
 import { withLock } from "../storage/lock.ts";
@@ -83,7 +83,7 @@ export async function prepareCheckpoint(source: string, options: ImportOptions =
     const place = await locate(source);
     if (scheme === undefined && /^\w[\w.-]*\/\w[\w.-]*(@.+)?$/.test(source) && !(await place.parent.stat()))
       return prepareCheckpoint(`hf://${source}`, options);
-    const { format } = await openSnapshot(place, { iteration: options.iteration, weightsOnly: true });
+    const { format } = await openCheckpoint(place, { iteration: options.iteration, weightsOnly: true });
     if (["megatron", "dcp"].includes(format) && format === (options.to ?? format)) return source;
   }
   return (await importCheckpoint(source, options)).path;

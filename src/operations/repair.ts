@@ -7,7 +7,7 @@ import { RestitchError } from "../errors.ts";
 import { INDEX_FILE } from "../formats/dcp/index-file.ts";
 import { isDcpDataFile } from "../formats/dcp/read.ts";
 import { MANIFEST_FILE, METADATA_FILE } from "../formats/megatron/files.ts";
-import { openSnapshot } from "../formats/open.ts";
+import { openCheckpoint } from "../runs/choose-step.ts";
 import { memoryBytes } from "../storage/bytes.ts";
 import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
@@ -105,7 +105,7 @@ async function dataFolder(folder: Place): Promise<Map<string, ByteSource>> {
 async function folderWithIndex(given: Place): Promise<Place> {
   if (given.name === INDEX_FILE) return given.parent;
   if (await given.child(INDEX_FILE).stat()) return given;
-  const step = new Place(given.storage, (await openSnapshot(given, { raw: true })).origin);
+  const step = new Place(given.storage, (await openCheckpoint(given, { raw: true })).origin);
   if (await step.child(INDEX_FILE).stat()) return step;
   throw new RestitchError("invalid", `it has no ${INDEX_FILE} to go by`, { file: given.path, hint: MISMATCH_HINT });
 }

@@ -1,14 +1,14 @@
-import { examineStep } from "../checks/whole-steps.ts";
 import { singleRank } from "../comm/local.ts";
 import type { ProcessGroup } from "../comm/process-group.ts";
 import { type Resources, threadCount } from "../engine/budget.ts";
 import { RestitchError } from "../errors.ts";
-import { type Iteration, stepsIn } from "../formats/run-folder.ts";
+import type { Iteration } from "../formats/run-folder.ts";
+import { readRunFolder } from "../formats/run-steps.ts";
 import { hasSteps } from "../runs/find-step.ts";
-import { assertRetention, expiredSteps, type Retention } from "../runs/retention.ts";
+import { assertRetention, type Retention, removeOldSteps } from "../runs/retention.ts";
 import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
-import { clearLeftovers, removeAtomically } from "../storage/staging/staging.ts";
+import { clearLeftovers } from "../storage/staging/staging.ts";
 import type { Storage } from "../storage/storage.ts";
 import type { LoadOptions, LoadResult } from "./load/options.ts";
 import { megatronTorchFormat } from "./megatron/format.ts";
@@ -61,8 +61,8 @@ export class Checkpointer implements AsyncDisposable {
   readonly #path: string;
   readonly #options: CheckpointerOptions;
   readonly #format: StepFormat;
-  /** Steps known to be whole, so that retention opens each at most once. */
-  readonly #whole = new Set<Iteration>();
+  /** Steps known to be complete, so that retention opens each at most once. */
+  readonly #complete = new Map<Iteration, string>();
   /** A group of its own, so that the job's stays free during a background save. */
   #group: ProcessGroup | undefined;
   #pending: BackgroundSave | undefined;
@@ -180,26 +180,20 @@ export class Checkpointer implements AsyncDisposable {
   ): Promise<void> {
     const { sync = true, memory, threads, keep } = this.#options;
     await commitStep(group, run, iteration, declare, { sync, memory, threads, background });
-    this.#whole.add(iteration);
     if (keep === undefined) return;
     await onRoot(group, `removing old steps, after iteration ${iteration} was saved,`, () =>
-      this.#retain(run, iteration),
+      this.#retain(run, iteration, keep),
     );
   }
 
-  async #retain(run: Place, current: Iteration): Promise<void> {
-    const steps = stepsIn(await run.list());
-    const folderOf = (iteration: number): Place => run.child(steps.get(iteration) as string);
-    const isWhole = async (iteration: number): Promise<boolean> => {
-      if (!this.#whole.has(iteration) && (await examineStep(folderOf(iteration), iteration, this.#format.open)).fault)
-        return false;
-      this.#whole.add(iteration);
-      return true;
-    };
-    for (const iteration of await expiredSteps(steps.keys(), current, this.#options, isWhole)) {
-      this.#whole.delete(iteration);
-      await removeAtomically(folderOf(iteration), this.#options.sync);
-    }
+  /** The step is saved, so trouble with older ones is only a warning. */
+  async #retain(run: Place, saved: Iteration, keep: number): Promise<void> {
+    const { keepEvery, sync } = this.#options;
+    const options = { keep, keepEvery, sync, current: saved, saved, complete: this.#complete, open: this.#format.open };
+    const failures = await readRunFolder(run)
+      .then(async (folder) => (await removeOldSteps(folder, options)).failures)
+      .catch((error) => (error instanceof RestitchError ? [error] : Promise.reject(error)));
+    for (const { message } of failures) process.emitWarning(`an old step could not be removed: ${message}`, "restitch");
   }
 }
 

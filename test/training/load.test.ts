@@ -299,10 +299,10 @@ describe("which step", () => {
     ["a data file cut short", (run) => fs.truncateSync(`${run}/iter_0000002/__1_0.distcp`, 100)],
     ["a rank's extra state gone", (run) => fs.rmSync(`${run}/iter_0000002/extra_state/extra_state_rank_0.pt`)],
     ["the step gone", (run) => fs.rmSync(`${run}/iter_0000002`, { recursive: true })],
-  ])("with %s, the error names the newest whole step, and fallback loads it", async (_, damage) => {
+  ])("with %s, the error names the newest complete step, and fallback loads it", async (_, damage) => {
     const run = await twoSteps();
     damage(run);
-    await expect(stepOf(run)).rejects.toThrow("The newest whole step is iter_0000001");
+    await expect(stepOf(run)).rejects.toThrow("The newest complete step is iter_0000001");
     expect(await stepOf(run, { fallback: true })).toBe(1);
   });
 });

@@ -3,7 +3,6 @@ import path from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { describe, expect, test, vi } from "vitest";
 import { Checkpointer, open, runRanks, shard } from "../../src/index.ts";
-import { expiredSteps } from "../../src/runs/retention.ts";
 import { localStorage } from "../../src/storage/local.ts";
 import { memoryStorage } from "../support/memory-storage.ts";
 import { scratch } from "../support/scratch.ts";
@@ -204,11 +203,6 @@ describe("the commit", () => {
     await job(2, run, save, { keep: 2, keepEvery: 3 });
     expect(stepsOf(run)).toEqual([...[3, 6, 7, 8].map((step) => `iter_000000${step}`), "release"]);
     expect(() => new Checkpointer(run, { keep: 0 })).toThrow("keep must be a whole number from 1");
-  });
-
-  test("an unfinished step takes no whole one's place, and later steps stay", async () => {
-    expect(await expiredSteps([1, 2, 3, 4, 9], 4, { keep: 2 }, async (step) => step !== 3)).toEqual([1]);
-    expect(await expiredSteps([1, 2, 3], 3, { keep: 2 }, async (step) => step === 3)).toEqual([]);
   });
 });
 

@@ -10,7 +10,7 @@ export async function run(folder: string, flags: CommonFlags & LatestOptions): P
   const result = await withProgress((onProgress) => latest(folder, { ...flags, signal, onProgress }));
   for (const { iteration, reason } of result.skipped) say(printable(`skipped iteration ${iteration}: ${reason}`));
   if (result.path === undefined) {
-    say(printable(`restitch: ${folder}: no step is whole`));
+    say(printable(`restitch: ${folder}: no step is complete`));
     process.exitCode = EXIT_FAILED;
   }
   if (flags.json) printJson(result);

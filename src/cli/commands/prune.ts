@@ -3,9 +3,11 @@ import type { CommonFlags } from "../arguments.ts";
 import { interruptSignal } from "../exit.ts";
 import { printJson } from "../json.ts";
 import { formatBytes, plural, print, table } from "../output.ts";
+import { withProgress } from "../progress.ts";
 
 export async function run(folder: string, flags: CommonFlags & PruneOptions): Promise<void> {
-  const result = await prune(folder, { ...flags, signal: interruptSignal() });
+  const signal = interruptSignal();
+  const result = await withProgress((onProgress) => prune(folder, { ...flags, signal, onProgress }));
   if (flags.json) {
     printJson(result);
     return;

@@ -1,4 +1,4 @@
-import { type VerifyOptions, verify } from "../../checks/verify.ts";
+import { type VerifyOptions, verify } from "../../operations/verify.ts";
 import type { CommonFlags } from "../arguments.ts";
 import { EXIT_FOUND, interruptSignal } from "../exit.ts";
 import { describeFindings } from "../findings.ts";

@@ -1,12 +1,14 @@
 import type { Format } from "../format.ts";
 import { STATES_FILE } from "./files.ts";
 import { deepSpeedReader } from "./reader.ts";
+import { deepSpeedRun } from "./run.ts";
 
 /** ZeRO's files are read; Universal Checkpoints are read and written. */
 export const deepSpeed = {
   name: "deepspeed",
   files: [/^zero$/, STATES_FILE],
   folder: deepSpeedReader,
+  run: deepSpeedRun,
   target: {
     options: ["config", "names"],
     hasMasters: true,

@@ -3,7 +3,8 @@ import { crc32 } from "node:zlib";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { RestitchError } from "../../errors.ts";
 import { openSnapshot } from "../../formats/open.ts";
-import { type Iteration, readTracker, stepsIn, TRACKER_FILE } from "../../formats/run-folder.ts";
+import { type Iteration, TRACKER_FILE } from "../../formats/run-folder.ts";
+import { readRunFolder } from "../../formats/run-steps.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { memoryBytes, readAll } from "../../storage/bytes.ts";
 import { Place } from "../../storage/place.ts";
@@ -20,10 +21,10 @@ export async function openVisible(
 ): Promise<Snapshot | undefined> {
   let folder = await withAllIndexes(group, place);
   const step = await group.collectively("finding the checkpoint", async () => {
-    const listing = (await folder.stat())?.kind === "folder" ? await folder.list() : new Map<string, FileInfo>();
-    const iteration = chosen ?? (listing.has(TRACKER_FILE) ? await readTracker(folder) : undefined);
+    const { listing, steps, tracker } = await readRunFolder(folder);
+    const iteration = chosen ?? (listing.has(TRACKER_FILE) ? await tracker?.read() : undefined);
     if (iteration === undefined) return undefined;
-    const name = stepsIn(listing).get(iteration);
+    const name = steps.get(iteration);
     if (name === undefined)
       throw new RestitchError("not-found", `no rank sees iteration ${iteration}`, { file: place.path });
     return { iteration, name };

@@ -1,0 +1,21 @@
+import { type VerifyOptions, type VerifyResult, verifyPlace } from "../checks/verify.ts";
+import { chooseStep } from "../runs/choose-step.ts";
+import { locate } from "../storage/locate.ts";
+
+export type { VerifyOptions, VerifyResult };
+
+/**
+ * Looks for damage in a checkpoint of any format, with no manifest, in fixed memory. Damage is a result, even where
+ * it keeps the checkpoint from opening. It throws only if the path is no checkpoint or cannot be reached.
+ *
+ * @example
+ * ```ts
+ * const { ok, findings } = await verify("runs/llama", { values: true });
+ * ```
+ */
+export async function verify(path: string, options: VerifyOptions = {}): Promise<VerifyResult> {
+  const place = await locate(path);
+  const { iteration, warnings } = await chooseStep(place, options.iteration);
+  const result = await verifyPlace(place, { ...options, iteration });
+  return { ...result, warnings: [...warnings, ...result.warnings] };
+}
