@@ -6,6 +6,9 @@ import { CAST_INPUT, CAST_OUTPUT, LOOKUP_TABLE } from "./layout";
 type Float16 = u16;
 type Bfloat16 = i16;
 
+/** Set when a cast meets a value at or beyond the end of its range, or a NaN. */
+let mayOverflow = false;
+
 // @inline
 function fromFloat16(bits: v128): v128 {
   const magnitude = v128.and(bits, i32x4.splat(0x7fff));
@@ -37,18 +40,34 @@ function float16Payload(floats: v128): v128 {
 // @inline
 function toFloat16(low: v128, high: v128): v128 {
   const signs = v128.and(i16x8.narrow_i32x4_s(low, high), i16x8.splat(-0x8000));
-  const halves = v128.or(signs, i16x8.narrow_i32x4_u(float16Magnitude(low), float16Magnitude(high)));
-  if (!v128.any_true(v128.or(f32x4.ne(low, low), f32x4.ne(high, high)))) return halves;
+  const magnitudes = i16x8.narrow_i32x4_u(float16Magnitude(low), float16Magnitude(high));
+  const halves = v128.or(signs, magnitudes);
+  if (!v128.any_true(i16x8.eq(magnitudes, i16x8.splat(0x7c00)))) return halves;
+  mayOverflow = true;
   return v128.or(halves, i16x8.narrow_i32x4_u(float16Payload(low), float16Payload(high)));
 }
 
+/** Right for all but NaN. */
 // @inline
-function toBfloat16<From>(floats: v128): v128 {
+function roundForBfloat16(floats: v128): v128 {
   const odd = v128.and(i32x4.shr_u(floats, 16), i32x4.splat(1));
-  const rounded = i32x4.add(i32x4.add(floats, i32x4.splat(0x7fff)), odd);
-  const nan = f32x4.ne(floats, floats);
-  if (sizeof<From>() === 2) return v128.bitselect(i32x4.splat(0x7fc0), i32x4.shr_u(rounded, 16), nan);
-  return i32x4.shr_u(v128.or(rounded, nan), 16);
+  return i32x4.shr_u(i32x4.add(i32x4.add(floats, i32x4.splat(0x7fff)), odd), 16);
+}
+
+/** Whether any of the eight is a NaN or at least 2^127 in magnitude: the top seven bits of its exponent are set. */
+// @inline
+function anyHuge(low: v128, high: v128): bool {
+  const greatest = i32x4.max_u(i32x4.shl(low, 1), i32x4.shl(high, 1));
+  return !i32x4.all_true(i32x4.shr_u(v128.not(greatest), 25));
+}
+
+// @inline
+function toBfloat16<From>(low: v128, high: v128): v128 {
+  const halves = i16x8.narrow_i32x4_u(roundForBfloat16(low), roundForBfloat16(high));
+  if (!anyHuge(low, high)) return halves;
+  mayOverflow = true;
+  const nan = i16x8.narrow_i32x4_s(f32x4.ne(low, low), f32x4.ne(high, high));
+  return v128.bitselect(i16x8.splat(sizeof<From>() === 2 ? 0x7fc0 : -1), halves, nan);
 }
 
 // @inline
@@ -75,8 +94,9 @@ function writeEight<From, To>(at: usize, low: v128, high: v128): void {
   } else if (sizeof<To>() === 4) {
     v128.store(at, low);
     v128.store(at, high, 16);
+    if (sizeof<From>() === 8 && anyHuge(low, high)) mayOverflow = true;
   } else if (isSigned<To>()) {
-    v128.store(at, i16x8.narrow_i32x4_u(toBfloat16<From>(low), toBfloat16<From>(high)));
+    v128.store(at, toBfloat16<From>(low, high));
   } else {
     v128.store(at, toFloat16(low, high));
   }
@@ -93,12 +113,12 @@ function castEights<From, To>(target: usize, source: usize, count: usize): void 
 }
 
 function castAll<From, To>(target: usize, source: usize, count: usize): void {
-  const whole = count & ~7;
-  if (whole > 0) castEights<From, To>(target, source, whole);
-  if (whole === count) return;
-  memory.copy(CAST_INPUT, source + whole * sizeof<From>(), (count - whole) * sizeof<From>());
+  const bulk = count & ~7;
+  if (bulk > 0) castEights<From, To>(target, source, bulk);
+  if (bulk === count) return;
+  memory.copy(CAST_INPUT, source + bulk * sizeof<From>(), (count - bulk) * sizeof<From>());
   castEights<From, To>(CAST_OUTPUT, CAST_INPUT, 8);
-  memory.copy(target + whole * sizeof<To>(), CAST_OUTPUT, (count - whole) * sizeof<To>());
+  memory.copy(target + bulk * sizeof<To>(), CAST_OUTPUT, (count - bulk) * sizeof<To>());
 }
 
 function castFrom<From>(to: i32, target: usize, source: usize, count: usize): void {
@@ -108,12 +128,17 @@ function castFrom<From>(to: i32, target: usize, source: usize, count: usize): vo
   else castAll<From, f64>(target, source, count);
 }
 
-/** `from` and `to` differ, and count through float16, bfloat16, float32 and float64. */
-export function cast(from: i32, to: i32, target: usize, source: usize, count: usize): void {
+/**
+ * `from` and `to` differ, and count through float16, bfloat16, float32 and float64. Returns false if no value can
+ * have overflowed.
+ */
+export function cast(from: i32, to: i32, target: usize, source: usize, count: usize): bool {
+  mayOverflow = false;
   if (from === 0) castFrom<Float16>(to, target, source, count);
   else if (from === 1) castFrom<Bfloat16>(to, target, source, count);
   else if (from === 2) castFrom<f32>(to, target, source, count);
   else castFrom<f64>(to, target, source, count);
+  return mayOverflow;
 }
 
 function lookUpAll<Entry>(target: usize, source: usize, count: usize): void {

@@ -30,7 +30,7 @@ export async function firstDifference(a: Slot, b: Slot, options: ReadOptions = {
       tensor: slice(tensor, box),
       into: side === 0 ? left : right,
     }));
-    await readInto(reads, options);
+    await readInto(reads, { ...options, allow: ["overflow"] });
     if (left.equals(right)) continue;
     const element = Math.floor(left.findIndex((byte, index) => byte !== right[index]) / size);
     const strides = rowMajorStrides(box.size);

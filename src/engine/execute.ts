@@ -1,4 +1,5 @@
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import type { ByteSink } from "../storage/storage.ts";
 import { rootOf, type StoredSource } from "../tensor/source.ts";
 import type { Tensor } from "../tensor/tensor.ts";
@@ -11,6 +12,7 @@ import { FileWriter } from "./file-writer.ts";
 import { formulaNeeds, type Inputs, openInputs } from "./inputs.ts";
 import { type Plan, type PlannedFile, planBytes, type Slot } from "./plan.ts";
 import { compileProbes, type Probe } from "./probes.ts";
+import type { Overflow } from "./program.ts";
 import { Thread } from "./threads.ts";
 import { assertUndamaged, openContainers, unpacked } from "./unpack.ts";
 
@@ -37,6 +39,8 @@ export interface ExecuteOptions extends Resources {
    * them, and reads nothing more. A job that only examines completes those of `alsoCheck`.
    */
   sharedChecks?: Map<StoredSource, Check>;
+  /** With "overflow" among these, a cast may turn a finite value into infinity, as torch's does. */
+  allow?: readonly string[];
   /** Tensors that go nowhere, and whose stored CRCs are checked all the same. */
   alsoCheck?: readonly Slot[];
   /** Measures to take of values. */
@@ -144,6 +148,9 @@ class Job {
           if (!onDamage) throw error;
           onDamage(error, check.source);
         });
+        // Probes write nothing, and judge what they are shown.
+        if (outcome.overflow && batch.length > 0 && !this.#options.allow?.includes("overflow"))
+          throw batch.explain(overflowError(outcome.overflow), outcome.overflow.at);
         const bytes = writes ? batch.length : batch.probed + batch.checked;
         bytesDone += bytes;
         if (bytes > 0) onProgress?.({ bytesDone, bytesTotal });
@@ -230,6 +237,12 @@ class Job {
     if (!tally?.complete) throw new RestitchError("invalid", "its checksum is not known yet", { tensor: slot.name });
     return tally.crc;
   }
+}
+
+function overflowError({ value, dtype }: Overflow): RestitchError {
+  return new RestitchError("invalid", `it holds ${value}, which is too large for ${dtype} and would become infinity`, {
+    hint: `Use a dtype with a wider range. To go on all the same, pass ${option("allow", ["overflow"])}`,
+  });
 }
 
 function examinedBytes(probes: readonly Probe[], checks: Iterable<Check>): number {

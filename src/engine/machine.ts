@@ -39,6 +39,7 @@ export class Machine {
   async runAwaiting(batch: Batch, output: Address, stagingBytes: number): Promise<Outcome> {
     const code = Float64Array.from(batch.code);
     const crcs: number[] = [];
+    let overflow: Outcome["overflow"];
     for (let from = 0, to = 0; from < code.length; from = to) {
       const reads: (ByteRange & { at: number })[] = [];
       let wanted = 0;
@@ -51,11 +52,12 @@ export class Machine {
       }
       const staging = await this.#fetch(batch, reads, stagingBytes, code);
       const endpoints = [output, ...batch.sources.map(({ address }) => address ?? staging)];
-      const { crcs: more, failure } = this.run({ code: code.subarray(from, to), endpoints });
+      const { crcs: more, overflow: found, failure } = this.run({ code: code.subarray(from, to), endpoints });
       if (failure) return { crcs, failure: { ...failure, at: from + failure.at } };
+      if (found) overflow ??= { ...found, at: from + found.at };
       for (const crc of more) crcs.push(crc);
     }
-    return { crcs };
+    return { crcs, overflow };
   }
 
   /** Fetches `reads`, and points their instructions at the staged bytes. */

@@ -1,7 +1,7 @@
 // The engine's instruction set. The planning thread compiles a job into programs, and any thread can run one.
 import { type ErrorRecord, toErrorRecord } from "../errors.ts";
 import type { Address, Descriptors } from "../storage/descriptors.ts";
-import { type Conversion, DTYPES } from "../tensor/dtype.ts";
+import { type Conversion, DTYPES, type DType } from "../tensor/dtype.ts";
 import type { Kernels } from "./kernels/interface.ts";
 import { measureGaps, measureNonFinite } from "./kernels/measure.ts";
 
@@ -33,9 +33,18 @@ export interface Program {
   readonly endpoints: readonly Address[];
 }
 
+/** A finite value that the cast to `dtype` in instruction `at` made infinite. */
+export interface Overflow {
+  readonly value: number;
+  readonly dtype: DType;
+  readonly at: number;
+}
+
 export interface Outcome {
   /** The results, in order: CRCs, and what probes measured. */
   readonly crcs: number[];
+  /** The first, if there were several. It does not stop the program. */
+  readonly overflow?: Overflow;
   /** What stopped the program, and at which instruction. */
   readonly failure?: { readonly error: ErrorRecord; readonly at: number };
 }
@@ -43,6 +52,7 @@ export interface Outcome {
 export function runProgram({ code, endpoints }: Program, kernels: Kernels, files: Descriptors): Outcome {
   const { arena } = kernels;
   const crcs: number[] = [];
+  let overflow: Overflow | undefined;
   let at = 0;
   try {
     for (; at < code.length; at += WIDTHS[code[at]]) {
@@ -71,9 +81,12 @@ export function runProgram({ code, endpoints }: Program, kernels: Kernels, files
             code[at + 9],
           );
           break;
-        case CONVERT:
-          kernels.convert(CONVERSIONS[a], DTYPES[b], DTYPES[code[at + 3]], code[at + 4], code[at + 5], code[at + 6]);
+        case CONVERT: {
+          const dtype = DTYPES[code[at + 3]];
+          const value = kernels.convert(CONVERSIONS[a], DTYPES[b], dtype, code[at + 4], code[at + 5], code[at + 6]);
+          if (value !== undefined) overflow ??= { value, dtype, at };
           break;
+        }
         case COMPARE: {
           const [otherType, otherAt, count, atol, rtol, workAt, length] = code.subarray(at + 3);
           const [left, right] = [
@@ -94,7 +107,7 @@ export function runProgram({ code, endpoints }: Program, kernels: Kernels, files
           break;
       }
     }
-    return { crcs };
+    return { crcs, overflow };
   } catch (error) {
     return { crcs, failure: { error: toErrorRecord(error), at } };
   }

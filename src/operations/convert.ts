@@ -116,7 +116,8 @@ export async function planConversion(source: Place, destination: Place, options:
   if (!target.keepsNotes && [...(opened.notes?.keys() ?? [])].some((key) => key !== "format")) {
     report.omitted.push({ name: "__metadata__", kind: "object", reason: "only a single safetensors file keeps it" });
   }
-  const reading = { signal, memory, threads, origin, checkShare: check ? CHECK_SHARE : Number.POSITIVE_INFINITY };
+  const checkShare = check ? CHECK_SHARE : Number.POSITIVE_INFINITY;
+  const reading = { signal, memory, threads, origin, checkShare, allow: options.allow };
   let checks: readonly ValueCheck[] = [];
   const checkSelected = async (selected: readonly Entry[]): Promise<void> => {
     checks = checksOf(opened.checks, selected);

@@ -33,7 +33,7 @@ export interface LazyTensor {
   readonly byteLength: number;
   /** A part of it: one range for each leading axis. */
   slice(...ranges: AxisRange[]): LazyTensor;
-  /** The same values, rounded to another floating dtype as torch would. */
+  /** The same values, rounded to another floating dtype as torch would: what is too large becomes infinity. */
   cast(dtype: FloatDType): LazyTensor;
   /** Reads the values into memory. */
   read(options?: ReadDataOptions): Promise<TensorData>;
@@ -76,7 +76,7 @@ export class TensorHandle implements LazyTensor {
     return tensorData(
       this.dtype,
       this.shape,
-      await readBuffer(this.name, this.#tensor, { ...this.#reading, signal, onProgress }),
+      await readBuffer(this.name, this.#tensor, { ...this.#reading, signal, onProgress, allow: ["overflow"] }),
     );
   }
 }

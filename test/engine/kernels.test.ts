@@ -114,6 +114,33 @@ describe.each([
     );
   });
 
+  it.each([
+    ["bfloat16", "float16", 65280, 65536],
+    ["float32", "float16", 65519.99609375, 65520],
+    ["float64", "float16", 65519, 1e300],
+    ["float32", "bfloat16", 2 ** 127, 2 ** 128 - 2 ** 119],
+    ["float64", "bfloat16", 2 ** 127, 2 ** 128],
+    ["float64", "float32", 2 ** 128 - 2 ** 104, 2 ** 128 - 2 ** 103],
+  ])("reports the finite %s that becomes infinite in %s, wherever it lies", (from, to, fits, tooLarge) => {
+    const overflowOf = (values) => {
+      const wide = new Uint8Array(Float64Array.from(values).buffer);
+      small.arena.set(from === "float64" ? wide : convert(plain, "cast", "float64", from, wide));
+      return small.convert("cast", from, to, HALF, 0, values.length);
+    };
+    const finite = Array(1043).fill(fits);
+    for (const at of [0, 5, 1023, 1039, 1042]) {
+      expect(overflowOf(finite.with(at, tooLarge))).toBe(tooLarge);
+      expect(overflowOf(finite.with(1, Number.NaN).with(at, -tooLarge))).toBe(-tooLarge);
+      expect(overflowOf(finite.with(at, Number.NEGATIVE_INFINITY))).toBeUndefined();
+    }
+  });
+
+  it("reports the one 8-bit float that can overflow", () => {
+    small.arena.set(EVERY_BYTE);
+    const overflows = FLOAT8_DTYPES.map((from) => [from, small.convert("cast", from, "float16", HALF, 0, 256)]);
+    expect(overflows.filter(([, value]) => value)).toEqual([["float8_e8m0fnu", 65536]]);
+  });
+
   it("casts at any alignment and count, and writes nothing else", () => {
     check(
       fc.property(fc.constantFrom(...CASTS), upTo(63), upTo(63), upTo(70), ([from, to], target, source, count) => {

@@ -11,11 +11,8 @@ export function convertElements(
   target: number,
   source: number,
   count: number,
-): void {
-  if (conversion === "cast" && from !== to) {
-    castElements(view, from, to, target, source, count);
-    return;
-  }
+): number | undefined {
+  if (conversion === "cast" && from !== to) return castElements(view, from, to, target, source, count);
   const size = itemSize(from);
   const component = isComplex(from) ? size / 2 : size;
   const bytes = new Uint8Array(view.buffer, view.byteOffset + target, count * size);
@@ -23,6 +20,7 @@ export function convertElements(
   if (conversion === "swap-bytes") swapBytes(bytes, component);
   else if (conversion === "conjugate" && isComplex(from)) flipSigns(bytes, size);
   else if (conversion === "negate") negate(bytes, from, component);
+  return undefined;
 }
 
 function swapBytes(bytes: Uint8Array, size: number): void {

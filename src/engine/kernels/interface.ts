@@ -23,8 +23,18 @@ export interface Kernels {
     sourceColumnStride: number,
   ): void;
 
-  /** Converts `count` packed elements into a range that does not overlap them. Only a cast changes the dtype. */
-  convert(conversion: Conversion, from: DType, to: DType, target: number, source: number, count: number): void;
+  /**
+   * Converts `count` packed elements into a range that does not overlap them. Only a cast changes the dtype.
+   * Returns the first finite value that became infinite, if any did.
+   */
+  convert(
+    conversion: Conversion,
+    from: DType,
+    to: DType,
+    target: number,
+    source: number,
+    count: number,
+  ): number | undefined;
 
   /** `target += scale * (left @ right)`, on packed float32 matrices. `left` is `rows` by `rank`. */
   addProduct(

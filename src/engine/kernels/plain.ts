@@ -29,8 +29,8 @@ export function createPlainKernels(arenaBytes: number): Kernels {
       }
     },
 
-    convert(conversion, from, to, target, source, count): void {
-      convertElements(view, conversion, from, to, target, source, count);
+    convert(conversion, from, to, target, source, count): number | undefined {
+      return convertElements(view, conversion, from, to, target, source, count);
     },
   };
 }

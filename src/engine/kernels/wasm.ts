@@ -1,5 +1,5 @@
 import { type DType, FLOAT_DTYPES, isFloat, itemSize } from "../../tensor/dtype.ts";
-import { canCast, castElements } from "./cast.ts";
+import { canCast, castElements, firstOverflow } from "./cast.ts";
 import { convertElements } from "./convert.ts";
 import type { Kernels } from "./interface.ts";
 import { WASM_BASE64 } from "./wasm.generated.ts";
@@ -8,7 +8,7 @@ import { WASM_BASE64 } from "./wasm.generated.ts";
 interface Exports extends Pick<Kernels, "crc32" | "copyGrid" | "addProduct" | "scaleBlocks"> {
   ARENA: { value: number };
   LOOKUP_TABLE: { value: number };
-  cast(from: number, to: number, target: number, source: number, count: number): void;
+  cast(from: number, to: number, target: number, source: number, count: number): number;
   lookUp(size: number, target: number, source: number, count: number): void;
 }
 
@@ -36,12 +36,14 @@ export function createWasmKernels(arenaBytes: number): Kernels {
   const base = ARENA.value;
   const view = new DataView(memory.buffer, base, arenaBytes);
   let tabulated = "";
+  let tableOverflows = false;
 
   function tabulate(from: DType, to: DType): void {
     if (tabulated === `${from} ${to}`) return;
     const entriesBytes = 256 * itemSize(to);
     new Uint8Array(memory.buffer, LOOKUP_TABLE.value + entriesBytes).set(EVERY_BYTE);
-    castElements(new DataView(memory.buffer, LOOKUP_TABLE.value), from, to, 0, entriesBytes, 256);
+    const table = new DataView(memory.buffer, LOOKUP_TABLE.value);
+    tableOverflows = castElements(table, from, to, 0, entriesBytes, 256) !== undefined;
     tabulated = `${from} ${to}`;
   }
 
@@ -65,15 +67,19 @@ export function createWasmKernels(arenaBytes: number): Kernels {
       scaleBlocks(base + target, base + scales, ...sizes);
     },
 
-    convert(conversion, from, to, target, source, count): void {
+    convert(conversion, from, to, target, source, count): number | undefined {
       if (conversion !== "cast" || from === to || !isFloat(to) || !canCast(from, to)) {
-        convertElements(view, conversion, from, to, target, source, count);
-      } else if (isFloat(from)) {
-        cast(FLOAT_DTYPES.indexOf(from), FLOAT_DTYPES.indexOf(to), base + target, base + source, count);
+        return convertElements(view, conversion, from, to, target, source, count);
+      }
+      if (isFloat(from)) {
+        const [fromIndex, toIndex] = [FLOAT_DTYPES.indexOf(from), FLOAT_DTYPES.indexOf(to)];
+        if (!cast(fromIndex, toIndex, base + target, base + source, count)) return undefined;
       } else {
         tabulate(from, to);
         lookUp(itemSize(to), base + target, base + source, count);
+        if (!tableOverflows) return undefined;
       }
+      return firstOverflow(view, from, to, target, source, count);
     },
   };
 }
