@@ -1,12 +1,6 @@
-/** All that decides a decoder's logits, besides its weights. Every framework's config translates to this and from it. */
+/** All that decides a model's logits, besides its weights. Every framework's config translates to this and from it. */
 export interface Architecture {
-  readonly layers: number;
   readonly hiddenSize: number;
-  readonly heads: number;
-  readonly keyValueHeads: number;
-  readonly headSize: number;
-  /** The inner width of a dense layer's MLP. */
-  readonly ffnSize: number;
   /** Without padding. */
   readonly vocabulary: number;
   readonly maxPositions: number;
@@ -17,13 +11,20 @@ export interface Architecture {
   readonly activation: "swiglu" | "gelu" | "tanh-gelu";
   /** Which linear layers have a bias. */
   readonly bias: "none" | "qkv" | "all";
-  /** Whether each head's queries and keys are normalised. */
-  readonly qkNorm: boolean;
   /** Without it, positions are learned. */
   readonly rope?: Rope;
-  readonly window?: Window;
-  readonly experts?: Experts;
+  /** By each stack's name. */
+  readonly stacks: { readonly decoder: Layers; readonly [name: string]: Layers };
 }
+
+export interface Layers {
+  readonly count: number;
+  /** The settings of each block, by its name. */
+  readonly blocks: Readonly<Record<string, Placed>>;
+}
+
+/** A block's settings, and for each layer whether it has the block. */
+export type Placed<Settings = object> = Settings & { readonly layers: readonly boolean[] };
 
 export interface Rope {
   readonly base: number;
@@ -33,33 +34,12 @@ export interface Rope {
 /** Megatron lets only the factor of Llama 3's scaling vary. */
 export const LLAMA3_SCALING = { low_freq_factor: 1, high_freq_factor: 4, original_max_position_embeddings: 8192 };
 
-export interface Window {
-  /** How many tokens a token attends to, itself included. */
-  readonly size: number;
-  /** For each layer, whether it has the window. */
-  readonly layers: readonly boolean[];
-}
-
-export interface Experts {
-  readonly count: number;
-  readonly perToken: number;
-  readonly ffnSize: number;
-  /** Whether the chosen experts' weights sum to 1. */
-  readonly normalized: boolean;
-  /** For each layer, whether it has experts. */
-  readonly layers: readonly boolean[];
-}
-
 export function eachLayer(layers: number, test: (layer: number) => boolean = () => true): boolean[] {
   return Array.from({ length: layers }, (_, layer) => test(layer));
 }
 
-export function slidingWindow(size: number | undefined, layers: readonly boolean[]): Window | undefined {
-  return size !== undefined && layers.includes(true) ? { size, layers } : undefined;
-}
-
 /** The properties that affect logits, as text, by dotted name. */
-function traits(architecture: Architecture): Map<string, string> {
+function traits({ stacks, ...shared }: Architecture): Map<string, string> {
   const found = new Map<string, string>();
   const visit = (value: unknown, name: string): void => {
     if (Array.isArray(value)) found.set(name, value.map(Number).join(""));
@@ -67,9 +47,12 @@ function traits(architecture: Architecture): Map<string, string> {
       for (const [key, inner] of Object.entries(value)) visit(inner, name ? `${name}.${key}` : key);
     } else if (value !== undefined) found.set(name, String(value));
   };
-  visit(architecture, "");
-  if (architecture.rope) found.delete("maxPositions");
-  if (architecture.experts?.layers.every(Boolean)) found.delete("ffnSize");
+  visit(shared, "");
+  if (shared.rope) found.delete("maxPositions");
+  for (const [stack, { count, blocks }] of Object.entries(stacks)) {
+    const used = Object.entries(blocks).filter(([, { layers }]) => layers.includes(true));
+    visit({ layers: count, ...Object.fromEntries(used) }, stack === "decoder" ? "" : stack);
+  }
   return found;
 }
 

@@ -11,7 +11,7 @@ export interface Family {
   readonly defaults: JsonObject;
   readonly embedding: string;
   /** Brings older checkpoints to today's published names. These need not match, and never run in reverse. */
-  readonly tidy: readonly Rule[];
+  readonly normalize: readonly Rule[];
   readConfig(config: Fields): Architecture;
   /** As near as this family can come; reading it back shows whether that is exact. Mark floats with `float`. */
   writeConfig(model: Architecture): JsonObject;

@@ -7,9 +7,9 @@ import { type RuleEffects, runRules } from "../rules/run.ts";
 import { formatShape, type Shape, sameShape } from "../tensor/box.ts";
 import { symbolic } from "../tensor/tensor.ts";
 import { type Model, TRY_RULES } from "./config.ts";
-import { TORCHTITAN_TIDY } from "./families/torchtitan.ts";
+import { NORMALIZE_TORCHTITAN } from "./families/torchtitan.ts";
 import { HEAD } from "./family.ts";
-import { megatronShapes, megatronTidy } from "./megatron/weights.ts";
+import { megatronShapes, normalizeMegatron } from "./megatron/weights.ts";
 import type { Naming } from "./naming.ts";
 
 const HEADS = [HEAD, "output_layer.weight", "output.weight"];
@@ -39,8 +39,8 @@ export function shapesOf(model: Model, naming: Naming): Map<string, Shape> {
   return new Map(named.map((parameter) => [parameter.name, weightOf(parameter)?.shape as Shape]));
 }
 
-/** Refuses weights that the model does not have, or has in another shape. If `whole`, none may be missing either. */
-function assertShapes(parameters: readonly Parameter[], model: Model, naming: Naming, whole: boolean): void {
+/** Refuses weights that the model does not have, or has in another shape. If `complete`, none may be missing either. */
+function assertShapes(parameters: readonly Parameter[], model: Model, naming: Naming, complete: boolean): void {
   const expected = shapesOf(model, naming);
   const found = new Map(parameters.map((parameter) => [parameter.name, weightOf(parameter)?.shape]));
   const subject = `this ${model.family.modelType} model`;
@@ -50,13 +50,14 @@ function assertShapes(parameters: readonly Parameter[], model: Model, naming: Na
   const strays = [...found.keys()].filter((name) => !expected.has(name));
   const andOthers = (names: readonly string[]): string => (names.length > 1 ? ` (and ${names.length - 1} more)` : "");
   if (strays.length > 0) {
-    const lacking = whole && missing.length > 0 ? `, and lacks ${JSON.stringify(missing[0])}${andOthers(missing)}` : "";
+    const lacking =
+      complete && missing.length > 0 ? `, and lacks ${JSON.stringify(missing[0])}${andOthers(missing)}` : "";
     throw new RestitchError("invalid", `${subject} has no such tensor${andOthers(strays)}${lacking}`, {
       tensor: strays[0],
       hint: "Rename it with --rules, or leave it out with --exclude",
     });
   }
-  if (whole && missing.length > 0) {
+  if (complete && missing.length > 0) {
     const reason = `${subject} needs it${andOthers(missing)}, and it is missing`;
     throw new RestitchError("not-found", reason, {
       tensor: missing[0],
@@ -101,12 +102,17 @@ export function translate(
   effects: RuleEffects,
 ): readonly Parameter[] {
   const { family, architecture } = model;
-  const tidy = from === "megatron" ? megatronTidy(architecture) : from === "torchtitan" ? TORCHTITAN_TIDY : family.tidy;
-  const tidied = runRules(optional(tidy), parameters, effects);
-  assertShapes(tidied, model, from, true);
+  const normalize =
+    from === "megatron"
+      ? normalizeMegatron(architecture)
+      : from === "torchtitan"
+        ? NORMALIZE_TORCHTITAN
+        : family.normalize;
+  const normalized = runRules(optional(normalize), parameters, effects);
+  assertShapes(normalized, model, from, true);
 
   const untie = architecture.tied ? reversed(optional([{ copy: family.embedding, to: HEAD }])) : [];
-  const published = [...runRules([...reversed(rulesTo(from, model)), ...untie], tidied, effects)];
+  const published = [...runRules([...reversed(rulesTo(from, model)), ...untie], normalized, effects)];
   // A state dict lists a tied weight under both its names, and an optimizer under the first.
   if (architecture.tied && (to === "transformers" || to === "torchtitan")) {
     const { fields } = published.find(({ name }) => name === family.embedding) as Parameter;

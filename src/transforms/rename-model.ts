@@ -1,11 +1,12 @@
 // The step of a conversion that gives a model the names, fusions and config that the target wants.
 import { RestitchError } from "../errors.ts";
+import { Args } from "../formats/megatron/args.ts";
 import type { Architecture } from "../models/architecture.ts";
+import { EMBEDDING } from "../models/blocks/decoder.ts";
 import { familyOf, type Model, modelOfConfig, TRY_RULES } from "../models/config.ts";
 import { Fields } from "../models/fields.ts";
 import { assertTranslatable, identify } from "../models/identify.ts";
 import { readArgs, unrestoredFlags, vocabularyOf, writeArgs } from "../models/megatron/args.ts";
-import { MEGATRON_EMBEDDING } from "../models/megatron/weights.ts";
 import { CONFIG_FILE, gatherModelFiles, readConfig } from "../models/model-files.ts";
 import type { Naming } from "../models/naming.ts";
 import { translate, translateExperts } from "../models/translate.ts";
@@ -102,10 +103,10 @@ async function fromMegatron(
   context: RewriteContext,
 ): Promise<Snapshot> {
   const { report } = context;
-  const embedding = modelWeights(snapshot, new Report()).get(MEGATRON_EMBEDDING)?.value;
+  const embedding = modelWeights(snapshot, new Report()).get(EMBEDDING)?.value;
   if (!embedding) {
     const reason = "Megatron-Core's GPT model needs it, and it is missing";
-    throw new RestitchError("not-found", reason, { tensor: MEGATRON_EMBEDDING, hint: TRY_RULES });
+    throw new RestitchError("not-found", reason, { tensor: EMBEDDING, hint: TRY_RULES });
   }
   const model = identify(args && fieldsOf(args, snapshot.origin), configured, embedding, report);
   let renamed = await rewritten(snapshot, context, (parameters, effects) =>
@@ -148,7 +149,10 @@ function describeNemoModel(args: Fields | undefined, report: Report): void {
 function withArgs(snapshot: Snapshot, { architecture }: Model, { report }: RewriteContext): Snapshot {
   warnOfUnrestoredFlags(architecture, report);
   const entries = report.keep(snapshot.entries, ({ path }) => path[0] === "args" && "replaced by the config's");
-  return { ...snapshot, entries: [...entries, entryAt(["args"], writeArgs(architecture), { kind: "other" })] };
+  return {
+    ...snapshot,
+    entries: [...entries, entryAt(["args"], new Args().with(writeArgs(architecture)).toNamespace(), { kind: "other" })],
+  };
 }
 
 /** Runs `change` on the parameters, under the names that the model itself gives them. */

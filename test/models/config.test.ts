@@ -1,4 +1,5 @@
 import { describe, expect, test } from "vitest";
+import { dict } from "../../src/encodings/pickle/values.ts";
 import { configFor, modelOfConfig } from "../../src/models/config.ts";
 import { Fields } from "../../src/models/fields.ts";
 import { identify } from "../../src/models/identify.ts";
@@ -25,7 +26,7 @@ const LLAMA3 = {
 
 const read = (type, fields = {}) =>
   modelOfConfig({ model_type: type, ...(type !== "gpt2" && SIZES), ...fields }, "config.json");
-const argsOf = (type, fields = {}) => toPlain(writeArgs(read(type, fields).architecture), () => null) as object;
+const argsOf = (type, fields = {}) => toPlain(dict(writeArgs(read(type, fields).architecture)), () => null) as object;
 const exported = (args, rows = 128, report = new Report()) =>
   identify(new Fields(args, "run", "args."), undefined, symbolic("embedding", "float32", [rows, 16]), report);
 
@@ -92,13 +93,17 @@ describe("what affects logits and has no translation", () => {
 
 test("periods in args become layers", () => {
   const { architecture } = exported({ ...argsOf("qwen3_moe"), moe_layer_freq: 2 });
-  expect(architecture.experts.layers).toEqual([true, false, true]);
+  expect(architecture.stacks.decoder.blocks.experts.layers).toEqual([true, false, true]);
   const windowed = exported({ ...argsOf("qwen2"), window_size: [3, 0], window_attn_skip_freq: 2 });
-  expect(windowed.architecture.window).toEqual({ size: 4, layers: [true, false, true] });
+  expect(windowed.architecture.stacks.decoder.blocks.attention.window).toEqual({
+    size: 4,
+    layers: [true, false, true],
+  });
 });
 
 test("query groups count only with group_query_attention", () => {
-  expect(exported({ ...argsOf("llama"), group_query_attention: false }).architecture.keyValueHeads).toBe(4);
+  const { architecture } = exported({ ...argsOf("llama"), group_query_attention: false });
+  expect(architecture.stacks.decoder.blocks.attention.keyValueHeads).toBe(4);
 });
 
 test("a vocabulary size that the tokenizer overrode is not trusted", () => {

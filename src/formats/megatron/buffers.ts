@@ -5,8 +5,9 @@ import { type DType, isNarrowFloat } from "../../tensor/dtype.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import type { Args } from "./args.ts";
 import { type BucketRules, coalesce, fitBuckets, layOutBuckets, PARAMETER_ALIGNMENT } from "./buckets.ts";
+import { hasQuantizableName, isTrained } from "./descriptions.ts";
 import type { FlatBuffer } from "./distrib-optim.ts";
-import { isTrained, layerOf } from "./names.ts";
+import { layerOf } from "./names.ts";
 import { expertDataParallelism, type Rank } from "./ranks.ts";
 import type { Chunks, Shard } from "./shards.ts";
 
@@ -18,8 +19,8 @@ export interface BufferPlan {
 
 /** Whether a job that keeps its weights in FP8 does so for this one. */
 export function isQuantizable(name: string, args: Args): boolean {
-  const layer = layerOf(name);
-  if (layer === undefined || !/\.linear_\w+\.weight$/.test(name)) return false;
+  const layer = layerOf(name)?.index;
+  if (layer === undefined || !hasQuantizableName(name)) return false;
   if (!args.flag("first_last_layers_bf16")) return true;
   const end = (args.number("num_layers") ?? 0) - (args.number("num_layers_at_end_in_bf16") ?? 1);
   return layer >= (args.number("num_layers_at_start_in_bf16") ?? 1) && layer < end;

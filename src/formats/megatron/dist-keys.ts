@@ -3,7 +3,7 @@ import { reshape, split } from "../../tensor/compose.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 
 const STACKED_LAYERS = /(?<=(?:^|\.)(?:de|en)coder\.layers\.)(?!\d+\.)/;
-const NUMBERED_LAYER = /(?<=(?:^|\.)(?:de|en)coder\.layers\.)(\d+)\./;
+const NUMBERED_LAYER = /(?<=\.layers\.)(\d+)\./;
 const STACKED_EXPERTS = /(?<=\.experts\.)experts\./;
 const NUMBERED_EXPERT = /(?<=\.experts\.)local_experts\.(\d+)\./;
 

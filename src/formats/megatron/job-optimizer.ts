@@ -10,8 +10,10 @@ import { cast, type Tensor } from "../../tensor/tensor.ts";
 import type { WriteContext } from "../writer.ts";
 import type { Args } from "./args.ts";
 import { buildChain, type Link, megatronGroups } from "./chain.ts";
-import { MASTER_REMAINDER, WITHOUT_OPTIMIZER } from "./logical.ts";
-import { expertOf, isTrained } from "./names.ts";
+import { isTrained } from "./descriptions.ts";
+import { MASTER_REMAINDER } from "./logical.ts";
+import { withoutOptimizer } from "./modules.ts";
+import { expertOf } from "./names.ts";
 import { keepsExpertsApart } from "./shards.ts";
 
 export interface JobOptimizer {
@@ -52,7 +54,7 @@ export async function takeOptimizer(source: OptimizerSource, context: WriteConte
   const stored = (name: string): PyValue | undefined => snapshot.entries.find((entry) => entry.name === name)?.value;
   const step = settings?.step ?? numberOf(stored("iteration"));
   if (!settings?.groups.length || step === undefined)
-    throw new RestitchError("invalid", "its optimizer has no groups, or no one step", { hint: WITHOUT_OPTIMIZER });
+    throw new RestitchError("invalid", "its optimizer has no groups, or no one step", { hint: withoutOptimizer() });
   const frozen = [...parameters.keys()].filter((name) => isTrained(name) && !states.has(name));
   if (frozen.length > 0)
     report.warn(`${frozen.length} parameters, such as ${frozen[0]}, have no optimizer state: the job must freeze them`);
@@ -77,7 +79,7 @@ function statesOf(name: string, { weight, state }: Parameter, { args, fit }: Opt
     if (key === "step") continue;
     if (!isTensorEntry(entry) || !sameShape(entry.value.shape, weight.value.shape)) {
       const reason = `Megatron holds only state in the shape of its parameter, ${formatShape(weight.value.shape)}`;
-      throw new RestitchError("unsupported", reason, { tensor: entry.name, hint: WITHOUT_OPTIMIZER });
+      throw new RestitchError("unsupported", reason, { tensor: entry.name, hint: withoutOptimizer() });
     }
     exactCover(entry.value, entry.name);
     const value = args.flag("use_precision_aware_optimizer") ? entry.value : cast(entry.value, "float32");
@@ -92,7 +94,7 @@ function assertAlike({ names, groups }: Link, states: JobOptimizer["states"]): v
   if (groups[0].has("betas") && wanted.has("exp_avg_sq")) wanted.add("exp_avg");
   for (const name of names) {
     const missing = [...wanted].find((state) => !states.get(name)?.has(state));
-    if (missing) throw new RestitchError("invalid", `it has no ${missing}`, { tensor: name, hint: WITHOUT_OPTIMIZER });
+    if (missing) throw new RestitchError("invalid", `it has no ${missing}`, { tensor: name, hint: withoutOptimizer() });
   }
 }
 

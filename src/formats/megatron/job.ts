@@ -2,6 +2,7 @@
 import { entriesOf, float, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { copiedFile, type OutputFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
+import type { Spec } from "../../models/blocks/module.ts";
 import { gatherModelFiles, keepModelFiles } from "../../models/model-files.ts";
 import { type Entry, nameOf } from "../../state/entry.ts";
 import { parametersOf } from "../../state/optimizer.ts";
@@ -18,7 +19,8 @@ import { Args } from "./args.ts";
 import { constantSchedule } from "./chain.ts";
 import { type JobOptimizer, takeOptimizer } from "./job-optimizer.ts";
 import { rngName } from "./logical.ts";
-import { countOf, EMBEDDING, isExtraState, isVocabulary, layerOf, OUTPUT_LAYER, respell, type Spec } from "./names.ts";
+import { Modules } from "./modules.ts";
+import { isExtraState, isVocabulary } from "./names.ts";
 import { type Rank, savingRanks } from "./ranks.ts";
 import { flagOf, layoutFlags, STAGE_FIELDS, withLayout } from "./target-layout.ts";
 import { padRows, withPaddedVocabulary } from "./vocabulary.ts";
@@ -27,9 +29,9 @@ export type CheckpointFormat = "torch_dist" | "torch";
 
 export interface Job {
   readonly args: Args;
-  readonly spec: Spec;
+  readonly modules: Modules;
   readonly iteration: Iteration;
-  /** Under the names of `spec`, with the vocabulary padded. */
+  /** Under the spec's names, with the vocabulary padded. */
   readonly weights: ReadonlyMap<string, Tensor>;
   readonly optimizer: JobOptimizer | undefined;
   /** What every rank saves alike, the optimizer aside. */
@@ -54,8 +56,9 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   if (spec !== "te" && spec !== "local") throw new RestitchError("invalid", `spec must be te or local, not ${spec}`);
 
   const found = parametersOf(snapshot);
-  assertMegatronNames([...found.keys()]);
-  const parameters = new Map(Array.from(found, ([name, it]) => [respell(name, spec, (other) => found.has(other)), it]));
+  const given = new Modules(new Map(Array.from(found, ([name, { weight }]) => [name, weight.value])), source);
+  assertMegatronNames(given, [...found.keys()]);
+  const parameters = new Map(Array.from(found, ([name, it]) => [given.respell(name, spec), it]));
   if (parameters.size < found.size) throw new RestitchError("invalid", "it has a norm under both of its names");
   const weights = new Map<string, Tensor>();
   for (const [name, { weight, rounded = weight }] of parameters) {
@@ -63,8 +66,8 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
     weights.set(name, rounded.value);
   }
 
-  let args = withModel(withLayout(source, weights, options), weights, spec, format);
-  const rows = weights.get(EMBEDDING)?.shape[0];
+  let args = withModel(withLayout(source, weights, options), given, weights, spec, format);
+  const rows = weights.get(given.embedding)?.shape[0];
   if (rows !== undefined) args = withPaddedVocabulary(args, rows, source.degrees.tp, report);
   const fit = (name: string, tensor: Tensor): Tensor =>
     isVocabulary(name) ? padRows(tensor, args.number("padded_vocab_size") ?? 0) : tensor;
@@ -105,19 +108,34 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
     files: [...Array.from(modelFiles, ([name, bytes]) => copiedFile(name, bytes)), ...files],
     tracker: { name: TRACKER_FILE, text: String(iteration) },
   });
-  return { args, spec, iteration, weights, optimizer, common, extraStates, rngOf: rng?.of, output };
+  return {
+    args,
+    modules: new Modules(weights, args),
+    iteration,
+    weights,
+    optimizer,
+    common,
+    extraStates,
+    rngOf: rng?.of,
+    output,
+  };
 }
 
-function assertMegatronNames(names: readonly string[]): void {
-  if (names.some((name) => name === EMBEDDING || layerOf(name) !== undefined)) return;
+function assertMegatronNames({ embedding, stacks }: Modules, names: readonly string[]): void {
+  if (names.includes(embedding) || stacks.has("decoder")) return;
   throw new RestitchError("unsupported", "its weights do not have Megatron's names, such as decoder.layers.0.*", {
     tensor: names[0],
     hint: "Give --config for a model of a known family, or rename the tensors with --rules",
   });
 }
 
-function withModel(args: Args, weights: ReadonlyMap<string, Tensor>, spec: Spec, format: CheckpointFormat): Args {
-  const layers = countOf(weights.keys(), layerOf);
+function withModel(
+  args: Args,
+  { layers, embedding, outputLayer }: Modules,
+  weights: ReadonlyMap<string, Tensor>,
+  spec: Spec,
+  format: CheckpointFormat,
+): Args {
   const stated = args.number("num_layers") ?? layers;
   if (stated !== layers)
     throw new RestitchError("invalid", `args.num_layers is ${stated}, and it has ${layers} layers`);
@@ -129,7 +147,7 @@ function withModel(args: Args, weights: ReadonlyMap<string, Tensor>, spec: Spec,
     use_distributed_optimizer: args.get("use_distributed_optimizer") ?? true,
     ...(spec === "local" && { moe_grouped_gemm: false }),
     ...(format === "torch" && args.flag("moe_use_legacy_grouped_gemm") && { moe_use_legacy_grouped_gemm: false }),
-    ...(weights.has(EMBEDDING) && { untie_embeddings_and_output_weights: weights.has(OUTPUT_LAYER) }),
+    ...(weights.has(embedding) && { untie_embeddings_and_output_weights: weights.has(outputLayer) }),
     ...(dtype && { params_dtype: dtypeGlobal(dtype), bf16: dtype === "bfloat16", fp16: dtype === "float16" }),
     ...(dtype === "bfloat16" && !args.flag("bf16") && { accumulate_allreduce_grads_in_fp32: true }),
     // These two decide how optimizer state is laid out, in ways that per-rank files cannot or need not follow.

@@ -13,9 +13,7 @@ import { agreedStep } from "../rank-files.ts";
 import type { Args } from "./args.ts";
 import { isQuantizable } from "./buffers.ts";
 import { assignToGroups, dictsWith, groupsIn, mergeGroups } from "./groups.ts";
-import { countOf, EMBEDDING, inRegistrationOrder, layerOf, OUTPUT_LAYER } from "./names.ts";
-
-export const WITHOUT_OPTIMIZER = "Pass --weights-only to go without the optimizer state";
+import { Modules, withoutOptimizer } from "./modules.ts";
 
 /** In place of a master, a precision-aware optimizer may keep only the 16 bits that the bfloat16 weight lacks. */
 export const MASTER_REMAINDER = "param_remainder";
@@ -44,16 +42,17 @@ type View = Pick<Snapshot, "entries" | "optimizer" | "checks" | "warnings">;
 
 export async function logicalView(found: FoundModel, origin: string, weightsOnly = false): Promise<View> {
   const { weights, common, readOptimizer } = found;
-  const embedding = weights.get(EMBEDDING);
+  const modules = new Modules(weights, found.args);
+  const embedding = weights.get(modules.embedding);
   const args = found.args.withDefaults({
-    num_layers: countOf(weights.keys(), layerOf),
+    num_layers: modules.layers,
     ...(embedding && {
       padded_vocab_size: embedding.shape[0],
       hidden_size: embedding.shape[1],
-      untie_embeddings_and_output_weights: weights.has(OUTPUT_LAYER),
+      untie_embeddings_and_output_weights: weights.has(modules.outputLayer),
     }),
   });
-  const names = inRegistrationOrder(weights.keys());
+  const names = modules.inRegistrationOrder();
   const shared = [...common].filter(([key]) => key !== "args" && key !== "optimizer");
   const others = [entryAt(["args"], args.toNamespace()), ...(shared.length > 0 ? flatten(new Map(shared)) : [])];
   const entries: Entry[] = [
@@ -71,7 +70,7 @@ export async function logicalView(found: FoundModel, origin: string, weightsOnly
     const failure = new RestitchError(error.code, `the optimizer state cannot be read: ${error.reason}`, {
       file: error.file ?? origin,
       tensor: error.tensor,
-      hint: WITHOUT_OPTIMIZER,
+      hint: withoutOptimizer(),
     });
     const checks = [{ guards: [unread.name], failure: () => failure }];
     return { entries: [...entries, unread], checks, warnings: [failure.message] };
@@ -144,7 +143,7 @@ function namingCheck(name: string, master: Tensor, weight: Tensor, own: readonly
         "damaged",
         `its optimizer state is shifted, misnamed or damaged: the master weight, rounded to ${weight.dtype}, ` +
           `differs from the stored weight ${where}`,
-        { file, tensor: name, hint: WITHOUT_OPTIMIZER },
+        { file, tensor: name, hint: withoutOptimizer() },
       ),
   };
 }

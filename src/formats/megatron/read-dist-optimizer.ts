@@ -11,7 +11,8 @@ import type { Tensor } from "../../tensor/tensor.ts";
 import type { Args } from "./args.ts";
 import { type FlatBuffer, parseDistribOptim } from "./distrib-optim.ts";
 import type { FoundOptimizer } from "./logical.ts";
-import { assertOrderKnown, expertOf } from "./names.ts";
+import { Modules } from "./modules.ts";
+import { expertOf } from "./names.ts";
 import { savingRanks } from "./ranks.ts";
 import { addFlat, holdsFp8 } from "./read-rank-optimizers.ts";
 import { keepsExpertsApart, type Shard, shardModel, WholeStates } from "./shards.ts";
@@ -123,7 +124,7 @@ function nameFlatState(
   { args, weights }: DistOptimizerSource,
   isShaped: (shard: Shard) => boolean,
 ): Map<string, Map<string, Tensor>> {
-  assertOrderKnown(weights.keys());
+  new Modules(weights, args).assertOrderKnown();
   const { degrees } = args;
   const hasExperts = keepsExpertsApart(degrees) && [...weights.keys()].some((name) => expertOf(name) !== undefined);
   const [dense, experts] = hasExperts && chain.length > 1 ? [chain.slice(0, -1), chain.at(-1)] : [chain];

@@ -15,7 +15,8 @@ import { Args } from "./args.ts";
 import { nameAt, parseObjectName, unstack } from "./dist-keys.ts";
 import { COMMON_FILE, MANIFEST_FILE, METADATA_FILE } from "./files.ts";
 import { holdsExtraState, logicalView, rngName } from "./logical.ts";
-import { isExtraState, respell } from "./names.ts";
+import { joinSections, Modules } from "./modules.ts";
+import { isExtraState } from "./names.ts";
 import { readNemoContext } from "./nemo.ts";
 import { isOptimizerKey, readDistOptimizer } from "./read-dist-optimizer.ts";
 
@@ -96,8 +97,9 @@ function toLogical(
     else for (const [name, part] of unstack(withoutWrappers(key), tensor)) tensors.set(name, part);
   }
   const spec = args.get("transformer_impl") === "local" ? "local" : "te";
-  const has = (name: string): boolean => (model ?? tensors).has(name);
-  return new Map(Array.from(tensors, ([name, tensor]) => [respell(name, spec, has), tensor]));
+  const joined = joinSections(tensors);
+  const modules = new Modules(model ?? joined, args);
+  return new Map(Array.from(joined, ([name, tensor]) => [modules.respell(name, spec), tensor]));
 }
 
 function logicalObject(entry: Entry): Entry[] {

@@ -3,6 +3,8 @@
 import { mapConcurrently } from "../../concurrency.ts";
 import { entriesOf, lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
+import { EMBEDDING } from "../../models/blocks/decoder.ts";
+import { option } from "../../option-names.ts";
 import { type Entry, entryAt, stepName } from "../../state/entry.ts";
 import { repr } from "../../state/repr.ts";
 import { openSideFiles } from "../../state/side-files.ts";
@@ -14,11 +16,11 @@ import { mixedSteps } from "../mixed-steps.ts";
 import type { Listing, ReadOptions } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { Args } from "./args.ts";
-import { cutOf } from "./cuts.ts";
 import { MODEL_FILE, RANK_FOLDER } from "./files.ts";
 import { holdsExtraState, logicalView, rngName } from "./logical.ts";
-import { countOf, EMBEDDING, expertOf, isExtraState, layerOf, OUTPUT_LAYER, renumber, ungroupExpert } from "./names.ts";
-import { type Degrees, type Rank, rankFolderName, savingRanks } from "./ranks.ts";
+import { Modules } from "./modules.ts";
+import { isExtraState, isVocabulary, layerOf, renumber, ungroupExpert } from "./names.ts";
+import { type Degrees, rankFolderName, savingRanks } from "./ranks.ts";
 import { type RankFolder, readRankOptimizers } from "./read-rank-optimizers.ts";
 import { placeShard, type Shard, Wholes } from "./shards.ts";
 
@@ -56,7 +58,7 @@ export async function readRankFolders(folder: Place, listing: Listing, options: 
   );
   const hasOptimizer =
     common.get("optimizer") || (await folders[0].place.child("layer_wise_optimizer_0.pt").stat()) !== undefined;
-  const isLocal = [...weights.keys()].some((name) => name.includes(".input_layernorm."));
+  const isLocal = new Modules(weights, args).spec === "local";
   const found = {
     args: args.withDefaults({ transformer_impl: isLocal ? "local" : "transformer_engine" }),
     weights,
@@ -116,42 +118,50 @@ function assertSameFolders(found: readonly string[], expected: readonly { name: 
   if (stray) throw new RestitchError("damaged", `it was saved at ${layout}, which has no ${stray}`, { hint: MIXED });
 }
 
-/** Fills in each folder's chunks. Layers are numbered by a running count over the stages, however uneven they are. */
+/** Fills in each folder's chunks. Each stack's layers are numbered by a running count over the stages, however uneven they are. */
 function joinModel(
   folders: readonly (RankFolder & { chunks: Shard[][] })[],
   args: Args,
 ): { weights: Map<string, Tensor>; others: Entry[] } {
   const { pp, vpp } = args.degrees;
+  const tied = args.get("untie_embeddings_and_output_weights") === false;
   const wholes = new Wholes();
   const others = new Map<string, Entry>();
-  let firstLayer = 0;
+  const counts = new Map<string, number>();
   for (let stage = 0; stage < pp * vpp; stage++) {
-    let layers = 0;
+    const earlier = new Map(counts);
     for (const { rank, place, saved, chunks } of folders.filter((folder) => folder.rank.pp === stage % pp)) {
       try {
         const model = modelOf(saved, vpp > 1 ? `model${Math.floor(stage / pp)}` : "model");
-        const expertShift = rank.ep * countOf(model.keys(), expertOf);
-        const globalName = (name: string): string => renumber(name, firstLayer, expertShift);
-        const shards = describeShards(model, globalName, rank, args);
-        for (const shard of shards) wholes.add(shard, model.get(shard.localName) as Tensor);
+        const tensors = tensorsOf(model);
+        const modules = new Modules(tensors, args);
+        const globalName = (name: string): string =>
+          renumber(name, earlier.get(layerOf(name)?.stack ?? "") ?? 0, rank.ep * modules.experts);
+        const shards = Array.from(tensors, ([localName, { dtype, shape, count }]): Shard => {
+          const name = tied && isVocabulary(localName) ? modules.embedding : globalName(localName);
+          const placed = placeShard(name, rank, args.degrees, () => modules.cutOf(localName), tied);
+          return { name, localName, dtype, shape, count, ...placed };
+        });
+        for (const shard of shards) wholes.add(shard, tensors.get(shard.localName) as Tensor);
         for (const [localName, value] of model) {
           const name = globalName(localName);
           if (isExtraState(name) && holdsExtraState(value) && !others.has(name))
             others.set(name, entryAt([name], value));
         }
         chunks.push(shards);
-        layers = Math.max(layers, countOf(model.keys(), layerOf));
+        for (const [stack, { layers }] of modules.stacks)
+          counts.set(stack, Math.max(counts.get(stack) ?? 0, (earlier.get(stack) ?? 0) + layers));
       } catch (error) {
         throw withDetails(error, { file: place.child(MODEL_FILE).path });
       }
     }
-    firstLayer += layers;
   }
-  const stated = args.number("num_layers") ?? firstLayer;
-  if (stated !== firstLayer)
-    throw new RestitchError("damaged", `args.num_layers is ${stated}, and the files hold ${firstLayer}`, {
-      hint: MIXED,
-    });
+  const stated = args.number("num_layers");
+  const held = Math.max(0, ...counts.values());
+  if (stated !== undefined && stated !== held && ![...counts.values()].includes(stated)) {
+    const reason = `args.num_layers is ${stated}, and the files hold ${held} layers under Megatron-Core's names`;
+    throw new RestitchError(held > 0 ? "damaged" : "unsupported", reason, { hint: held > 0 ? MIXED : undefined });
+  }
   return { weights: wholes.join(), others: [...others.values()] };
 }
 
@@ -161,29 +171,18 @@ function modelOf(saved: PyValue, key: string): Map<string, PyValue> {
   return new Map(Array.from(model, ([name, value]) => [ungroupExpert(String(name)), value]));
 }
 
-function describeShards(
-  model: ReadonlyMap<string, PyValue>,
-  globalName: (name: string) => string,
-  rank: Rank,
-  args: Args,
-): Shard[] {
-  const { degrees } = args;
-  const tied = args.get("untie_embeddings_and_output_weights") === false;
-  const shapeOf = (name: string): Tensor["shape"] | undefined => (model.get(name) as Tensor | undefined)?.shape;
-  return [...model].flatMap(([localName, value]) => {
-    if (isExtraState(localName) || value === null) return [];
+function tensorsOf(model: ReadonlyMap<string, PyValue>): Map<string, Tensor> {
+  const tensors = new Map<string, Tensor>();
+  for (const [name, value] of model) {
+    if (isExtraState(name) || value === null) continue;
     if (!(value instanceof Tensor)) {
-      throw new RestitchError(
-        "unsupported",
-        `it is not a plain tensor of a Megatron-Core model, but ${repr(value, 3)}`,
-        {
-          tensor: localName,
-          hint: "`restitch inspect --raw` shows the files as they are",
-        },
-      );
+      const reason = `it is not a plain tensor of a Megatron-Core model, but ${repr(value, 3)}`;
+      throw new RestitchError("unsupported", reason, {
+        tensor: name,
+        hint: `${option("raw")} shows the files as they are`,
+      });
     }
-    const name = tied && localName === OUTPUT_LAYER ? EMBEDDING : globalName(localName);
-    const place = placeShard(name, rank, degrees, () => cutOf(localName, shapeOf, args), tied);
-    return [{ name, localName, dtype: value.dtype, shape: value.shape, count: value.count, ...place }];
-  });
+    tensors.set(name, value);
+  }
+  return tensors;
 }

@@ -5,17 +5,9 @@ import type { DType } from "../../tensor/dtype.ts";
 import { type Cut, canCut, joinShards, shardOf } from "../../tensor/layouts/tensor-parallel.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import type { Args } from "./args.ts";
-import { cutOf } from "./cuts.ts";
-import {
-  countOf,
-  EMBEDDING,
-  expertOf,
-  inRegistrationOrder,
-  isTrained,
-  layerOf,
-  OUTPUT_LAYER,
-  renumber,
-} from "./names.ts";
+import { isTrained } from "./descriptions.ts";
+import { Modules } from "./modules.ts";
+import { expertOf, isVocabulary, layerOf, renumber } from "./names.ts";
 import { stageLengths } from "./pipeline.ts";
 import type { Degrees, Rank } from "./ranks.ts";
 
@@ -59,7 +51,7 @@ export function placeShard(
   return {
     share: cut === "replicated" ? undefined : { cut, rank: rank[axis], ranks: degrees[axis] },
     expertParallel: isExpert && keepsExpertsApart(degrees),
-    ownBucket: tied && name === EMBEDDING && degrees.pp > 1,
+    ownBucket: tied && isVocabulary(name) && degrees.pp > 1,
   };
 }
 
@@ -67,25 +59,24 @@ export function placeShard(
 export function shardModel(weights: ReadonlyMap<string, Tensor>, args: Args): (rank: Rank) => Chunks {
   const { degrees } = args;
   const { pp, vpp, ep } = degrees;
-  const layers = countOf(weights.keys(), layerOf);
+  const modules = new Modules(weights, args);
+  const { layers, embedding, outputLayer } = modules;
   const lengths = stageLengths(layers, pp, vpp, args.unevenness);
   if (!lengths) throw new RestitchError("invalid", `${layers} layers cannot be split over ${pp * vpp} pipeline stages`);
   const stageOfLayer = lengths.flatMap((length, stage) => Array<number>(length).fill(stage));
   const stages = lengths.map((): string[] => []);
-  for (const name of inRegistrationOrder(weights.keys(), args.flag("moe_grouped_gemm"))) {
-    const layer = layerOf(name);
-    if (layer !== undefined) stages[stageOfLayer[layer]].push(name);
-    else if (name.startsWith("embedding.") || stages.length === 1) stages[0].push(name);
-    else if (/^(decoder\.final_|output_layer\.)/.test(name)) stages[stages.length - 1].push(name);
-    else throw new RestitchError("unsupported", "no rule says which pipeline stage holds it", { tensor: name });
+  for (const name of modules.inRegistrationOrder(args.flag("moe_grouped_gemm"))) {
+    const stage = stages.length === 1 ? "first" : modules.stageOf(name);
+    if (!stage)
+      throw new RestitchError("unsupported", "it is not known which pipeline stage holds it", { tensor: name });
+    stages[{ first: 0, last: stages.length - 1, split: stageOfLayer[layerOf(name)?.index ?? 0] }[stage]].push(name);
   }
-  const tied = weights.has(EMBEDDING) && !weights.has(OUTPUT_LAYER);
-  const expertsPerRank = countOf(weights.keys(), expertOf) / ep;
-  const shapeOf = (name: string): Shape | undefined => weights.get(name)?.shape;
+  const tied = weights.has(embedding) && !weights.has(outputLayer);
+  const expertsPerRank = modules.experts / ep;
 
   const shard = (name: string, localName: string, rank: Rank): Shard => {
     const { dtype, shape: whole } = weights.get(name) as Tensor;
-    const place = placeShard(name, rank, degrees, () => cutOf(name, shapeOf, args), tied);
+    const place = placeShard(name, rank, degrees, () => modules.cutOf(name), tied);
     const { share } = place;
     if (share && !canCut(whole, share.cut, share.ranks)) {
       const reason = `shape ${formatShape(whole)} cannot be cut over ${share.ranks} ranks`;
@@ -99,11 +90,12 @@ export function shardModel(weights: ReadonlyMap<string, Tensor>, args: Args): (r
       const stage = chunk * pp + rank.pp;
       const isHere = (expert?: number): boolean =>
         expert === undefined || Math.floor(expert / expertsPerRank) === rank.ep;
+      const shiftOf = (name: string): number => (modules.stageOf(name) === "split" ? -stageOfLayer.indexOf(stage) : 0);
       const shards = stages[stage]
         .filter((name) => isHere(expertOf(name)))
-        .map((name) => shard(name, renumber(name, -stageOfLayer.indexOf(stage), -rank.ep * expertsPerRank), rank));
+        .map((name) => shard(name, renumber(name, shiftOf(name), -rank.ep * expertsPerRank), rank));
       const holdsCopy = tied && pp > 1 && stage === stages.length - 1;
-      return holdsCopy ? [...shards, shard(EMBEDDING, OUTPUT_LAYER, rank)] : shards;
+      return holdsCopy ? [...shards, shard(embedding, outputLayer, rank)] : shards;
     });
 }
 

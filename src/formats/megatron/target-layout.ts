@@ -6,8 +6,8 @@ import type { Tensor } from "../../tensor/tensor.ts";
 import type { FormatOptions } from "../writer.ts";
 import type { Args } from "./args.ts";
 import { leastCommonMultiple } from "./buckets.ts";
-import { findCut } from "./cuts.ts";
-import { countOf, expertOf, isVocabulary, layerOf } from "./names.ts";
+import { Modules } from "./modules.ts";
+import { expertOf, isVocabulary } from "./names.ts";
 import { stageLengths } from "./pipeline.ts";
 
 type Weights = ReadonlyMap<string, Tensor>;
@@ -44,14 +44,15 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
     if (!Number.isInteger(value) || value < 1)
       throw new RestitchError("invalid", `${flag} must be a whole number from 1, not ${value}`);
   }
+  const modules = new Modules(weights, source);
+  const { layers, experts } = modules;
   const old = source.degrees;
   const { tp = old.tp, pp = old.pp, ep = old.ep } = options;
   const vpp = options.vpp ?? (pp > 1 ? old.vpp : 1);
   const etpAt = (ranks: number): number => (old.etp !== old.tp && ranks % old.etp === 0 ? old.etp : ranks);
   const etp = etpAt(tp);
-  assertPossible("tp", tp, (ranks) => objectionToTp(ranks, etpAt(ranks), weights, source));
+  assertPossible("tp", tp, (ranks) => objectionToTp(ranks, etpAt(ranks), weights, modules, source));
 
-  const layers = countOf(weights.keys(), layerOf);
   const keepsStages = (ranks: number, chunks: number): boolean => ranks === old.pp && chunks === old.vpp;
   const objectionToStages = (ranks: number, chunks: number): string | undefined => {
     if (ranks === 1 && chunks > 1) return "virtual stages need --pp above 1";
@@ -61,7 +62,6 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
   if (objectionToStages(pp, vpp)) assertPossible("pp", pp, (ranks) => objectionToStages(ranks, 1));
   assertPossible("vpp", vpp, (chunks) => objectionToStages(pp, chunks));
 
-  const experts = countOf(weights.keys(), expertOf);
   assertPossible("ep", ep, (ranks) =>
     ranks > 1 && (experts === 0 || experts % ranks !== 0) ? `the model has ${experts} experts` : undefined,
   );
@@ -93,13 +93,13 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
   });
 }
 
-function objectionToTp(tp: number, etp: number, weights: Weights, args: Args): string | undefined {
+function objectionToTp(tp: number, etp: number, weights: Weights, modules: Modules, args: Args): string | undefined {
   const heads = args.number("num_attention_heads") ?? tp;
   const groups = (args.flag("group_query_attention") ? args.number("num_query_groups") : undefined) ?? heads;
   if (heads % tp !== 0) return `the model has ${heads} attention heads`;
   if (groups % tp !== 0 && tp % groups !== 0) return `the model has ${groups} query groups`;
   for (const [name, { shape }] of weights) {
-    const cut = isVocabulary(name) ? undefined : findCut(name, (other) => weights.get(other)?.shape, args);
+    const cut = isVocabulary(name) ? undefined : modules.findCut(name);
     if (typeof cut !== "object" || canCut(shape, cut, expertOf(name) === undefined ? tp : etp)) continue;
     return `it does not divide the ${shape[cut.axis] / cut.parts.length} ${cut.axis === 0 ? "rows" : "columns"} of ${name}`;
   }

@@ -11,12 +11,11 @@ import type { Tensor } from "../../tensor/tensor.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile, type Item } from "../dcp/write.ts";
 import { torchArchive } from "../torch/write.ts";
 import type { Writer } from "../writer.ts";
-import type { Args } from "./args.ts";
 import type { Link } from "./chain.ts";
 import { keyOf, objectName } from "./dist-keys.ts";
 import { COMMON_FILE, METADATA_FILE } from "./files.ts";
 import { type Job, prepareJob } from "./job.ts";
-import { countOf, expertOf, layerOf, modulesWithExtraState, respell } from "./names.ts";
+import { expertOf, layerOf } from "./names.ts";
 import { savingRanks } from "./ranks.ts";
 
 const METADATA = {
@@ -42,7 +41,11 @@ export const writeMegatron: Writer = async (snapshot, context) => {
 
   const shares = Array.from({ length: tp * pp * FILES_PER_RANK }, () => ({ bytes: 0, items: [] as Item[] }));
   for (const [prefix, name, tensor] of tensorsOf(job)) {
-    for (const item of chunksOf(prefix, locate(name), tensor, tp)) {
+    const { key, ...place } = locate(name);
+    const sections = job.modules.splitSections(name, tensor);
+    for (const item of sections.flatMap(([suffix, part]) =>
+      chunksOf({ key: prefix + key + suffix, ...place }, part, tp),
+    )) {
       const emptiest = shares.reduce((best, share) => (share.bytes < best.bytes ? share : best));
       emptiest.items.push(item);
       emptiest.bytes += (item.value as Tensor).byteLength;
@@ -60,23 +63,12 @@ export const writeMegatron: Writer = async (snapshot, context) => {
   ]);
 };
 
-function stacksLayers(args: Args): boolean {
-  const isEveryLayer = (field: string): boolean => (args.get(field) ?? 1) === 1;
-  const isMixed = args.flag("hetereogenous_dist_checkpoint") || args.flag("heterogeneous_block_specs");
-  return !isMixed && isEveryLayer("moe_layer_freq") && isEveryLayer("linear_attention_freq");
-}
-
-function locator({ weights, args, spec }: Job): Locate {
-  const stacks = stacksLayers(args);
-  const [layers, experts] = [layerOf, expertOf].map((numberOf) => countOf(weights.keys(), numberOf));
+function locator({ modules }: Job): Locate {
   return (name) => {
-    // The local spec saves both norms under Transformer Engine's names, even in an MoE layer, where that has no such name.
-    const { key, index } = keyOf(spec === "local" ? respell(name, "te", () => true) : name, stacks);
-    const grid = [
-      ...(stacks && layerOf(name) !== undefined ? [layers] : []),
-      ...(expertOf(name) !== undefined ? [experts] : []),
-    ];
-    return { key, index, grid };
+    const stacks = modules.isStacked(name);
+    const { layers = 0, experts = 0 } = modules.stacks.get(layerOf(name)?.stack ?? "") ?? {};
+    const grid = [...(stacks ? [layers] : []), ...(expertOf(name) !== undefined ? [experts] : [])];
+    return { ...keyOf(modules.storedName(name), stacks), grid };
   };
 }
 
@@ -111,10 +103,9 @@ function* tensorsOf({ weights, optimizer }: Job): Generator<[prefix: string, nam
 }
 
 /** Cuts by rows only, because rows are read and written in long runs whatever the source's layout. */
-function chunksOf(prefix: string, { key, index, grid }: ReturnType<Locate>, tensor: Tensor, tp: number): Item[] {
+function chunksOf({ key: name, index, grid }: ReturnType<Locate>, tensor: Tensor, tp: number): Item[] {
   const isCut = tensor.byteLength >= MIN_CUT_BYTES;
   const lengths = isCut ? shardLengths(tensor.shape[0], tp).filter((length) => length > 0) : [];
-  const name = prefix + key;
   const wholeShape: Shape = [...grid, ...tensor.shape];
   return (isCut ? split(tensor, 0, lengths) : [tensor]).map((part, at) => ({
     kind: "chunk",
@@ -131,8 +122,10 @@ function objectsOf(values: readonly [string, PyValue][]): Item[] {
 }
 
 /** Megatron fails on a missing `_extra_state`, and passes over one that it does not want. */
-function extraStatesOf({ weights, extraStates, spec }: Job, locate: Locate): [string, PyValue][] {
-  const blanks = modulesWithExtraState(weights.keys(), spec).map((module) => [`${module}._extra_state`, null] as const);
+function extraStatesOf({ weights, extraStates, modules }: Job, locate: Locate): [string, PyValue][] {
+  const blanks = modules
+    .withExtraState([...weights.keys()], true)
+    .map((module) => [`${module}._extra_state`, null] as const);
   return [...blanks, ...extraStates].map(([name, value]) => {
     const { key, index, grid } = locate(name);
     return [objectName(key, index, grid), value];

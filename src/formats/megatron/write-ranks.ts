@@ -17,7 +17,7 @@ import { assignToGroups } from "./groups.ts";
 import { formatIndexedState, layerWiseFileName } from "./indexed-optim.ts";
 import { type Job, prepareJob } from "./job.ts";
 import type { JobOptimizer } from "./job-optimizer.ts";
-import { assertOrderKnown, groupExpert, modulesWithExtraState } from "./names.ts";
+import { groupExpert } from "./names.ts";
 import { ownedParameters } from "./ownership.ts";
 import { allRanks, expertDataParallelism, type Rank, rankFolderName, savingRanks } from "./ranks.ts";
 import { type Chunks, cutShard, type Shard, shardModel } from "./shards.ts";
@@ -28,7 +28,7 @@ export const writeMegatronTorch: Writer = async (snapshot, context) => {
   const job = await prepareJob(snapshot, context, "torch");
   const { args, optimizer } = job;
   const isLayerWise = optimizer && args.isLayerWise;
-  if (optimizer) assertOrderKnown(job.weights.keys());
+  if (optimizer) job.modules.assertOrderKnown();
   if (isLayerWise && (args.number("context_parallel_size") ?? 1) > 1) {
     throw new RestitchError("unsupported", "context-parallel ranks would share each layer-wise file", {
       hint: "Write --to megatron instead",
@@ -93,22 +93,18 @@ class RankWriter {
   }
 
   #model(chunk: readonly Shard[]): PyValue {
-    const { weights, extraStates, args, spec } = this.#job;
+    const { weights, extraStates, args, modules } = this.#job;
     const isGrouped = args.flag("moe_grouped_gemm");
     const model = call(ORDERED_DICT);
     model.entries = new Map();
-    const modules = new Set(
-      modulesWithExtraState(
-        chunk.map(({ localName }) => localName),
-        spec,
-      ),
-    );
+    const names = chunk.map(({ name, localName }) => (localName === modules.outputLayer ? localName : name));
+    const stateful = new Set(modules.withExtraState(names, false));
     const moduleOf = (name: string): string => name.slice(0, name.lastIndexOf("."));
-    for (const shard of chunk) {
+    for (const [at, shard] of chunk.entries()) {
       const name = isGrouped ? groupExpert(shard.localName) : shard.localName;
       model.entries.set(name, this.#cut(weights.get(shard.name) as Tensor, shard, shard.name));
       const extra = extraStates.get(`${moduleOf(isGrouped ? groupExpert(shard.name) : shard.name)}._extra_state`);
-      if (extra !== undefined || modules.has(moduleOf(shard.localName)))
+      if (extra !== undefined || stateful.has(moduleOf(names[at])))
         model.entries.set(`${moduleOf(name)}._extra_state`, extra ?? null);
     }
     return model;

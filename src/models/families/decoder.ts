@@ -2,20 +2,39 @@
 import { float } from "../../encodings/pickle/values.ts";
 import type { Rule } from "../../rules/rule.ts";
 import type { JsonObject } from "../../storage/json.ts";
-import { type Architecture, LLAMA3_SCALING, type Rope } from "../architecture.ts";
+import { type Architecture, eachLayer, LLAMA3_SCALING, type Placed, type Rope } from "../architecture.ts";
+import { type Attention, attention } from "../blocks/attention.ts";
+import { settingsOf, withBlock } from "../blocks/block.ts";
+import { type Mlp, mlp } from "../blocks/mlp.ts";
 import { type Family, HEAD, renames } from "../family.ts";
 import type { Fields } from "../fields.ts";
 
 export const HF = "model.layers.{n}";
 export const MEGATRON = "decoder.layers.{n}";
 
-export const decoder: Pick<Family, "embedding" | "tidy"> = {
+export const decoder: Pick<Family, "embedding" | "normalize"> = {
   embedding: "model.embed_tokens.weight",
-  tidy: [
+  normalize: [
     { rename: "{embed_tokens,layers,norm}.*", to: "model.{embed_tokens,layers,norm}.*" },
     { drop: "*.rotary_emb.inv_freq" },
   ],
 };
+
+/** Layers that each have attention and an MLP. Other blocks may take their place, and their settings then stay. */
+export function denseLayers(count: number, heads: Attention, ffnSize: number): Architecture["stacks"] {
+  const layers = eachLayer(count);
+  const blocks = { [attention.name]: { ...heads, layers }, [mlp.name]: { ffnSize, layers } };
+  return { decoder: { count, blocks } };
+}
+
+export const attentionOf = (model: Architecture): Placed<Attention> =>
+  settingsOf(model, attention) as Placed<Attention>;
+export const mlpOf = (model: Architecture): Placed<Mlp> => settingsOf(model, mlp) as Placed<Mlp>;
+export const layersOf = (model: Architecture): number => model.stacks.decoder.count;
+
+export function withAttention(model: Architecture, changes: Partial<Attention>): Architecture {
+  return withBlock(model, attention, { ...attentionOf(model), ...changes });
+}
 
 export function readDecoder(config: Fields): Architecture {
   const hiddenSize = config.size("hidden_size");
@@ -26,13 +45,11 @@ export function readDecoder(config: Fields): Architecture {
     use_bidirectional_attention: false,
     rope_interleaved: false,
   });
+  const keyValueHeads = config.size("num_key_value_heads", heads);
+  const headSize = config.size("head_dim", Math.floor(hiddenSize / heads));
+  const [layers, ffnSize] = [config.size("num_hidden_layers"), config.size("intermediate_size")];
   return {
-    layers: config.size("num_hidden_layers"),
     hiddenSize,
-    heads,
-    keyValueHeads: config.size("num_key_value_heads", heads),
-    headSize: config.size("head_dim", Math.floor(hiddenSize / heads)),
-    ffnSize: config.size("intermediate_size"),
     vocabulary: config.size("vocab_size"),
     maxPositions: config.size("max_position_embeddings"),
     tied: config.flag("tie_word_embeddings"),
@@ -40,8 +57,8 @@ export function readDecoder(config: Fields): Architecture {
     normEpsilon: config.number("rms_norm_eps"),
     activation: config.choice("hidden_act", { silu: "swiglu", swish: "swiglu" } as const, "silu"),
     bias: "none",
-    qkNorm: false,
     rope: readRope(config),
+    stacks: denseLayers(layers, { heads, keyValueHeads, headSize, qkNorm: false }, ffnSize),
   };
 }
 
@@ -68,14 +85,15 @@ function readRope(config: Fields): Rope {
 /** In the older spelling, which transformers 4 and 5 both read. */
 export function writeDecoder(model: Architecture): JsonObject {
   const { base = 10000, scaling } = model.rope ?? {};
+  const { heads, keyValueHeads, headSize } = attentionOf(model);
   const llama3 = { ...LLAMA3_SCALING, low_freq_factor: float(1), high_freq_factor: float(4) };
   return {
-    num_hidden_layers: model.layers,
+    num_hidden_layers: layersOf(model),
     hidden_size: model.hiddenSize,
-    num_attention_heads: model.heads,
-    num_key_value_heads: model.keyValueHeads,
-    head_dim: model.headSize,
-    intermediate_size: model.ffnSize,
+    num_attention_heads: heads,
+    num_key_value_heads: keyValueHeads,
+    head_dim: headSize,
+    intermediate_size: mlpOf(model).ffnSize,
     vocab_size: model.vocabulary,
     max_position_embeddings: model.maxPositions,
     tie_word_embeddings: model.tied,
@@ -89,8 +107,9 @@ export function writeDecoder(model: Architecture): JsonObject {
 }
 
 /** Everything but experts. */
-export function decoderRules({ heads, keyValueHeads, qkNorm, experts }: Architecture): Rule[] {
-  const dense = !experts?.layers.every(Boolean);
+export function decoderRules(model: Architecture): Rule[] {
+  const { heads, keyValueHeads, qkNorm } = attentionOf(model);
+  const dense = mlpOf(model).layers.includes(true);
   return [
     { rename: HEAD, to: "output_layer.weight", optional: true },
     ...renames({

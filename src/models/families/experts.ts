@@ -1,3 +1,5 @@
+import { settingsOf } from "../blocks/block.ts";
+import { experts } from "../blocks/experts.ts";
 import type { Family } from "../family.ts";
 import { decoderRules, HF, MEGATRON, type MlpNames, mlpRules } from "./decoder.ts";
 
@@ -10,11 +12,15 @@ export function expertRules(block: string, names: MlpNames): Family["rules"] {
       { rename: `${HF}.${block}.gate.weight`, to: `${MEGATRON}.mlp.router.weight` },
       ...mlpRules(`${HF}.${block}.experts.{e}`, `${MEGATRON}.mlp.experts.local_experts.{e}`, names),
     ],
-    transformers: ({ experts }) => [
+    transformers: (model) => [
       { rename: `*.${block}.gate.weight`, to: "*.mlp.gate.weight" },
       { concat: [gate, up], to: "*.mlp.experts.{e}.gate_up_proj", sizes: [1, 1] },
-      { stack: "*.mlp.experts.{e}.gate_up_proj", to: "*.mlp.experts.gate_up_proj", count: experts?.count },
-      { stack: down, to: "*.mlp.experts.down_proj", count: experts?.count },
+      {
+        stack: "*.mlp.experts.{e}.gate_up_proj",
+        to: "*.mlp.experts.gate_up_proj",
+        count: settingsOf(model, experts)?.count,
+      },
+      { stack: down, to: "*.mlp.experts.down_proj", count: settingsOf(model, experts)?.count },
     ],
   };
 }

@@ -1,6 +1,6 @@
 import { float } from "../../encodings/pickle/values.ts";
 import { type Family, HEAD, renames } from "../family.ts";
-import { MEGATRON } from "./decoder.ts";
+import { attentionOf, denseLayers, layersOf, MEGATRON, mlpOf } from "./decoder.ts";
 
 const LAYER = "transformer.h.{n}";
 const QKV = ["q", "k", "v"].map((part) => `${LAYER}.attn.c_attn.{kind}.${part}`);
@@ -16,7 +16,7 @@ export const gpt2: Family = {
   className: "GPT2LMHeadModel",
   defaults: { tie_word_embeddings: true },
   embedding: "transformer.wte.weight",
-  tidy: [
+  normalize: [
     { rename: "{wte,wpe,h,ln_f}.*", to: "transformer.{wte,wpe,h,ln_f}.*" },
     { drop: `${LAYER}.attn.{bias,masked_bias}` },
   ],
@@ -30,13 +30,9 @@ export const gpt2: Family = {
     });
     // transformers takes these as other spellings, which override the fields read here.
     config.expect({ hidden_size: hiddenSize, num_attention_heads: heads });
+    const attention = { heads, keyValueHeads: heads, headSize: Math.floor(hiddenSize / heads), qkNorm: false };
     return {
-      layers: config.size("n_layer", 12),
       hiddenSize,
-      heads,
-      keyValueHeads: heads,
-      headSize: Math.floor(hiddenSize / heads),
-      ffnSize: config.size("n_inner", 4 * hiddenSize),
       vocabulary: config.size("vocab_size", 50257),
       maxPositions: config.size("n_positions", 1024),
       tied: config.flag("tie_word_embeddings"),
@@ -44,27 +40,32 @@ export const gpt2: Family = {
       normEpsilon: config.number("layer_norm_epsilon", 1e-5),
       activation: config.choice("activation_function", ACTIVATIONS, "gelu_new"),
       bias: "all",
-      qkNorm: false,
+      stacks: denseLayers(config.size("n_layer", 12), attention, config.size("n_inner", 4 * hiddenSize)),
     };
   },
   writeConfig: (model) => ({
-    n_layer: model.layers,
+    n_layer: layersOf(model),
     n_embd: model.hiddenSize,
-    n_head: model.heads,
-    n_inner: model.ffnSize,
+    n_head: attentionOf(model).heads,
+    n_inner: mlpOf(model).ffnSize,
     n_positions: model.maxPositions,
     vocab_size: model.vocabulary,
     tie_word_embeddings: model.tied,
     layer_norm_epsilon: float(model.normEpsilon),
     activation_function: model.activation === "gelu" ? "gelu" : "gelu_new",
   }),
-  suits: ({ hiddenSize, heads }) => hiddenSize % heads === 0,
+  suits: (model) => model.hiddenSize % attentionOf(model).heads === 0,
   rules: {
-    megatron: ({ heads }) => [
+    megatron: (model) => [
       // Conv1D keeps its weights as [in, out].
       { transpose: `${LAYER}.{attn,mlp}.{module}.weight` },
       { split: `${LAYER}.attn.c_attn.{kind}`, to: QKV },
-      { concat: QKV, to: `${MEGATRON}.self_attention.linear_qkv.{kind}`, sizes: [1, 1, 1], groups: heads },
+      {
+        concat: QKV,
+        to: `${MEGATRON}.self_attention.linear_qkv.{kind}`,
+        sizes: [1, 1, 1],
+        groups: attentionOf(model).heads,
+      },
       { rename: HEAD, to: "output_layer.weight", optional: true },
       ...renames({
         "transformer.wte.weight": "embedding.word_embeddings.weight",

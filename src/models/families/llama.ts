@@ -1,5 +1,5 @@
 import type { Family } from "../family.ts";
-import { decoder, decoderRules, readDecoder, writeDecoder } from "./decoder.ts";
+import { attentionOf, decoder, decoderRules, readDecoder, writeDecoder } from "./decoder.ts";
 import { torchtitanRules } from "./torchtitan.ts";
 
 export const llama: Family = {
@@ -21,6 +21,6 @@ export const llama: Family = {
     mlp_bias: model.bias === "all",
   }),
   // Its config class refuses any other width.
-  suits: ({ hiddenSize, heads }) => hiddenSize % heads === 0,
+  suits: (model) => model.hiddenSize % attentionOf(model).heads === 0,
   rules: { megatron: decoderRules, torchtitan: torchtitanRules },
 };

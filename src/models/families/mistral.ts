@@ -1,6 +1,7 @@
-import { eachLayer, slidingWindow } from "../architecture.ts";
+import { eachLayer } from "../architecture.ts";
+import { slidingWindow } from "../blocks/attention.ts";
 import type { Family } from "../family.ts";
-import { decoder, decoderRules, readDecoder, writeDecoder } from "./decoder.ts";
+import { attentionOf, decoder, decoderRules, layersOf, readDecoder, withAttention, writeDecoder } from "./decoder.ts";
 import { torchtitanRules } from "./torchtitan.ts";
 
 export const mistral: Family = {
@@ -11,8 +12,9 @@ export const mistral: Family = {
   readConfig(config) {
     const model = readDecoder(config);
     config.expect({ layer_types: undefined });
-    return { ...model, window: slidingWindow(config.optionalSize("sliding_window"), eachLayer(model.layers)) };
+    const window = slidingWindow(config.optionalSize("sliding_window"), eachLayer(layersOf(model)));
+    return withAttention(model, { window });
   },
-  writeConfig: (model) => ({ ...writeDecoder(model), sliding_window: model.window?.size ?? null }),
+  writeConfig: (model) => ({ ...writeDecoder(model), sliding_window: attentionOf(model).window?.size ?? null }),
   rules: { megatron: decoderRules, torchtitan: torchtitanRules },
 };

@@ -1,6 +1,7 @@
-import { eachLayer } from "../architecture.ts";
+import { settingsOf, withBlock } from "../blocks/block.ts";
+import { experts } from "../blocks/experts.ts";
 import type { Family } from "../family.ts";
-import { decoder } from "./decoder.ts";
+import { decoder, mlpOf } from "./decoder.ts";
 import { expertRules } from "./experts.ts";
 import { mistral } from "./mistral.ts";
 
@@ -11,20 +12,18 @@ export const mixtral: Family = {
   defaults: { ...mistral.defaults, rms_norm_eps: 1e-5, rope_theta: 1e6, sliding_window: null },
   readConfig(config) {
     const model = mistral.readConfig(config);
-    const experts = {
+    return withBlock(model, experts, {
       count: config.size("num_local_experts", config.size("num_experts", 8)),
       perToken: config.size("num_experts_per_tok", 2),
-      ffnSize: model.ffnSize,
+      ffnSize: mlpOf(model).ffnSize,
       normalized: true,
-      layers: eachLayer(model.layers),
-    };
-    return { ...model, experts };
+    });
   },
   writeConfig: (model) => ({
     ...mistral.writeConfig(model),
-    intermediate_size: (model.experts ?? model).ffnSize,
-    num_local_experts: model.experts?.count,
-    num_experts_per_tok: model.experts?.perToken,
+    intermediate_size: (settingsOf(model, experts) ?? mlpOf(model)).ffnSize,
+    num_local_experts: settingsOf(model, experts)?.count,
+    num_experts_per_tok: settingsOf(model, experts)?.perToken,
   }),
   rules: expertRules("block_sparse_moe", ["w1", "w3", "w2"]),
 };

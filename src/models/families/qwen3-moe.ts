@@ -1,6 +1,9 @@
-import { eachLayer, slidingWindow } from "../architecture.ts";
+import { eachLayer } from "../architecture.ts";
+import { slidingWindow } from "../blocks/attention.ts";
+import { settingsOf, withBlock } from "../blocks/block.ts";
+import { experts } from "../blocks/experts.ts";
 import type { Family } from "../family.ts";
-import { decoder, MLP, readDecoder, writeDecoder } from "./decoder.ts";
+import { attentionOf, decoder, layersOf, MLP, readDecoder, withAttention, writeDecoder } from "./decoder.ts";
 import { expertRules } from "./experts.ts";
 import { qwen2 } from "./qwen2.ts";
 
@@ -14,26 +17,29 @@ export const qwen3Moe: Family = {
     config.expect({ attention_bias: false, dual_chunk_attention_config: undefined });
     const size = config.flag("use_sliding_window") ? config.optionalSize("sliding_window") : undefined;
     const [dense, step] = [config.list("mlp_only_layers"), config.size("decoder_sparse_step", 1)];
-    const experts = {
+    const window = slidingWindow(size, eachLayer(layersOf(model)));
+    return withBlock(withAttention(model, { qkNorm: true, window }), experts, {
       count: config.size("num_local_experts", config.size("num_experts", 128)),
       perToken: config.size("num_experts_per_tok", 8),
       ffnSize: config.size("moe_intermediate_size", 768),
       normalized: config.flag("norm_topk_prob"),
-      layers: eachLayer(model.layers, (layer) => !dense?.includes(layer) && (layer + 1) % step === 0),
-    };
-    return { ...model, qkNorm: true, window: slidingWindow(size, eachLayer(model.layers)), experts };
+      layers: eachLayer(layersOf(model), (layer) => !dense?.includes(layer) && (layer + 1) % step === 0),
+    });
   },
-  writeConfig: ({ experts, ...model }) => ({
-    ...writeDecoder(model),
-    attention_bias: false,
-    use_sliding_window: model.window !== undefined,
-    sliding_window: model.window?.size ?? null,
-    num_experts: experts?.count,
-    num_experts_per_tok: experts?.perToken,
-    moe_intermediate_size: experts?.ffnSize,
-    norm_topk_prob: experts?.normalized,
-    decoder_sparse_step: 1,
-    mlp_only_layers: experts?.layers.flatMap((sparse, layer) => (sparse ? [] : [layer])),
-  }),
+  writeConfig(model) {
+    const [{ window }, routed] = [attentionOf(model), settingsOf(model, experts)];
+    return {
+      ...writeDecoder(model),
+      attention_bias: false,
+      use_sliding_window: window !== undefined,
+      sliding_window: window?.size ?? null,
+      num_experts: routed?.count,
+      num_experts_per_tok: routed?.perToken,
+      moe_intermediate_size: routed?.ffnSize,
+      norm_topk_prob: routed?.normalized,
+      decoder_sparse_step: 1,
+      mlp_only_layers: routed?.layers.flatMap((sparse, layer) => (sparse ? [] : [layer])),
+    };
+  },
   rules: expertRules("mlp", MLP),
 };

@@ -1,4 +1,5 @@
 import type { Family } from "../family.ts";
+import { withAttention } from "./decoder.ts";
 import { qwen2 } from "./qwen2.ts";
 
 export const qwen3: Family = {
@@ -8,7 +9,7 @@ export const qwen3: Family = {
   defaults: { ...qwen2.defaults, head_dim: 128 },
   readConfig(config) {
     config.expect({ attention_bias: false });
-    return { ...qwen2.readConfig(config), bias: "none", qkNorm: true };
+    return withAttention({ ...qwen2.readConfig(config), bias: "none" }, { qkNorm: true });
   },
   writeConfig: (model) => ({ ...qwen2.writeConfig(model), attention_bias: false }),
 };

@@ -1,7 +1,7 @@
 import type { Rule } from "../../rules/rule.ts";
 import type { Architecture } from "../architecture.ts";
 import { HEAD, renames } from "../family.ts";
-import { HF } from "./decoder.ts";
+import { attentionOf, HF } from "./decoder.ts";
 
 const LAYER = "layers.{n}";
 
@@ -15,7 +15,8 @@ function rotary(part: string, heads: number, headSize: number): Rule[] {
 }
 
 /** The names of Meta's reference Llama, which torchtitan keeps. */
-export function torchtitanRules({ heads, keyValueHeads, headSize }: Architecture): Rule[] {
+export function torchtitanRules(model: Architecture): Rule[] {
+  const { heads, keyValueHeads, headSize } = attentionOf(model);
   return [
     { rename: HEAD, to: "output.weight", optional: true },
     ...rotary("q", heads, headSize),
@@ -33,4 +34,4 @@ export function torchtitanRules({ heads, keyValueHeads, headSize }: Architecture
   ];
 }
 
-export const TORCHTITAN_TIDY: readonly Rule[] = [{ drop: "{freqs_cis,rope.freqs}" }, { drop: "train_state.*" }];
+export const NORMALIZE_TORCHTITAN: readonly Rule[] = [{ drop: "{freqs_cis,rope.freqs}" }, { drop: "train_state.*" }];

@@ -1,20 +1,18 @@
 // Megatron's `args`, to an architecture and from one.
-import { dict, float, instance, PyGlobal, type PyObject, tuple } from "../../encodings/pickle/values.ts";
-import {
-  type Architecture,
-  type Experts,
-  eachLayer,
-  LLAMA3_SCALING,
-  type Rope,
-  slidingWindow,
-  type Window,
-} from "../architecture.ts";
+import { float, type PyValue } from "../../encodings/pickle/values.ts";
+import type { JsonObject } from "../../storage/json.ts";
+import { type Architecture, LLAMA3_SCALING, type Placed, type Rope } from "../architecture.ts";
+import { type Block, settingsOf, withBlock } from "../blocks/block.ts";
+import { BLOCKS, STACKS } from "../blocks/registry.ts";
 import type { Fields } from "../fields.ts";
 
 const off = (names: string): Record<string, false> => Object.fromEntries(names.split(/\s+/).map((it) => [it, false]));
 const unset = (names: string): Record<string, null> => Object.fromEntries(names.split(/\s+/).map((it) => [it, null]));
 
-/** Settings that change logits and that no family has, each with the value that turns it off. Some are MindSpeed's. */
+/**
+ * Settings that change logits and are refused unless a block reads them, each with the value that turns it off.
+ * Some are MindSpeed's.
+ */
 const NEUTRAL = {
   ...off(`apply_residual_connection_post_layernorm apply_layernorm_1p layernorm_zero_centered_gamma squared_relu
     quick_geglu qk_l2_norm attention_output_gate multi_latent_attention use_mup rotary_interleaved is_hybrid_model
@@ -29,14 +27,6 @@ const NEUTRAL = {
   embedding_multiplier_scale: 1,
 };
 
-const NEUTRAL_FOR_EXPERTS = {
-  ...off("moe_router_enable_expert_bias moe_apply_probs_on_input moe_router_force_load_balancing"),
-  ...unset(`moe_router_group_topk moe_router_topk_limited_devices moe_expert_capacity_factor moe_latent_size
-    moe_router_force_biased moe_mlp_glu_interleave_size moe_shared_expert_intermediate_size`),
-  moe_router_score_function: "softmax",
-  moe_router_topk_scaling_factor: 1,
-};
-
 /** Other tokenizers bring their own size, and Megatron then ignores `vocab_size`. */
 export function vocabularyOf(args: Fields): number | undefined {
   const counts = !args.has("tokenizer_type") || /^(Null|TikTokenizer)/.test(String(args.get("tokenizer_type")));
@@ -44,30 +34,35 @@ export function vocabularyOf(args: Fields): number | undefined {
 }
 
 export function readArgs(args: Fields, vocabulary: number): Architecture {
-  const [layers, hiddenSize, heads] = ["num_layers", "hidden_size", "num_attention_heads"].map((key) => args.size(key));
-  const ffnSize = args.size("ffn_hidden_size", 4 * hiddenSize);
-  const bias = args.flag("add_bias_linear", true) ? "all" : args.flag("add_qkv_bias") ? "qkv" : "none";
-  args.expect(NEUTRAL);
+  const count = args.size("num_layers");
+  const read = [...BLOCKS, ...STACKS].flatMap(({ readsArgs = [] }) => readsArgs);
+  const expect = (neutral: JsonObject = {}): void =>
+    args.expect(Object.fromEntries(Object.entries(neutral).filter(([name]) => !read.includes(name))));
+  expect(NEUTRAL);
   if (args.has("nemo_config")) checkNemo(args);
-  return {
-    layers,
-    hiddenSize,
-    heads,
-    keyValueHeads: args.flag("group_query_attention") ? args.size("num_query_groups", heads) : heads,
-    headSize: args.size("kv_channels", Math.floor(hiddenSize / heads)),
-    ffnSize,
+  let model: Architecture = {
+    hiddenSize: args.size("hidden_size"),
     vocabulary,
     maxPositions: args.size("max_position_embeddings"),
     tied: !args.flag("untie_embeddings_and_output_weights"),
     norm: args.choice("normalization", { LayerNorm: "layer", RMSNorm: "rms" } as const, "LayerNorm"),
     normEpsilon: args.number("layernorm_epsilon", args.number("norm_epsilon", 1e-5)),
     activation: args.flag("swiglu") ? "swiglu" : readGelu(args),
-    bias,
-    qkNorm: args.flag("qk_layernorm"),
+    bias: args.flag("add_bias_linear", true) ? "all" : args.flag("add_qkv_bias") ? "qkv" : "none",
     rope: readRope(args),
-    window: readWindow(args, layers),
-    experts: args.get("num_experts") ? readExperts(args, layers, ffnSize) : undefined,
+    stacks: { decoder: { count, blocks: {} } },
   };
+  for (const block of BLOCKS) {
+    const settings = block.readArgs?.(args, count);
+    if (!settings) continue;
+    expect(block.neutralArgs);
+    model = withBlock(model, block, settings);
+  }
+  for (const stack of STACKS) {
+    const layers = stack.readArgs?.(args, model.stacks.decoder);
+    if (layers) model = { ...model, stacks: { ...model.stacks, [stack.name]: layers } };
+  }
+  return model;
 }
 
 /** Some of NeMo's classes, such as Gemma's and Baichuan's, change the computation in code. */
@@ -108,57 +103,19 @@ function readRope(args: Fields): Rope | undefined {
   };
 }
 
-/** A frequency is a list with an entry for each layer, or a period. */
-function readPattern(
-  args: Fields,
-  key: string,
-  layers: number,
-  periodic: (layer: number, period: number) => boolean,
-): boolean[] {
-  if (Array.isArray(args.get(key))) return (args.list(key, layers) as unknown[]).map(Boolean);
-  return eachLayer(layers, (layer) => !args.has(key) || periodic(layer, args.size(key)));
+function blocksOf(model: Architecture): [Block, Placed][] {
+  return BLOCKS.flatMap((block): [Block, Placed][] => {
+    const settings = settingsOf(model, block);
+    return settings ? [[block, settings]] : [];
+  });
 }
-
-function readWindow(args: Fields, layers: number): Window | undefined {
-  const [before, after] = args.list("window_size", 2) ?? [-1, 0];
-  if (after !== 0 || !Number.isInteger(before)) args.reject("window_size");
-  const pattern = readPattern(args, "window_attn_skip_freq", layers, (layer, period) => (layer + 1) % period !== 0);
-  return slidingWindow(Number(before) < 0 ? undefined : Number(before) + 1, pattern);
-}
-
-function readExperts(args: Fields, layers: number, ffnSize: number): Experts {
-  args.expect(NEUTRAL_FOR_EXPERTS);
-  const balancing = "moe_router_load_balancing_type";
-  if (![args.get(balancing) ?? "none"].flat().every((type) => /^(none|(\w+_)?aux_loss)$/.test(String(type)))) {
-    args.reject(balancing);
-  }
-  const normalized = !args.flag("moe_router_pre_softmax");
-  args.expect({ norm_topk_prob: normalized });
-  return {
-    count: args.size("num_experts"),
-    perToken: args.size("moe_router_topk", 2),
-    ffnSize: args.size("moe_ffn_hidden_size", ffnSize),
-    normalized,
-    layers: readPattern(args, "moe_layer_freq", layers, (layer, period) => layer % period === 0),
-  };
-}
-
-const pattern = (layers: readonly boolean[] | undefined): number[] | undefined =>
-  layers?.includes(false) ? layers.map(Number) : undefined;
 
 /** The architecture alone. Megatron's writer adds the parallel layout and the padded vocabulary. */
-export function writeArgs(model: Architecture): PyObject {
-  const { rope, window, experts } = model;
-  const base = rope?.base ?? 10000;
-  const args = instance(new PyGlobal("argparse", "Namespace"));
-  args.state = dict({
-    num_layers: model.layers,
+export function writeArgs(model: Architecture): Record<string, PyValue> {
+  const { rope, stacks } = model;
+  const shared = {
+    num_layers: stacks.decoder.count,
     hidden_size: model.hiddenSize,
-    ffn_hidden_size: model.ffnSize,
-    num_attention_heads: model.heads,
-    group_query_attention: model.keyValueHeads !== model.heads,
-    num_query_groups: model.keyValueHeads,
-    kv_channels: model.headSize,
     vocab_size: model.vocabulary,
     max_position_embeddings: model.maxPositions,
     untie_embeddings_and_output_weights: !model.tied,
@@ -169,36 +126,36 @@ export function writeArgs(model: Architecture): PyObject {
     bias_gelu_fusion: model.activation === "tanh-gelu",
     add_bias_linear: model.bias === "all",
     add_qkv_bias: model.bias !== "none",
-    qk_layernorm: model.qkNorm,
     position_embedding_type: rope ? "rope" : "learned_absolute",
     add_position_embedding: true,
-    rotary_base: base,
+    rotary_base: rope?.base ?? 10000,
     rotary_percent: float(1),
     rotary_interleaved: false,
     use_rope_scaling: rope?.scaling?.type === "llama3",
     rope_scaling_factor: float(rope?.scaling?.type === "llama3" ? rope.scaling.factor : 8),
     rotary_seq_len_interpolation_factor: rope?.scaling?.type === "linear" ? rope.scaling.factor : null,
-    window_size: window ? tuple(window.size - 1, 0) : null,
-    window_attn_skip_freq: pattern(window?.layers) ?? null,
-    num_experts: experts?.count ?? null,
-    moe_ffn_hidden_size: experts?.ffnSize ?? null,
-    moe_router_topk: experts?.perToken ?? 2,
-    moe_router_pre_softmax: experts?.normalized === false,
-    moe_layer_freq: pattern(experts?.layers) ?? 1,
-  });
-  return args;
+    // Megatron's defaults, for a model without experts.
+    num_experts: null,
+    moe_ffn_hidden_size: null,
+    moe_router_topk: 2,
+    moe_router_pre_softmax: false,
+    moe_layer_freq: 1,
+  };
+  return Object.assign(
+    shared,
+    ...blocksOf(model).map(([block, settings]) => block.writeArgs?.(settings)),
+    ...STACKS.map((stack) => stacks[stack.name] && stack.writeArgs?.(stacks[stack.name])),
+  );
 }
 
 /** The flags that this model needs, and that Megatron's `--use-checkpoint-args` does not restore. */
-export function unrestoredFlags({ normEpsilon, qkNorm, activation, rope, window }: Architecture): string[] {
-  const skipped = pattern(window?.layers);
+export function unrestoredFlags(model: Architecture): string[] {
+  const { normEpsilon, activation, rope } = model;
   return [
     normEpsilon !== 1e-5 && `--norm-epsilon ${normEpsilon}`,
-    qkNorm && "--qk-layernorm",
     activation === "gelu" && "--no-bias-gelu-fusion",
     rope?.scaling?.type === "llama3" && `--use-rope-scaling --rope-scaling-factor ${rope.scaling.factor}`,
     rope?.scaling?.type === "linear" && `--rotary-seq-len-interpolation-factor ${rope.scaling.factor}`,
-    window && `--window-size ${window.size - 1},0`,
-    skipped && `--window-attn-skip-freq [${skipped}]`,
+    ...blocksOf(model).flatMap(([block, settings]) => block.flags?.(settings) ?? []),
   ].filter((flag) => typeof flag === "string");
 }
