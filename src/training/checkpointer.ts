@@ -1,15 +1,17 @@
+import { resolve } from "node:path";
 import { singleRank } from "../comm/local.ts";
 import type { ProcessGroup } from "../comm/process-group.ts";
 import { type Resources, threadCount } from "../engine/budget.ts";
 import { RestitchError } from "../errors.ts";
-import type { Iteration } from "../formats/run-folder.ts";
+import { type Iteration, iterationOf } from "../formats/run-folder.ts";
 import { readRunFolder } from "../formats/run-steps.ts";
 import { hasSteps } from "../runs/find-step.ts";
 import { assertRetention, type Retention, removeOldSteps } from "../runs/retention.ts";
+import { assertAllowKinds } from "../state/allow.ts";
 import { locate } from "../storage/locate.ts";
-import type { Place } from "../storage/place.ts";
-import { clearLeftovers } from "../storage/staging/staging.ts";
+import { Place } from "../storage/place.ts";
 import type { Storage } from "../storage/storage.ts";
+import { findDisplacedStep } from "./load/interrupted.ts";
 import type { LoadOptions, LoadResult } from "./load/options.ts";
 import { megatronTorchFormat } from "./megatron/format.ts";
 import type { Parallelism } from "./megatron/grid.ts";
@@ -17,6 +19,7 @@ import { onRoot } from "./root.ts";
 import { BackgroundSave } from "./save/background.ts";
 import { assertIteration } from "./save/capture.ts";
 import { commitStep, type StepFiles } from "./save/commit.ts";
+import { Lineage } from "./save/lineage.ts";
 import type { State } from "./state/leaves.ts";
 import { dcpFormat, type StepFormat } from "./step-format.ts";
 
@@ -28,6 +31,8 @@ export interface CheckpointerOptions extends Resources, Retention {
   storage?: Storage;
   /** Whether a step is made durable before the tracker names it. The default is true. */
   sync?: boolean;
+  /** The default of each save's `overwrite`. */
+  overwrite?: boolean;
   /** `dcp`, the default, or Megatron's folder for each model-parallel rank. */
   format?: "dcp" | "megatron-torch";
   /** For `megatron-torch`: how the ranks split the model. */
@@ -38,6 +43,8 @@ export interface CheckpointerOptions extends Resources, Retention {
 export interface SaveOptions {
   /** The number of steps done, or `release` to save `model` alone as weights to start from. */
   iteration: number | "release";
+  /** Save even over the steps of a run that this job did not resume. */
+  overwrite?: boolean;
 }
 
 /** A save that goes on in the background. */
@@ -63,6 +70,7 @@ export class Checkpointer implements AsyncDisposable {
   readonly #format: StepFormat;
   /** Steps known to be complete, so that retention opens each at most once. */
   readonly #complete = new Map<Iteration, string>();
+  readonly #lineage = new Lineage();
   /** A group of its own, so that the job's stays free during a background save. */
   #group: ProcessGroup | undefined;
   #pending: BackgroundSave | undefined;
@@ -81,11 +89,8 @@ export class Checkpointer implements AsyncDisposable {
   /** Whether the run has a step to load. */
   canResume(): Promise<boolean> {
     return this.#call(async (group, run) => {
-      const own = await group.collectively("finding the checkpoint", async () => {
-        // Other ranks look too, since rank 0's disk may not be the one that has the tracker.
-        if (group.rank === 0) await recover(run);
-        return hasSteps(run, this.#format.open);
-      });
+      // Every rank looks, since rank 0's disk may not be the one that has the tracker.
+      const own = await group.collectively("finding the checkpoint", () => hasSteps(run, this.#format.open));
       return (await group.allGather(own)).includes(true);
     });
   }
@@ -97,30 +102,46 @@ export class Checkpointer implements AsyncDisposable {
   load(state: State, options: LoadOptions = {}): Promise<LoadResult> {
     return this.#call(async (group, run) => {
       const { storage, memory, threads } = this.#options;
-      const place = await group.collectively("finding the checkpoint", async () => {
+      const { place, moved } = await group.collectively("finding the checkpoint", async () => {
         if (options.iteration !== undefined) assertIteration(options.iteration);
-        if (options.from !== undefined) return locate(options.from, storage);
-        if (group.rank === 0) await recover(run);
-        return run;
+        assertAllowKinds(options.allow ?? []);
+        const place = options.from === undefined ? run : await locate(options.from, storage);
+        return { place, moved: group.rank === 0 ? await findDisplacedStep(place, options.iteration) : undefined };
       });
-      return this.#format.load(group, place, state, { ...options, memory, threads });
+      const displaced = await group.broadcast(moved);
+      const source = displaced ? new Place(place.storage, place.path + displaced.below) : place;
+      const result = await this.#format.load(group, source, state, {
+        ...options,
+        ...(displaced && { iteration: undefined, assumedIteration: displaced.iteration }),
+        memory,
+        threads,
+      });
+      if (!options.finetune && (await group.broadcast(isPartOf(run, place)))) {
+        const iteration = result.release ? "release" : result.iteration;
+        await onRoot(group, "listing the run", () => this.#lineage.resume(run, iteration));
+      }
+      return result;
     });
   }
 
-  /** Saves `state` as a step, and moves the tracker to it. A step of the same number is replaced. */
+  /** Saves `state` as a step, and moves the tracker to it. A job replaces only steps of its own run. */
   save(state: State, options: SaveOptions): Promise<void> {
     return this.#call(async (group, run) => {
-      const iteration = options?.iteration;
-      await this.#write(group, run, iteration, await this.#format.capture(group, state, iteration, false), false);
+      await this.#write(
+        group,
+        run,
+        options,
+        await this.#format.capture(group, state, options?.iteration, false),
+        false,
+      );
     });
   }
 
   /** Copies this rank's share of `state`, and saves it in the background. Once it returns, the state may change. */
   saveAsync(state: State, options: SaveOptions): Promise<PendingSave> {
     return this.#call(async (group, run) => {
-      const iteration = options?.iteration;
-      const declare = await this.#format.capture(group, state, iteration, true);
-      this.#pending = new BackgroundSave(this.#write(group, run, iteration, declare, true));
+      const declare = await this.#format.capture(group, state, options?.iteration, true);
+      this.#pending = new BackgroundSave(this.#write(group, run, options, declare, true));
       return { committed: this.#pending.committed };
     });
   }
@@ -174,12 +195,16 @@ export class Checkpointer implements AsyncDisposable {
   async #write(
     group: ProcessGroup,
     run: Place,
-    iteration: Iteration,
+    { iteration, overwrite = this.#options.overwrite }: SaveOptions,
     declare: () => StepFiles<unknown>,
     background: boolean,
   ): Promise<void> {
     const { sync = true, memory, threads, keep } = this.#options;
-    await commitStep(group, run, iteration, declare, { sync, memory, threads, background });
+    const check = async (): Promise<void> => {
+      if (!overwrite) await this.#lineage.assertFree(run, iteration, this.#format.open);
+    };
+    const onPublish = (): void => this.#lineage.add(iteration);
+    await commitStep(group, run, iteration, declare, { sync, memory, threads, background, check, onPublish });
     if (keep === undefined) return;
     await onRoot(group, `removing old steps, after iteration ${iteration} was saved,`, () =>
       this.#retain(run, iteration, keep),
@@ -204,7 +229,8 @@ function formatOf({ format = "dcp", parallelism, group }: CheckpointerOptions): 
   return dcpFormat();
 }
 
-/** Brings back a step that a killed job was replacing. A run that cannot be written to is loaded as it is. */
-async function recover(run: Place): Promise<void> {
-  await clearLeftovers(run).catch(() => {});
+/** Whether `place` is the run folder, or a step in it. */
+function isPartOf(run: Place, place: Place): boolean {
+  const folder = iterationOf(place.name) === undefined ? [place] : [place, place.parent];
+  return folder.some(({ path }) => resolve(path) === resolve(run.path));
 }

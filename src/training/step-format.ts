@@ -1,11 +1,10 @@
 // What a Checkpointer needs of the format that its steps are in. Commit, tracker and retention are the same for all.
 import type { ProcessGroup } from "../comm/process-group.ts";
-import type { Resources } from "../engine/budget.ts";
 import { openSnapshot } from "../formats/open.ts";
 import type { Iteration } from "../formats/run-folder.ts";
 import type { Place } from "../storage/place.ts";
 import { load } from "./load/load.ts";
-import type { LoadOptions, LoadResult } from "./load/options.ts";
+import type { LoadResult, LoadSettings } from "./load/options.ts";
 import { Capturer } from "./save/capture.ts";
 import type { StepFiles } from "./save/commit.ts";
 import { dcpStep } from "./save/dcp-step.ts";
@@ -16,7 +15,7 @@ export interface StepFormat {
   readonly open: typeof openSnapshot;
   /** Gives what declares this rank's files. With `copy` they do not refer to the state, and last until the next call. */
   capture(group: ProcessGroup, state: State, iteration: Iteration, copy: boolean): Promise<() => StepFiles<unknown>>;
-  load(group: ProcessGroup, place: Place, state: State, options: LoadOptions & Resources): Promise<LoadResult>;
+  load(group: ProcessGroup, place: Place, state: State, options: LoadSettings): Promise<LoadResult>;
   close(): Promise<void>;
 }
 

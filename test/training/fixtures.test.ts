@@ -104,7 +104,8 @@ describe("other formats", () => {
   test("a tied head that a Hugging Face folder stores once is filled", async () => {
     const { source, tensors } = fixture("hf/qwen3");
     expect(tensors).not.toHaveProperty(["lm_head.weight"]);
-    await expectLoads(source, 2, { tensors: { "model.lm_head.weight": tensors["model.embed_tokens.weight"] } });
+    const all = { ...tensors, "lm_head.weight": tensors["model.embed_tokens.weight"] };
+    await expectLoads(source, 2, { tensors: renamed(all, (key) => `model.${key}`) });
   });
 
   test.each(["safetensors", "torch"])("model and optimizer load from one %s file", async (to) => {
@@ -144,7 +145,7 @@ describe("other formats", () => {
       expect(target.parts[0].data.some(Boolean)).toBe(false);
     });
     const weight = "embedding.word_embeddings.weight";
-    await expectLoads(source, 2, { tensors: { [weight]: tensors[weight] } }, { readers });
+    await expectLoads(source, 2, { tensors: { [weight]: tensors[weight] } }, { readers, strict: false });
   });
 
   test("a Paddle folder loads when each rank has only some of its files", async () => {

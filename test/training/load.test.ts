@@ -97,6 +97,39 @@ test("a rank may hold nothing of a part, but tensors that no rank has allocated 
   });
 });
 
+describe("a strict load", () => {
+  const matrix = (value) => shard(new Float32Array(4).fill(value), { shape: [2, 2] });
+  const vector = () => Float32Array.of(1);
+  const load = async (stored, wanted, options = {}) =>
+    job(2, await saved(1, stored), (checkpointer) => checkpointer.load(wanted(), options));
+  const model = (more) => () => ({ model: { "embed.weight": matrix(1), ...more } });
+
+  test.each([
+    ["a layer", model({ "layers.1.weight": matrix(1) }), model({}), "layers.1.weight"],
+    ["fused experts", model({ "experts.down_proj": matrix(2) }), model({}), "experts.down_proj"],
+    ["an adapter", model({ "q.lora_A.weight": vector() }), model({}), "lora_A"],
+    ["a head of its own", model({ "lm_head.weight": matrix(2) }), model({}), "lm_head"],
+    [
+      "a Map's entry",
+      () => ({ m: new Map(Object.entries({ a: 1, b: 2 })) }),
+      () => ({ m: new Map([["a", 0]]) }),
+      "m.b",
+    ],
+    ["an array's item", () => ({ log: [{ a: 1 }, { a: 2 }] }), () => ({ log: [{ a: 0 }] }), "log.1.a"],
+    ["extra state", model({}), () => ({ ...model({})(), extraState: { position: 0 } }), "extraState"],
+  ])("does not go without %s", async (_, stored, wanted, name) => {
+    await expect(load(stored, wanted)).rejects.toMatchObject({ tensor: expect.stringContaining(name) });
+    expect(await load(stored, wanted, { strict: false })).toHaveLength(2);
+  });
+
+  test("passes over a tied head, buffers and the optimizer", async () => {
+    const stored = model({ "lm_head.weight": matrix(1), "attn.bias": matrix(3), "rotary.inv_freq": vector() });
+    const optimizer = { state: { "embed.weight": { exp_avg: matrix(4) } } };
+    const [{ unused }] = await load(() => ({ ...stored(), optimizer }), model({}));
+    expect(unused).toHaveLength(4);
+  });
+});
+
 describe("which bytes a rank reads", () => {
   const shape = [512, 512];
   const stateOf = (group, first?) => ({
@@ -244,6 +277,17 @@ describe.each(READERS)("checks, with readers: %s", (readers) => {
       const result = await checkpointer.load({ model }, { readers, strict: false, cast: true });
       expect(result).toMatchObject({ missing: ["model.c"], unused: ["model.a", "step"] });
       expect(b[11]).toBe(rank === 0 ? 12 : 0);
+    });
+  });
+
+  test("a cast that overflows is refused, unless it is allowed", async () => {
+    const run = await saved(1, () => ({ w: Float32Array.of(1, 70000) }));
+    await job(2, run, async (checkpointer, { rank }) => {
+      const data = new Uint16Array(1);
+      const state = { w: shard(data, { dtype: "float16", shape: [2], offset: [rank], size: [1] }) };
+      await expect(checkpointer.load(state, { readers, cast: true })).rejects.toThrow(/"w".*overflow/);
+      await checkpointer.load(state, { readers, cast: true, allow: ["overflow"] });
+      expect(data[0]).toBe([0x3c00, 0x7c00][rank]);
     });
   });
 

@@ -409,8 +409,37 @@ describe("the megatron-torch format", () => {
         "mp_rank_00",
         "mp_rank_00/model_optim_rng.pt",
       ]);
-      expect(await load(run)).toMatchObject({ iteration: 0, release: true, found: WEIGHTS });
+      expect(await load(run)).toMatchObject({ iteration: 5, found: ALL });
+      expect(await load(run, { iteration: "release" })).toMatchObject({ iteration: 0, release: true, found: WEIGHTS });
       expect(await load(scratch(), { from: `${run}/iter_0000005` })).toMatchObject({ iteration: 5, found: ALL });
+    });
+
+    test("a loss scaler is loaded, and saved again as Megatron keeps it", async () => {
+      const run = scratch();
+      const scalerOf = ({ optimizer }) => (optimizer.optimizers?.[0] ?? optimizer.options).gradScaler;
+      await save(run, 5, {}, (state) => {
+        Object.assign(scalerOf(state), { scale: 1024, growth_tracker: 7 });
+        return state;
+      });
+      const again = async (checkpointer, group) => {
+        const state = { model: model(), optimizer: make(group) };
+        await checkpointer.load(state);
+        expect(scalerOf(state)).toEqual({ scale: Float32Array.of(1024), growth_tracker: 7 });
+        await checkpointer.save(state, { iteration: 6 });
+      };
+      await job(3, run, again, MEGATRON);
+      const file = await readPt(`${run}/iter_0000006/mp_rank_00/model_optim_rng.pt`);
+      expect(lookup(file, "optimizer", "grad_scaler", "scale")).toMatchObject({ dtype: "float32", shape: [1] });
+    });
+
+    test("a flipped bit in its side file fails the load", async () => {
+      const run = scratch();
+      await save(run, 5);
+      const file = `${run}/iter_0000005/mp_rank_00/${sideFile}`;
+      const bytes = fs.readFileSync(file);
+      bytes[bytes.indexOf(Buffer.from(Float32Array.of(200, 201).buffer))] ^= 1;
+      fs.writeFileSync(file, bytes);
+      expect((await load(run)).error).toMatch(/fail their checksum/);
     });
 
     test("a save without it writes no side file, and a load does not pass over that", async () => {
@@ -448,7 +477,7 @@ describe("the megatron-torch format", () => {
           expect(error.message).toMatch(/disk full/);
           expect(await checkpointer.canResume()).toBe(true);
         },
-        { ...MEGATRON, storage: { ...localStorage, create } },
+        { ...MEGATRON, overwrite: true, storage: { ...localStorage, create } },
       );
       expect([trackerOf(run), stepsOf(run)]).toEqual(["5", ["iter_0000005"]]);
       expect(await load(run)).toMatchObject({ found: ALL });
@@ -525,6 +554,7 @@ describe("the megatron-torch format", () => {
   });
 
   test.each([
+    [({ rank }) => ({ model: model(), optimizer: { exp_avg: Float32Array.of(rank) } }), /only one would be saved/],
     [() => ({ weights: model() }), /needs `model`/],
     [() => ({ model: { w: shard(new Float32Array(1), { shape: [2], size: [1] }) } }), /takes no shards/],
     [() => ({ model: model(), optimizer: flat(undefined) }), /rank 0 of 1 in its optimizer's group, and 0 of 2/],

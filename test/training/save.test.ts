@@ -122,6 +122,7 @@ describe("what a save writes", () => {
     [() => ({ "a.b": 1, a: { b: 2 } }), "two parts of the state have this one name"],
     [() => ({ optimizer: [{ state: { w: { step: 1 } } }, { state: { w: { step: 1 } } }] }), "one optimizer only"],
     [(rank) => ({ extra_state: { rng: Uint8Array.of(rank) } }), "Call the key extraState"],
+    [(rank) => ({ optimizer: { state: { w: { exp_avg: Float32Array.of(rank) } } } }), "only one would be saved"],
     [() => loop, "contains itself"],
     [() => ({}), "no tensor and no value"],
   ])("a state that cannot be right is refused on every rank: %#", async (stateOn, message) => {
@@ -129,6 +130,16 @@ describe("what a save writes", () => {
     const errors = await job(2, run, (it, { rank }) => failure(it.save(stateOn(rank), { iteration: 1 })));
     for (const error of errors) expect(error.message).toContain(message);
     expect(fs.readdirSync(run)).toEqual([]);
+  });
+
+  test("buffers may differ between ranks, and moments are compared once they are no longer zeros", async () => {
+    await job(2, scratch(), async (checkpointer, { rank }) => {
+      const moment = new Float32Array(3);
+      const state = { model: { mean: Float32Array.of(rank) }, optimizer: { state: { w: { exp_avg: moment } } } };
+      await checkpointer.save(state, { iteration: 0 });
+      moment[2] = 1 + rank;
+      await expect(checkpointer.save(state, { iteration: 1 })).rejects.toThrow("differs between ranks 0 and 1");
+    });
   });
 
   test("ranks that do not share the folder are told so", async () => {
@@ -147,6 +158,40 @@ describe("what a save writes", () => {
       await expect(checkpointer.save({ a: 1 })).rejects.toThrow("iteration must be a count");
       await expect(checkpointer.load({ a: 1 }, { iteration: "1" })).rejects.toThrow(`or "release", not '1'`);
     });
+  });
+});
+
+describe("in a run folder that another job has used", () => {
+  const state = () => ({ model: { w: Float32Array.of(1) } });
+  async function saveAfter(load, options) {
+    const run = scratch();
+    await job(1, run, async (it) => {
+      for (const iteration of ["release", 10, 20]) await it.save(state(), { iteration });
+    });
+    const [code] = await job(2, run, async (it) => {
+      if (load) await it.load(state(), load(run));
+      return it.save(state(), options).catch((error) => error.code);
+    });
+    return [code, trackerOf(run)];
+  }
+
+  test.each([
+    ["loaded nothing", undefined, 10],
+    ["loaded nothing", undefined, 5],
+    ["loaded nothing", undefined, "release"],
+    ["fine-tunes", () => ({ finetune: true }), 20],
+    ["starts from the release", () => ({ iteration: "release" }), 10],
+  ])("a job that %s may not save: %#", async (_, load, iteration) => {
+    expect(await saveAfter(load, { iteration })).toEqual(["exists", "20"]);
+  });
+
+  test.each([
+    ["resumed an older step", () => ({ iteration: 10 }), { iteration: 20 }, "20"],
+    ["resumed by a step's path", (run) => ({ from: `${run}/iter_0000010` }), { iteration: 15 }, "15"],
+    ["asks to overwrite", undefined, { iteration: 10, overwrite: true }, "10"],
+    ["exports a release", () => ({}), { iteration: "release" }, "20"],
+  ])("a job that %s saves", async (_, load, options, tracker) => {
+    expect(await saveAfter(load, options)).toEqual([undefined, tracker]);
   });
 });
 
@@ -182,11 +227,15 @@ describe("the commit", () => {
       let left = limit;
       const storage = watched(() => left-- <= 0 && Promise.reject(new Error("gone")));
       const save = (it, group) => it.saveAsync(stateOf(group, 200), { iteration });
-      await job(2, run, save, { storage, keep: 1 }).catch((error) => expect(error.message).toContain("gone"));
+      await job(2, run, save, { storage, keep: 1, overwrite: true }).catch((error) =>
+        expect(error.message).toContain("gone"),
+      );
       died = left < 0;
       await job(1, run, async (checkpointer, group) => {
         const state = stateOf(group);
-        await checkpointer.load(state);
+        const before = fs.readdirSync(run, { recursive: true });
+        expect([1, iteration]).toContain((await checkpointer.load(state)).iteration);
+        expect(fs.readdirSync(run, { recursive: true })).toEqual(before);
         expect(state).toEqual(stateOf(group, state.step));
         outcomes.add(state.step);
       });

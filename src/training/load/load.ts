@@ -2,20 +2,21 @@
 import { isDeepStrictEqual } from "node:util";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
-import type { Resources } from "../../engine/budget.ts";
 import { examine } from "../../engine/execute.ts";
 import { RestitchError } from "../../errors.ts";
 import { openSnapshot } from "../../formats/open.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
+import { option } from "../../option-names.ts";
 import { findStep } from "../../runs/find-step.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import type { Place } from "../../storage/place.ts";
 import { Problems } from "../holdings.ts";
 import { onRoot } from "../root.ts";
 import { Restorer } from "../state/from-python.ts";
-import { EXTRA_STATE, type Leaves, leavesOf, type State } from "../state/leaves.ts";
+import { type Cell, EXTRA_STATE, isEmptyContainer, type Leaves, leavesOf, type State } from "../state/leaves.ts";
 import { withChecksums } from "./checksums.ts";
-import type { ExtraStateReport, LoadOptions, LoadResult } from "./options.ts";
+import { assertNothingDropped } from "./dropped.ts";
+import type { ExtraStateReport, LoadOptions, LoadResult, LoadSettings } from "./options.ts";
 import {
   assertReadable,
   type Delivery,
@@ -34,14 +35,10 @@ export interface Loaded {
   readonly loaded: Map<string, PyValue>;
 }
 
-export async function load(
-  group: ProcessGroup,
-  place: Place,
-  state: State,
-  options: LoadOptions & Resources,
-): Promise<Loaded> {
+export async function load(group: ProcessGroup, place: Place, state: State, options: LoadSettings): Promise<Loaded> {
   const snapshot = await openOnReaders(group, place, options);
   const { rank: reporter, ...outline } = await outlineOf(group, snapshot);
+  outline.iteration ??= options.assumedIteration;
   const modelOnly = outline.iteration === "release" || options.finetune;
   const leaves = await group.collectively("reading the state", () => {
     const found = leavesOf(state, modelOnly ? "model" : undefined);
@@ -50,6 +47,12 @@ export async function load(
     throw new RestitchError("invalid", `${why}, and the state has no \`model\``, { file: outline.origin });
   });
   const agreement = await matchAll(group, snapshot, reporter, leaves, options);
+  if (options.strict ?? true) {
+    const all = await group.gather(leaves.collections, reporter);
+    await group.collectively("matching the state", () => {
+      if (all && agreement.view) return assertNothingDropped(agreement.view, all.flat(), options);
+    });
+  }
   const delivery =
     (options.readers ?? "all") === "all"
       ? await group.collectively("planning a load", () => readOwn(group, agreement.view as View, leaves, options))
@@ -64,11 +67,12 @@ export async function finishLoad(
   leaves: Leaves,
   delivery: Delivery,
   { iteration, origin, warnings, missing, unused }: Omit<Outline, "rank"> & Pick<Agreement, "missing" | "unused">,
-  options: LoadOptions & Resources,
+  options: LoadSettings,
 ): Promise<Loaded> {
   const restorer = new Restorer();
   const loaded = new Map(delivery.values);
   await group.collectively("checking the checkpoint", async () => {
+    if (leaves.extraState && delivery.extraStateRanks.length === 0) assertOptional(leaves.extraState, origin, options);
     await assertReadable(delivery.reads);
     if (options.verify) await examine({ ...options, alsoCheck: delivery.reads, checkShare: 0 });
     if (leaves.extraState && delivery.extraState) loaded.set(EXTRA_STATE, await readTorchFile(delivery.extraState));
@@ -153,6 +157,13 @@ async function prepareValues(
     problems.add(name, "the checkpoint does not have it", "not-found", "Pass strict: false to load what there is");
   }
   problems.throwIfAny(origin);
+}
+
+/** With no rank's extra state, a job would resume at its first sample. An empty object asks only for what there is. */
+function assertOptional({ value }: Cell, file: string, { strict = true }: LoadOptions): void {
+  if (!strict || isEmptyContainer(value)) return;
+  const hint = `Pass ${option("finetune", true)} to load the model alone, or ${option("strict", false)} to load what there is`;
+  throw new RestitchError("not-found", "the checkpoint has it for no rank", { file, tensor: EXTRA_STATE, hint });
 }
 
 function reportExtraState({ rank, size }: ProcessGroup, saved: readonly number[]): ExtraStateReport {

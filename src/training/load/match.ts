@@ -5,7 +5,7 @@ import { readConfig } from "../../models/model-files.ts";
 import { restoreTies } from "../../models/ties.ts";
 import { modelWeights } from "../../models/weights.ts";
 import { checksOf, type ValueCheck } from "../../state/checks.ts";
-import { type Entry, isTensorEntry, pathWithout } from "../../state/entry.ts";
+import { type Entry, isTensorEntry, pathWithout, type Role } from "../../state/entry.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { Report } from "../../state/report.ts";
 import { optimizerEntries } from "../../state/resumable.ts";
@@ -20,13 +20,14 @@ export type Wanted = ReadonlyMap<string, TensorType | "value" | "optional">;
 
 export interface Found {
   readonly value: PyValue;
+  readonly role?: Role;
   readonly damage?: RestitchError;
 }
 
 export interface Match {
   readonly found: Map<string, Found>;
   readonly missing: string[];
-  readonly unused: string[];
+  readonly unused: Entry[];
   /** What must hold before the values found can be trusted. */
   readonly checks: ValueCheck[];
 }
@@ -86,7 +87,7 @@ export async function match(
   // An optimizer's step may come from a counter that lies elsewhere.
   const takesOptimizer = stored.some(({ name, role }) => used.has(name) && role?.kind === "optimizer");
   const trusted = stored.filter(({ name, role }) => used.has(name) || (takesOptimizer && role?.kind === "other"));
-  const unused = stored.map(({ name }) => name).filter((name) => !used.has(name));
+  const unused = stored.filter(({ name }) => !used.has(name));
   return { ...result, unused, checks: checksOf(snapshot.checks, trusted) };
 }
 

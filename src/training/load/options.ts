@@ -1,3 +1,6 @@
+import type { Resources } from "../../engine/budget.ts";
+import type { Iteration } from "../../formats/run-folder.ts";
+import type { AllowKind } from "../../state/allow.ts";
 import type { Communicator } from "../reshard/communicator.ts";
 
 /** Options of {@link Checkpointer.load}. Every rank passes the same. */
@@ -10,10 +13,15 @@ export interface LoadOptions {
   fallback?: boolean;
   /** Load `model` alone and report iteration 0, as for a release, to start a new run from these weights. */
   finetune?: boolean;
-  /** Whether a name that the checkpoint lacks is an error. The default is true. */
+  /**
+   * Whether it is an error that the checkpoint lacks part of the state, or that the state has no place for a trained
+   * weight or for an entry of one of its Maps and arrays. The default is true.
+   */
   strict?: boolean;
   /** Convert between floating dtypes, where a difference is otherwise an error. */
   cast?: boolean;
+  /** Lossy results to accept. With `overflow`, a cast may turn a value that is too large into infinity. */
+  allow?: readonly AllowKind[];
   /**
    * By default every stored checksum is checked as the bytes pass, so a failure leaves the state part filled. `true`
    * checks in a pass of its own, before the state changes. `false` checks none.
@@ -26,6 +34,12 @@ export interface LoadOptions {
   readers?: "all" | "first" | "any";
   /** How bytes travel when ranks read for each other. The default is `point-to-point`. */
   communicator?: Communicator;
+}
+
+/** What the steps of a load go by. */
+export interface LoadSettings extends LoadOptions, Resources {
+  /** The step that it is, where its folder's name does not say. */
+  assumedIteration?: Iteration;
 }
 
 /** How the ranks' own state fared. It cannot be resharded, so on another number of ranks some does not follow. */

@@ -2,11 +2,11 @@
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { Resources } from "../../engine/budget.ts";
 import { assertChecksPass, type ValueCheck } from "../../state/checks.ts";
-import { rootOf } from "../../tensor/source.ts";
+import type { Tensor } from "../../tensor/tensor.ts";
 import { planOnRoot } from "../root.ts";
+import { isReadable } from "./sources.ts";
 
-const isReadable = ({ equal }: ValueCheck): boolean =>
-  (equal ?? []).every(({ pieces }) => pieces.every(({ source }) => rootOf(source).kind !== "damaged"));
+const canRun = ({ equal = [] }: { equal?: readonly Tensor[] }): boolean => equal.every(isReadable);
 
 /** The ranks that can read what a check compares take turns. Gives a warning if no rank can. */
 export async function proveValues(
@@ -14,7 +14,7 @@ export async function proveValues(
   checks: readonly ValueCheck[],
   { memory, threads }: Resources,
 ): Promise<string[]> {
-  const { own, skipped } = await planOnRoot(group, "planning the checks", checks.map(isReadable), (all) => {
+  const { own, skipped } = await planOnRoot(group, "planning the checks", checks.map(canRun), (all) => {
     const shares = all.map((): number[] => []);
     const count = all.reduce((most, { length }) => Math.max(most, length), 0);
     let skipped = 0;

@@ -8,13 +8,14 @@ import { assertUndamaged, openContainers, unpacked } from "../../engine/unpack.t
 import { extraStateFile, extraStateRanks } from "../../formats/extra-state.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
 import { torchArchive } from "../../formats/torch/write.ts";
+import type { Entry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { memoryBytes, readAll } from "../../storage/bytes.ts";
 import { exactCover } from "../../tensor/cover.ts";
 import { overlaps } from "../../tensor/overlaps.ts";
 import { slice } from "../../tensor/primitives.ts";
 import { type ByteSource, rootOf } from "../../tensor/source.ts";
-import { cast, type Piece, Tensor } from "../../tensor/tensor.ts";
+import { cast, type Piece, piecesIn, sourcesOf, Tensor } from "../../tensor/tensor.ts";
 import { Move, type MoveOptions } from "../reshard/move.ts";
 import { planOnRoot } from "../root.ts";
 import type { Leaves, TensorLeaf } from "../state/leaves.ts";
@@ -36,6 +37,13 @@ export interface Delivery {
 export interface View {
   readonly snapshot: Snapshot;
   readonly found: ReadonlyMap<string, Found>;
+  /** The entries that fill nothing. */
+  readonly unused: readonly Entry[];
+}
+
+/** Whether this rank sees all the files that a tensor lies in. */
+export function isReadable(tensor: Tensor): boolean {
+  return sourcesOf(tensor).every((source) => rootOf(source).kind !== "damaged");
 }
 
 /** Looks inside the containers that `reads` lie in, so that damage there is found before anything changes. */
@@ -87,7 +95,7 @@ export function planFromFiles(
   for (const [name, { value }] of view?.found ?? []) {
     if (!(value instanceof Tensor) || typeof wanted.get(name) === "string") continue;
     const readable: Piece[] = [];
-    for (const piece of value.pieces) {
+    for (const piece of piecesIn(value)) {
       const root = rootOf(piece.source);
       if (root.kind !== "damaged") readable.push(piece);
       else if (options.reporter) lost.push({ name, offset: piece.offset, size: piece.size, why: root.error.message });
@@ -103,9 +111,8 @@ export async function relayValues(
   view: View | undefined,
   wanted: Wanted,
 ): Promise<Map<string, PyValue>> {
-  const isReadable = ({ value, damage }: Found): boolean =>
-    !damage && !(value instanceof Tensor && value.pieces.some(({ source }) => rootOf(source).kind === "damaged"));
-  const found = [...(view?.found ?? [])].filter(([name, it]) => typeof wanted.get(name) === "string" && isReadable(it));
+  const canRead = ({ value, damage }: Found): boolean => !damage && (!(value instanceof Tensor) || isReadable(value));
+  const found = [...(view?.found ?? [])].filter(([name, it]) => typeof wanted.get(name) === "string" && canRead(it));
   const names = found.map(([name]) => name);
   const own = await planOnRoot(group, "finding plain values", names, (all) => {
     const taken = new Set<string>();

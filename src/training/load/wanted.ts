@@ -6,7 +6,7 @@ import type { Snapshot } from "../../state/snapshot.ts";
 import { collect, Problems } from "../holdings.ts";
 import { agreeOnRoot } from "../root.ts";
 import { isEmptyContainer, type Leaves } from "../state/leaves.ts";
-import { type Match, match, type Wanted } from "./match.ts";
+import { match, type Wanted } from "./match.ts";
 import { proveValues } from "./prove.ts";
 import type { View } from "./sources.ts";
 
@@ -18,7 +18,9 @@ export interface Outline {
   readonly warnings: readonly string[];
 }
 
-export interface Agreement extends Pick<Match, "missing" | "unused"> {
+export interface Agreement {
+  readonly missing: string[];
+  readonly unused: string[];
   readonly warnings: string[];
   readonly wanted: Wanted;
   readonly view: View | undefined;
@@ -59,7 +61,10 @@ export async function matchAll(
     return new Map<string, NonNullable<ReturnType<Wanted["get"]>>>([...types, ...plain]);
   });
   const matched = await group.collectively("matching the state", () => snapshot && match(wanted, snapshot, options));
-  const verdict = await group.broadcast(matched && { missing: matched.missing, unused: matched.unused }, reporter);
+  const verdict = await group.broadcast(
+    matched && { missing: matched.missing, unused: matched.unused.map(({ name }) => name) },
+    reporter,
+  );
   const warnings = await proveValues(group, matched?.checks ?? [], options);
-  return { ...verdict, warnings, wanted, view: snapshot && matched && { snapshot, found: matched.found } };
+  return { ...verdict, warnings, wanted, view: snapshot && matched && { snapshot, ...matched } };
 }

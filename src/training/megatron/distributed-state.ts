@@ -25,6 +25,11 @@ export interface DistributedOptimizerOptions {
   states?: Readonly<Record<string, FloatDType>>;
   /** Each group's options, such as `lr` and `step`. A `Checkpointer` saves and fills these very objects. */
   paramGroups?: Record<string, unknown>[];
+  /**
+   * A float16 job's loss scaler: Megatron's `scale`, `growth_tracker` and `hysteresis_tracker`. A `Checkpointer` saves
+   * and fills this very object. By default it holds what a load finds.
+   */
+  gradScaler?: Record<string, unknown>;
   /** The first chunk closes a bucket once it spans this many elements. By default it never does. */
   bucketSize?: number;
   /** Parameters start at multiples of this. The default is 64. */
@@ -65,9 +70,9 @@ export class DistributedOptimizerState {
   /** `parameters` are in the order that the model registers them. */
   constructor(parameters: readonly MegatronParameter[], options: DistributedOptimizerOptions = {}) {
     const { group = singleRank(), states = ADAM_STATES, paramGroups = [], gradientDType = "float32" } = options;
-    const { bucketSize = Number.POSITIVE_INFINITY, alignment = 64, endAlignment = 128 } = options;
+    const { bucketSize = Number.POSITIVE_INFINITY, alignment = 64, endAlignment = 128, gradScaler = {} } = options;
     this.parameters = [...parameters];
-    this.options = { group, states, paramGroups, bucketSize, alignment, endAlignment, gradientDType };
+    this.options = { group, states, paramGroups, gradScaler, bucketSize, alignment, endAlignment, gradientDType };
     assertUsable(this);
 
     const buckets: OptimizerBucket[] = [];

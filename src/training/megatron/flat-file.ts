@@ -25,7 +25,7 @@ export type MemoryOf = (array: TypedArray) => MemoryRange;
 /** What all ranks of an optimizer must agree on for their slices to fit together. */
 export function flatLayoutOf({
   parameters,
-  options: { group, paramGroups, ...rules },
+  options: { group, paramGroups, gradScaler, ...rules },
 }: DistributedOptimizerState): string {
   return JSON.stringify([parameters.map((it) => [it.name, it.shape, it.dtype, it.chunk ?? 0, !it.tied]), rules]);
 }

@@ -25,6 +25,8 @@ export interface ChainedOptimizer {
    * `Checkpointer` saves and fills the options of these very objects.
    */
   readonly paramGroups: readonly { readonly params: readonly MegatronParameter[]; [option: string]: unknown }[];
+  /** A float16 job's loss scaler, as for a {@link DistributedOptimizerState}. */
+  readonly gradScaler?: Record<string, unknown>;
 }
 
 /** Options of a {@link LayerWiseOptimizerState}. */
@@ -53,7 +55,7 @@ export class LayerWiseOptimizerState {
     this.options = { group, expertGroup };
     this.optimizers = optimizers
       .filter(({ paramGroups }) => paramGroups.some(({ params }) => params.length > 0))
-      .map(({ states = ADAM_STATES, paramGroups }) => ({ states, paramGroups }));
+      .map(({ states = ADAM_STATES, paramGroups, gradScaler = {} }) => ({ states, paramGroups, gradScaler }));
     assertParameters(groupsOf(this).flatMap(({ params }) => params));
     for (const { states } of this.optimizers) assertStateTypes(states);
 

@@ -1,21 +1,19 @@
 // Plans the load of a distributed or layer-wise optimizer: its state, and the options of its groups.
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
-import type { Resources } from "../../engine/budget.ts";
 import { RestitchError } from "../../errors.ts";
 import { DISTRIB_OPTIM_FILE } from "../../formats/megatron/distrib-optim.ts";
-import { dictsWith } from "../../formats/megatron/groups.ts";
-import { layerWiseFileName } from "../../formats/megatron/indexed-optim.ts";
-import type { LoadOptions } from "../load/options.ts";
+import { chainOf, layerWiseFileName } from "../../formats/megatron/indexed-optim.ts";
+import type { LoadSettings } from "../load/options.ts";
 import type { Move } from "../reshard/move.ts";
 import { planOnRoot } from "../root.ts";
 import type { ValueLeaf } from "../state/leaves.ts";
 import { planDelivery, type StateSides } from "./deliver.ts";
 import { groupsOf, statesOfGroups } from "./layer-wise-state.ts";
 import { proveNames } from "./naming.ts";
-import type { Parts } from "./parts.ts";
+import { chainedOptimizers, type Parts } from "./parts.ts";
 import { type RankFolder, readDistributed, readLayerWise, type StoredOptimizer } from "./read-optimizer.ts";
-import { groupName } from "./save.ts";
+import { groupName, SCALER_KEY } from "./save.ts";
 
 export interface OptimizerLoad {
   readonly move: Move;
@@ -33,20 +31,20 @@ export async function planOptimizerLoad(
   group: ProcessGroup,
   parts: Parts,
   source: RankFolder,
-  options: LoadOptions & Resources,
+  options: LoadSettings,
 ): Promise<OptimizerLoad> {
   const { grid, folder, modelFile } = source;
   const { stored, warnings } = await group.collectively("reading the optimizer state", async () => {
     const stored = await read(parts, source, options.strict ?? true);
     const warnings = await proveNames(stored?.found ?? [], modelFile, { ...options, origin: folder.path });
-    if (stored && dictsWith("grad_scaler", lookup(modelFile, "optimizer")).length > 0)
-      warnings.push("the optimizer's loss scaler was not loaded");
     return { stored, warnings };
   });
   const own = { place: grid.place(), steps: stored?.steps ?? [] };
   const steps = await planOnRoot(group, "comparing the optimizer's steps", own, agreeOnSteps);
   const groups = await group.collectively("matching the optimizer's groups", () => {
-    const pairs = stored ? pairGroups(parts, stored.options(steps), folder.path) : [];
+    const pairs = stored
+      ? [...pairGroups(parts, stored.options(steps), folder.path), ...pairScalers(parts, modelFile)]
+      : [];
     return { leaves: pairs.map(([leaf]) => leaf), values: new Map(pairs.map(([{ name }, value]) => [name, value])) };
   });
   const sides: StateSides = {
@@ -96,16 +94,23 @@ function agreeOnSteps(all: { place: string; steps: StoredOptimizer["steps"] }[])
   return all.map(({ place }) => byPlace.get(place) ?? []);
 }
 
+function pairScalers(parts: Parts, modelFile: PyValue): [ValueLeaf, PyValue][] {
+  const stored = chainOf(lookup(modelFile, "optimizer"));
+  return chainedOptimizers(parts).flatMap(({ gradScaler: value }, position): [ValueLeaf, PyValue][] => {
+    const found = lookup(stored[position], SCALER_KEY);
+    return found ? [[{ name: `optimizer.${position}.${SCALER_KEY}`, path: [], value, assign: () => {} }, found]] : [];
+  });
+}
+
 /** Groups go by position. A distributed optimizer that was given none takes those that are stored. */
-function pairGroups({ distributed, layerWise }: Parts, stored: PyDict[][], file: string): [ValueLeaf, PyDict][] {
-  const chain = layerWise?.optimizers ?? distributed.map(({ options }) => options);
+function pairGroups(parts: Parts, stored: PyDict[][], file: string): [ValueLeaf, PyDict][] {
   let index = 0;
-  return chain.flatMap(({ paramGroups }, link) => {
-    const [own, found] = [paramGroups as Record<string, unknown>[], stored[link] ?? []];
+  return chainedOptimizers(parts).flatMap(({ paramGroups }, position) => {
+    const [own, found] = [paramGroups as Record<string, unknown>[], stored[position] ?? []];
     const decays = (at: number): boolean =>
       [undefined, numberOf(found[at].get("wd_mult")) ?? own[at].wd_mult].includes(own[at].wd_mult);
     if (own.length > 0 && !(own.length === found.length && own.every((_, at) => decays(at)))) {
-      const reason = `the ${own.length} groups of optimizer ${link} are not its ${found.length} stored ones, in number or in wd_mult`;
+      const reason = `the ${own.length} groups of optimizer ${position} are not its ${found.length} stored ones, in number or in wd_mult`;
       throw new RestitchError("invalid", reason, { file });
     }
     return found.map((options, at): [ValueLeaf, PyDict] => {

@@ -1,7 +1,6 @@
 // A load from Megatron's `torch` format, at the model-parallel degrees of the save and at any DP.
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { attributesOf, entriesOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
-import type { Resources } from "../../engine/budget.ts";
 import { RestitchError } from "../../errors.ts";
 import { EXTRA_STATE_FOLDER } from "../../formats/extra-state.ts";
 import { Args } from "../../formats/megatron/args.ts";
@@ -13,10 +12,12 @@ import { entryAt } from "../../state/entry.ts";
 import { openSideFiles } from "../../state/side-files.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { Place } from "../../storage/place.ts";
+import { Tensor } from "../../tensor/tensor.ts";
 import { Problems } from "../holdings.ts";
+import { assertNothingDropped } from "../load/dropped.ts";
 import { finishLoad, type Loaded } from "../load/load.ts";
 import { match, type Wanted } from "../load/match.ts";
-import type { LoadOptions } from "../load/options.ts";
+import type { LoadOptions, LoadSettings } from "../load/options.ts";
 import { type Delivery, readOwn } from "../load/sources.ts";
 import type { Outline } from "../load/wanted.ts";
 import { agreeOnRoot, onRoot } from "../root.ts";
@@ -35,10 +36,11 @@ export async function loadRank(
   grid: Grid,
   place: Place,
   state: State,
-  options: LoadOptions & Resources,
+  options: LoadSettings,
 ): Promise<Loaded> {
   const chosen = await onRoot(group, "finding the checkpoint", () => chooseStep(place, options));
   const { below, ...outline } = await group.broadcast(chosen);
+  outline.iteration ??= options.assumedIteration;
   const step = new Place(place.storage, place.path + below);
   const modelOnly = outline.iteration === "release" || options.finetune === true;
 
@@ -118,18 +120,25 @@ async function readModelFile(
   modelFile: PyDict,
   stored: Omit<Snapshot, "entries">,
   { chunks, leaves, others, distributed, layerWise }: Parts,
-  options: LoadOptions & Resources,
+  options: LoadSettings,
 ): Promise<{ delivery: Delivery; missing: string[]; unused: string[] }> {
   const wanted: Wanted = new Map([
     ...leaves.tensors.map((leaf) => [leaf.name, leaf] as const),
     ...leaves.values.map(({ name, value }) => [name, isEmptyContainer(value) ? "optional" : "value"] as const),
   ] as [string, NonNullable<ReturnType<Wanted["get"]>>][]);
   const entries = chunks
-    .flatMap((key) => Array.from(entriesOf(modelFile.get(key)) ?? [], ([name, it]) => entryAt([key, String(name)], it)))
+    .flatMap((key) =>
+      Array.from(entriesOf(modelFile.get(key)) ?? [], ([name, value]) => {
+        const role = value instanceof Tensor ? ({ kind: "weight", parameter: String(name) } as const) : undefined;
+        return entryAt([key, String(name)], value, role);
+      }),
+    )
     .filter(({ name, value }) => value !== null || wanted.has(name));
   const snapshot = { ...stored, entries };
-  const { found, missing, unused } = await match(wanted, snapshot, options);
-  const delivery = readOwn(group, { snapshot, found }, leaves, options);
+  const { missing, ...matched } = await match(wanted, snapshot, options);
+  const view = { snapshot, ...matched };
+  if (options.strict ?? true) await assertNothingDropped(view, leaves.collections, options);
+  const delivery = readOwn(group, view, leaves, options);
 
   const values = new Map<string, PyValue>(delivery.values);
   const problems = new Problems();
@@ -150,5 +159,5 @@ async function readModelFile(
     ...(layerWise || distributed.length > 0 ? ["optimizer"] : []),
   ];
   const left = [...modelFile.keys()].map(String).filter((key) => !taken.includes(key));
-  return { delivery: { ...delivery, values }, missing, unused: [...unused, ...left] };
+  return { delivery: { ...delivery, values }, missing, unused: [...view.unused.map(({ name }) => name), ...left] };
 }

@@ -62,6 +62,14 @@ export function partsOf(state: State, grid: Grid, keep?: readonly string[]): Par
   return { ...parts, groups };
 }
 
+/** The settings of each optimizer in the chain. */
+export function chainedOptimizers({
+  distributed,
+  layerWise,
+}: Parts): readonly { paramGroups: readonly object[]; gradScaler: Record<string, unknown> }[] {
+  return layerWise?.optimizers ?? distributed.map(({ options }) => options);
+}
+
 export function isForExperts({ parameters }: DistributedOptimizerState): boolean {
   return parameters[0].expertParallel === true;
 }

@@ -17,7 +17,8 @@ import { assertIteration, assertSameIteration, digest } from "../save/capture.ts
 import type { StepFiles } from "../save/commit.ts";
 import { extraStateFiles } from "../save/dcp-step.ts";
 import type { BufferPool } from "../save/pool.ts";
-import { EXTRA_STATE, isPlainObject, type State, type ValueLeaf } from "../state/leaves.ts";
+import type { Replica, ReplicaCheck } from "../save/replicas.ts";
+import { EXTRA_STATE, isPlainObject, leavesOf, type State, type ValueLeaf } from "../state/leaves.ts";
 import { tensorIn } from "../state/shard.ts";
 import { toPython } from "../state/to-python.ts";
 import type { DistributedOptimizerState } from "./distributed-state.ts";
@@ -25,7 +26,7 @@ import { flatArgsOf, flatLayoutOf, gatherBuffers, type MemoryOf } from "./flat-f
 import type { Grid } from "./grid.ts";
 import { formatShare, ownershipOf } from "./layer-wise-file.ts";
 import { duringLoans, Loan } from "./lending.ts";
-import { isForExperts, type Parts, partsOf } from "./parts.ts";
+import { chainedOptimizers, isForExperts, type Parts, partsOf } from "./parts.ts";
 
 const ORDERED_DICT = new PyGlobal("collections", "OrderedDict");
 
@@ -36,6 +37,7 @@ export interface SaveContext {
   readonly sharers: { readonly dense: ProcessGroup; readonly expert: ProcessGroup };
   /** The Python values that the last load found, by name. They say which types to save. */
   readonly loaded: ReadonlyMap<string, PyValue>;
+  readonly replicas: ReplicaCheck;
   /** Set if the files may not refer to the state. */
   readonly pool: BufferPool | undefined;
 }
@@ -44,10 +46,12 @@ export function groupName(index: number): string {
   return `optimizer.param_groups.${index}`;
 }
 
+export const SCALER_KEY = "grad_scaler";
+
 export async function captureRank(state: State, iteration: Iteration, context: SaveContext): Promise<StepFiles<null>> {
   const { group, grid, sharers, loaded } = context;
   const loans = { dense: new Loan(sharers.dense), expert: new Loan(sharers.expert) };
-  const { parts, files } = await group.collectively("reading the state", () => {
+  const { parts, files, replicas } = await group.collectively("reading the state", () => {
     assertIteration(iteration);
     const parts = partsOf(state, grid, iteration === "release" ? ["args"] : undefined);
     const memoryOf = takeMemory(parts, context);
@@ -57,17 +61,21 @@ export async function captureRank(state: State, iteration: Iteration, context: S
       return convert({ name: groupName(index), path: ["optimizer", "param_groups", index], value }) as PyDict;
     });
 
+    const scalers = chainedOptimizers(parts).map(({ gradScaler }) => formatScaler(gradScaler));
+    const withScalers = (chain: PyDict[]): PyValue =>
+      chained(chain.map((it, at) => (scalers[at].size > 0 ? it.set(SCALER_KEY, scalers[at]) : it)));
+
     const contents = new Map<string, PyValue>();
     let optimizer: PyValue | undefined;
     if (parts.layerWise) {
-      optimizer = chained(formatShare(parts.layerWise, options, memoryOf));
+      optimizer = withScalers(formatShare(parts.layerWise, options, memoryOf));
       contents.set(layerWiseFileName(grid.rank.dp), optimizer);
     } else if (parts.distributed.length > 0) {
       const gathered = parts.distributed.map((it) =>
         gatherBuffers(it, loans[isForExperts(it) ? "expert" : "dense"], memoryOf),
       );
       if (grid.isFirst) contents.set(DISTRIB_OPTIM_FILE, chained(gathered));
-      optimizer = chained(
+      optimizer = withScalers(
         parts.distributed.map((it) => settingsOf(it, options.splice(0, it.options.paramGroups.length))),
       );
     }
@@ -83,15 +91,37 @@ export async function captureRank(state: State, iteration: Iteration, context: S
     const own = Array.from(contents, ([name, value]): OutputFile => {
       return { name: `${grid.folder}/${name}`, segments: torchArchive(value, () => name) };
     });
-    return { parts, files: [...extraStateFiles(extra, group.rank), ...own] };
+    return { parts, replicas: plainOptimizer(parts, grid), files: [...extraStateFiles(extra, group.rank), ...own] };
   });
   await agreeOnRoot(group, "starting a save", summarize(parts, grid, iteration), assertAlike);
+  const hint = "Keep state that is shared out in a DistributedOptimizerState or a LayerWiseOptimizerState";
+  await context.replicas.assertAlike(group, replicas, hint);
   return { files, share: null, finalFiles: () => [], around: (write) => duringLoans(Object.values(loans), write) };
+}
+
+/** An optimizer of neither class is saved by the first of the ranks that share a folder. */
+function plainOptimizer({ others }: Parts, grid: Grid): Replica[] {
+  const optimizer = others.find(({ name }) => name === "optimizer");
+  if (!optimizer || grid.ranksOfFolder().length === 1) return [];
+  return leavesOf({ chain: optimizer.value }).tensors.flatMap(({ path, dtype, parts }) => {
+    const name = nameOf(["optimizer", ...path.slice(1)]);
+    return parts.map(({ data, size }) => ({
+      name,
+      key: `${grid.folder} ${name}`,
+      tensor: tensorIn(data, dtype, size),
+    }));
+  });
 }
 
 /** A chain of one is saved as that one. */
 function chained(links: PyValue[]): PyValue {
   return links.length === 1 ? links[0] : links;
+}
+
+/** Megatron takes the scale only as a tensor. */
+function formatScaler(scaler: Record<string, unknown>): PyDict {
+  const asTensor = typeof scaler.scale === "number" && { scale: Float32Array.of(scaler.scale) };
+  return toPython({ ...scaler, ...asTensor }, ["optimizer", SCALER_KEY]) as PyDict;
 }
 
 /** Readers tell a stub by its having no group, and the experts' optimizer by its groups. */

@@ -3,6 +3,7 @@ import { singleRank } from "../../comm/local.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { Resources } from "../../engine/budget.ts";
 import { RestitchError } from "../../errors.ts";
+import { type AllowKind, assertAllowKinds } from "../../state/allow.ts";
 import { locate } from "../../storage/locate.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import { assemble } from "../../tensor/primitives.ts";
@@ -25,6 +26,8 @@ export interface ReshardOptions extends Resources {
   communicator?: Communicator;
   /** Convert between floating dtypes, where a difference is otherwise an error. */
   cast?: boolean;
+  /** With `overflow`, a cast may turn a value that is too large into infinity. */
+  allow?: readonly AllowKind[];
 }
 
 /** One box of elements that a rank takes from one source shard. */
@@ -76,6 +79,7 @@ export async function planReshard(
   target: State,
   options: ReshardOptions = {},
 ): Promise<ReshardPlan> {
+  assertAllowKinds(options.allow ?? []);
   const { group = singleRank() } = options;
   const { tensors: targets, finishers } = await group.collectively("reading the target", () => leavesOf(target));
   const move =

@@ -7,7 +7,10 @@ import { pickle } from "../../encodings/pickle/write.ts";
 import { RestitchError } from "../../errors.ts";
 import type { Item } from "../../formats/dcp/write.ts";
 import type { Iteration } from "../../formats/run-folder.ts";
+import { entryAt } from "../../state/entry.ts";
+import { withRoles } from "../../state/roles.ts";
 import type { MemoryRange } from "../../storage/bytes.ts";
+import { Tensor } from "../../tensor/tensor.ts";
 import { holdingOf, Problems } from "../holdings.ts";
 import { agreeOnRoot, planOnRoot } from "../root.ts";
 import {
@@ -22,6 +25,7 @@ import {
 import { shard, tensorIn } from "../state/shard.ts";
 import { toPython } from "../state/to-python.ts";
 import { BufferPool } from "./pool.ts";
+import { type Replica, ReplicaCheck } from "./replicas.ts";
 import { chooseWriters, type Duty, type RankContents } from "./writers.ts";
 
 /** One rank's share of a step. */
@@ -46,6 +50,7 @@ export class Capturer {
   /** The Python values that the last load found, by name. They say which types to save. */
   loaded: ReadonlyMap<string, PyValue> = new Map();
   readonly #pool = new BufferPool();
+  readonly #replicas = new ReplicaCheck();
   #plan: { layout: string; duty: Duty } | undefined;
 
   /** With `copy`, the result no longer refers to the state, and is good until the next call. */
@@ -66,6 +71,7 @@ export class Capturer {
     });
     const digests = new Map(Array.from(values, ([name, { value }]) => [name, digest(pickle(value))]));
     const duty = await this.#agree(group, leaves, iteration, digests);
+    await this.#replicas.assertAlike(group, optimizerReplicas(leaves, duty), "Declare a rank's part with shard()");
 
     const chunks = leaves.tensors.flatMap((leaf) => ownParts(leaf, duty).map((part) => ({ leaf, ...part })));
     const own = chunks.map(({ data }): MemoryRange => data);
@@ -153,6 +159,20 @@ function withStepTensors(leaves: Leaves): Leaves {
     return { ...shard(Float32Array.of(value as number), { shape: [] }), name, path };
   });
   return { ...leaves, tensors: [...leaves.tensors, ...steps], values: leaves.values.filter((leaf) => !isStep(leaf)) };
+}
+
+/** Buffers, such as a batch norm's statistics, may differ between the ranks that hold them. Optimizer state may not. */
+function optimizerReplicas({ tensors }: Leaves, { replicated }: Duty): Replica[] {
+  const shared = tensors.filter(({ name }) => replicated.has(name));
+  const entries = withRoles(shared.map(({ path, dtype, shape }) => entryAt(path, new Tensor(dtype, shape, []))));
+  return shared
+    .filter((_, at) => entries[at].role?.kind === "optimizer")
+    .flatMap(({ name, dtype, parts }) =>
+      (replicated.get(name) ?? []).map((index) => {
+        const { offset, size, data } = parts[index];
+        return { name, key: `${name} ${offset} ${size}`, tensor: tensorIn(data, dtype, size) };
+      }),
+    );
 }
 
 function ownParts({ name, shape, parts }: TensorLeaf, { boxes }: Duty): TensorLeaf["parts"] {

@@ -5,6 +5,7 @@ import { type ExecuteOptions, execute } from "../../engine/execute.ts";
 import { type OutputFile, planFiles } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { type Iteration, stepFolderName, TRACKER_FILE } from "../../formats/run-folder.ts";
+import { readRunFolder } from "../../formats/run-steps.ts";
 import type { Place } from "../../storage/place.ts";
 import type { StagedFiles } from "../../storage/staging/files.ts";
 import { clearLeftovers, type StagedFile, Staging, stagedFiles } from "../../storage/staging/staging.ts";
@@ -23,6 +24,10 @@ export interface StepFiles<Share> {
 
 export interface CommitOptions extends ExecuteOptions {
   readonly sync: boolean;
+  /** Throws if the step may not be saved. Rank 0 asks before the files are written, and again before they appear. */
+  check(): Promise<void>;
+  /** Called on rank 0 once the step may appear, even if the save then fails. */
+  onPublish(): void;
 }
 
 /** Every rank writes into a hidden folder. Rank 0 then puts it in place, and moves the tracker. */
@@ -40,6 +45,7 @@ export async function commitStep<Share>(
   try {
     await onRoot(group, saving, async () => {
       await clearLeftovers(run);
+      await options.check();
       // A key of its own, since ranks of a job whose rank 0 was killed may still be writing under the last one.
       const key = randomBytes(6).toString("hex");
       staging = await Staging.begin(target, { kind: "step", key, sync });
@@ -63,13 +69,22 @@ export async function commitStep<Share>(
         });
       }
       const final = await write(staged, step.finalFiles(all.map(({ share }) => share)), options);
-      const tracker = { name: TRACKER_FILE, text: String(iteration) };
+      const tracker = (await movesTracker(run, iteration))
+        ? { name: TRACKER_FILE, text: String(iteration) }
+        : undefined;
+      await options.check();
+      options.onPublish();
       await staging?.commit([...all.flatMap((rank) => rank.written), ...final], tracker);
     });
   } catch (error) {
     await staging?.discard();
     throw error;
   }
+}
+
+/** A release beside numbered steps is an export. Were the tracker to name it, the next restart would begin at 0. */
+async function movesTracker(run: Place, iteration: Iteration): Promise<boolean> {
+  return iteration !== "release" || [...(await readRunFolder(run)).steps.keys()].every((step) => step === "release");
 }
 
 async function write(staged: StagedFiles, files: readonly OutputFile[], options: CommitOptions): Promise<StagedFile[]> {

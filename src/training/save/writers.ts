@@ -16,6 +16,8 @@ export interface Duty {
   /** The indexes of boxes, by tensor. A tensor with no elements is written with none. */
   readonly boxes: Map<string, number[]>;
   readonly values: string[];
+  /** The indexes of its boxes that other ranks hold too, by tensor, whoever writes them. */
+  readonly replicated: Map<string, number[]>;
   /** For rank 0: the names of all ranks' tensors, in the order of the state. */
   order?: string[];
 }
@@ -26,7 +28,7 @@ export function chooseWriters(ranks: readonly RankContents[]): Duty[] {
     ranks.map((rank) => rank.tensors),
     problems,
   );
-  const duties = ranks.map((): Duty => ({ boxes: new Map(), values: [] }));
+  const duties = ranks.map((): Duty => ({ boxes: new Map(), values: [], replicated: new Map() }));
   const loads = ranks.map(() => 0);
   const give = (name: string, { rank, index }: HeldBox, bytes: number): void => {
     const indexes = duties[rank].boxes.get(name);
@@ -56,6 +58,9 @@ export function chooseWriters(ranks: readonly RankContents[]): Duty[] {
   for (const { name, replicas, bytes } of shared.sort((a, b) => b.bytes - a.bytes)) {
     const idlest = replicas.reduce((best, box) => (loads[box.rank] < loads[best.rank] ? box : best));
     give(name, idlest, bytes);
+    for (const { rank, index } of replicas) {
+      if (!duties[rank].replicated.get(name)?.push(index)) duties[rank].replicated.set(name, [index]);
+    }
   }
 
   const seen = new Set<string>();

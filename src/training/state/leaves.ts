@@ -34,9 +34,16 @@ export interface TensorLeaf extends Shard {
   readonly path: Path;
 }
 
+/** A Map or an array of objects, which may have had more members when it was saved. */
+export interface Collection {
+  readonly name: string;
+  readonly members: readonly string[];
+}
+
 export interface Leaves {
   readonly tensors: TensorLeaf[];
   readonly values: ValueLeaf[];
+  readonly collections: Collection[];
   extraState?: Cell;
   /** Hands each stateful object its filled state, the innermost first. */
   readonly finishers: (() => unknown)[];
@@ -64,7 +71,7 @@ export function leavesOf(state: State, only?: string): Leaves {
   if (!(isPlainObject(state) || state instanceof Map || isStateful(state)) || isTensorValue(state)) {
     throw new RestitchError("invalid", "the state must be an object of named parts, such as { model, optimizer }");
   }
-  const leaves: Leaves = { tensors: [], values: [], finishers: [] };
+  const leaves: Leaves = { tensors: [], values: [], collections: [], finishers: [] };
   const visit = (value: unknown, path: Path, assign: Cell["assign"], into: Leaves): void => {
     assertShallow(path.length);
     const top = path.length === 1 ? path[0] : undefined;
@@ -79,13 +86,16 @@ export function leavesOf(state: State, only?: string): Leaves {
       into.tensors.push(tensorLeaf(value, path));
     } else if (top === "optimizer" && Array.isArray(value) && value.length > 0) {
       for (const optimizer of value) {
-        const own: Leaves = { tensors: [], values: [], finishers: into.finishers };
+        const own: Leaves = { tensors: [], values: [], collections: [], finishers: into.finishers };
         visit(optimizer, path, () => {}, own);
         mergeOptimizer(own, into);
       }
     } else {
       const children = childrenOf(value, path.length);
       if (children.length === 0 && path.length > 0) into.values.push({ name: nameOf(path), path, value, assign });
+      if (children.length > 0 && path.length > 0 && !isPlainObject(value)) {
+        into.collections.push({ name: nameOf(path), members: children.map(([step]) => nameOf([...path, step])) });
+      }
       for (const [step, child] of children) visit(child.value, [...path, step], child.assign, into);
     }
   };
