@@ -22,6 +22,7 @@ const LAYERS = [
   ["tensor"],
   ["limits.ts", "concurrency.ts"],
   ["errors.ts", "option-names.ts"],
+  ["secrets.ts"],
 ];
 const SEE_PIECES = ["tensor", "engine"];
 

@@ -1,3 +1,5 @@
+import { hideSecrets, withoutSecrets } from "./secrets.ts";
+
 /**
  * What went wrong, for callers that act on it.
  *
@@ -37,7 +39,8 @@ export class RestitchError extends Error {
   /** What the user could try. */
   readonly hint: string | undefined;
 
-  constructor(code: ErrorCode, reason: string, { file, tensor, hint, cause }: ErrorDetails = {}) {
+  constructor(code: ErrorCode, why: string, { file: path, tensor, hint, cause }: ErrorDetails = {}) {
+    const [reason, file] = [hideSecrets(why), path && withoutSecrets(path)];
     const subject = [file, tensor === undefined ? undefined : JSON.stringify(tensor)].filter(Boolean);
     super([...subject, reason].join(": ") + (hint ? `. ${hint}` : ""), cause === undefined ? undefined : { cause });
     this.code = code;

@@ -1,4 +1,5 @@
 // Results go to stdout; progress and messages go to stderr.
+import { hideSecrets } from "../secrets.ts";
 
 // Names come from files, and must not be able to steer the terminal. JSON reads these escapes back as they were.
 const STEERING = /(?!\n)[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu;
@@ -12,7 +13,7 @@ export function print(text: string): void {
 }
 
 export function say(text: string): void {
-  process.stderr.write(`${defused(text)}\n`);
+  process.stderr.write(`${defused(hideSecrets(text))}\n`);
 }
 
 export function warn(messages: readonly string[] = []): void {

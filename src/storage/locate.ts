@@ -1,5 +1,6 @@
 import { fileURLToPath } from "node:url";
 import { RestitchError } from "../errors.ts";
+import { withoutSecrets } from "../secrets.ts";
 import { localStorage } from "./local.ts";
 import { overlay } from "./overlay.ts";
 import { Place } from "./place.ts";
@@ -36,10 +37,15 @@ export async function locate(path: string, storage?: Storage): Promise<Place> {
   if (path === "") throw new RestitchError("invalid", "the path is empty");
   const scheme = schemeOf(path);
   if (storage || !scheme) return new Place(storage ?? localStorage, path);
+  const file = withoutSecrets(path);
+  if (file !== path && (scheme === "s3" || scheme === "hf")) {
+    const hint = `Give credentials through ${scheme === "s3" ? "AWS_PROFILE or AWS_ACCESS_KEY_ID" : "HF_TOKEN"}`;
+    throw new RestitchError("invalid", `${scheme}:// takes no password and no query`, { file, hint });
+  }
   if (Object.hasOwn(SCHEMES, scheme)) return SCHEMES[scheme](path);
   const known = SCHEME_NAMES.map((name) => `${name}://`);
   throw new RestitchError("unsupported", `${scheme}:// is not a known kind of storage`, {
-    file: path,
+    file,
     hint: `Use a path, or one of ${known.join(", ")}`,
   });
 }

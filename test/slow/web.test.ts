@@ -1,7 +1,7 @@
 import { execFileSync } from "node:child_process";
 import fs from "node:fs";
 import { expect, test } from "vitest";
-import { serveFolder } from "../hub/server.ts";
+import { filesIn, serveFolder } from "../hub/server.ts";
 import { start } from "../support/cli.ts";
 import { describeTensors, expectTensors, FIXTURES, fixture, fixtureNames } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
@@ -38,4 +38,30 @@ test("over TLS, a certificate must be trusted, and a redirect must stay secure",
   secure.fault = ({ url }, response) => response.writeHead(302, { location: plain.url + url }).end();
   expect((await inspect(cert)).stderr).toMatch(/not secure/);
   expect(plain.requests).toEqual([]);
+});
+
+test("no command shows or stores a URL's password or signature", async () => {
+  const { source } = fixture("hf/llama-gqa");
+  const server = await serveFolder(source);
+  const url = `${server.url.replace("//", "//me:SECRET@")}/?signature=SECRET`;
+  const folder = scratch();
+  const commands = [
+    ["diff", url, fixture("hf/qwen3").source],
+    ["inspect", url, "--json"],
+    ["verify", url, "--json"],
+    ["latest", url, "--json", "--verbose"],
+    ["import", url, "--output", `${folder}/imported`, "--json"],
+    ["convert", source, `${folder}/out`, "--to", "hf", "--config", url, "--json"],
+    ["convert", source, `${folder}/other`, "--to", "hf", "--rules", url, "--json", "--verbose"],
+    ["convert", source, `${folder}/other`, "--to", url],
+    ["inspect", url.replace("http", "ftp"), "--json"],
+  ];
+  for (const args of commands) {
+    const { stdout, stderr } = await start(args, { no_proxy: "127.0.0.1", RESTITCH_CACHE: folder }).ended;
+    expect(stdout + stderr, args.join(" ")).toMatch(/./);
+    expect(stdout + stderr, args.join(" ")).not.toContain("SECRET");
+  }
+  const stored = [...filesIn(folder)];
+  expect(stored.map(([name]) => name).join()).toContain(".import.json");
+  expect(stored.filter(([name, content]) => (name + content).includes("SECRET"))).toEqual([]);
 });

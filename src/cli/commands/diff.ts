@@ -1,5 +1,6 @@
 import type { Difference, GreatestDifference } from "../../operations/diff/difference.ts";
 import { type DiffOptions, diff } from "../../operations/diff.ts";
+import { withoutSecrets } from "../../secrets.ts";
 import { formatShape } from "../../tensor/box.ts";
 import type { CommonFlags } from "../arguments.ts";
 import { EXIT_FOUND, interruptSignal } from "../exit.ts";
@@ -48,8 +49,8 @@ export async function run(a: string, b: string, include: string[], flags: Common
   );
   const counts = [
     differences.length > 0 && plural(differences.length, "difference"),
-    onlyInA.length > 0 && `${onlyInA.length} only in A (${a})`,
-    onlyInB.length > 0 && `${onlyInB.length} only in B (${b})`,
+    onlyInA.length > 0 && `${onlyInA.length} only in A (${withoutSecrets(a)})`,
+    onlyInB.length > 0 && `${onlyInB.length} only in B (${withoutSecrets(b)})`,
     findings.length > 0 && `${plural(findings.length, "finding")} of damage`,
   ].filter(Boolean);
   const verdict = result.equal
