@@ -5,9 +5,9 @@ type Environment = Readonly<Record<string, string | undefined>>;
 /** What the program that started this process says about it. */
 export interface Launcher {
   /** "torchrun" stands for anything that sets `RANK`. "MPICH" covers its relatives, and `srun --mpi=pmi2`. */
-  name: "torchrun" | "Open MPI" | "MPICH" | "srun" | "Kubernetes";
+  name: "torchrun" | "Open MPI" | "MPICH" | "PALS" | "srun" | "PMIx" | "Kubernetes";
   rank: number;
-  /** Unknown where the launcher does not say, as in a Kubernetes Indexed Job. */
+  /** Unknown where the launcher does not say, as under PALS, PMIx or a Kubernetes Indexed Job. */
   worldSize: number | undefined;
 }
 
@@ -22,8 +22,10 @@ const VARIABLES: readonly Variables[] = [
   { name: "torchrun", rank: "RANK", worldSize: "WORLD_SIZE" },
   { name: "Open MPI", rank: "OMPI_COMM_WORLD_RANK", worldSize: "OMPI_COMM_WORLD_SIZE" },
   { name: "MPICH", rank: "PMI_RANK", worldSize: "PMI_SIZE" },
+  { name: "PALS", rank: "PALS_RANKID" },
   // A batch script has SLURM_PROCID too, but only the tasks of srun have a step.
   { name: "srun", rank: "SLURM_PROCID", worldSize: "SLURM_STEP_NUM_TASKS" },
+  { name: "PMIx", rank: "PMIX_RANK" },
   { name: "Kubernetes", rank: "JOB_COMPLETION_INDEX", worldSize: "WORLD_SIZE" },
   { name: "torchrun", rank: "RANK" },
   { name: "Kubernetes", rank: "JOB_COMPLETION_INDEX" },
@@ -59,7 +61,9 @@ export function detectLauncher(env: Environment = process.env, worldSize?: numbe
 export function mpiLauncher(innermost: Launcher, env: Environment = process.env): Launcher | undefined {
   const variables = present(env).find(({ name }) => name !== "torchrun" && name !== "Kubernetes");
   const launcher = variables && read(env, variables);
-  return launcher?.rank === innermost.rank && launcher.worldSize === innermost.worldSize ? launcher : undefined;
+  const { rank, worldSize } = innermost;
+  const isSame = launcher?.rank === rank && (launcher.worldSize ?? worldSize) === worldSize;
+  return isSame ? { ...launcher, worldSize } : undefined;
 }
 
 function present(env: Environment): Variables[] {

@@ -6,6 +6,8 @@ const torchrun = { RANK: "1", WORLD_SIZE: "2" };
 const openMpi = { OMPI_COMM_WORLD_RANK: "2", OMPI_COMM_WORLD_SIZE: "3" };
 const mpich = { PMI_RANK: "3", PMI_SIZE: "4" };
 const srun = { SLURM_PROCID: "4", SLURM_STEP_NUM_TASKS: "5" };
+const pals = { PALS_RANKID: "6" };
+const pmix = { PMIX_RANK: "7" };
 const kubernetes = { JOB_COMPLETION_INDEX: "5" };
 
 afterEach(() => vi.unstubAllEnvs());
@@ -15,6 +17,9 @@ test.each([
   ["Open MPI", 2, 3, { ...openMpi, ...mpich, ...srun, RANK: "0" }],
   ["MPICH", 3, 4, { ...mpich, ...srun }],
   ["srun", 4, 5, { ...srun, ...kubernetes }],
+  ["PALS", 6, undefined, { ...pals, ...pmix, ...kubernetes }],
+  ["PMIx", 7, undefined, pmix],
+  ["Open MPI", 2, 3, { ...openMpi, ...pmix }],
   ["Kubernetes", 5, 6, { ...kubernetes, WORLD_SIZE: "6" }],
   ["Kubernetes", 5, undefined, kubernetes],
 ])("the innermost launcher is %s, at rank %i of %s", (name, rank, worldSize, env) => {
@@ -27,6 +32,7 @@ test.each([{}, { SLURM_PROCID: "0", SLURM_NTASKS: "8" }, { RANK: "", WORLD_SIZE:
 
 test("the caller supplies a world size that the launcher lacks", () => {
   expect(detectLauncher(kubernetes, 8)).toEqual({ name: "Kubernetes", rank: 5, worldSize: 8 });
+  expect(detectLauncher(pals, 8)).toEqual({ name: "PALS", rank: 6, worldSize: 8 });
 });
 
 test.each([
@@ -42,6 +48,9 @@ test.each([
 test("an outer launcher gives MPI only if it started the same ranks", () => {
   const find = (env) => mpiLauncher(detectLauncher(env), env)?.name;
   expect(find({ ...openMpi, RANK: "2", WORLD_SIZE: "3" })).toBe("Open MPI");
+  expect(find({ ...pals, RANK: "6", WORLD_SIZE: "8" })).toBe("PALS");
+  expect(find(pmix)).toBe("PMIx");
+  expect(find({ ...pals, ...torchrun })).toBeUndefined();
   expect(find({ ...srun, ...torchrun })).toBeUndefined();
 });
 

@@ -57,9 +57,13 @@ async function connect(launcher: Launcher): Promise<MpiTransport> {
   const mpi = bind(library);
   const { rank, size } = mpi.init();
   // Under the other family's launcher, a library starts without complaint and makes every process rank 0 of 1.
-  if (size !== launcher.worldSize) {
-    const reason = `${launcher.name} started ${launcher.worldSize} ranks, but this ${library.family} library sees ${size}`;
-    throw new RestitchError("unsupported", reason, { file: library.file, hint: LIBRARY_HINT });
+  // Where the launcher gives no size, a true job of one rank cannot be told from that, unless the user says so.
+  const { name, worldSize } = launcher;
+  if (worldSize === undefined ? size === 1 : size !== worldSize) {
+    const started = worldSize === undefined ? `made this process rank ${launcher.rank}` : `started ${worldSize} ranks`;
+    const reason = `${name} ${started}, but this ${library.family} library sees ${size}`;
+    const hint = LIBRARY_HINT + (worldSize === undefined ? ", or RANK=0 and WORLD_SIZE=1 for a job of one rank" : "");
+    throw new RestitchError("unsupported", reason, { file: library.file, hint });
   }
   return new MpiTransport(mpi, rank, size);
 }

@@ -5,7 +5,7 @@ import type { Launcher } from "../launcher.ts";
 type Koffi = typeof import("koffi");
 
 const OPEN_MPI_FILES = ["libmpi.so.40"];
-const MPICH_FILES = ["libmpich.so.12", "libmpi.so.12"];
+const MPICH_FILES = ["libmpich.so.12", "libmpi.so.12", "libmpi_cray.so.12"];
 const RTLD_NOW_GLOBAL_NODELETE = 0x1102;
 
 export const LIBRARY_HINT = "Set RESTITCH_MPI_LIBRARY to the MPI library that belongs to the launcher";
@@ -48,7 +48,7 @@ function candidates({ name }: Launcher): string[] {
   const chosen = process.env.RESTITCH_MPI_LIBRARY;
   if (chosen) return [chosen];
   if (name === "Open MPI") return OPEN_MPI_FILES;
-  return name === "MPICH" ? MPICH_FILES : [...OPEN_MPI_FILES, ...MPICH_FILES];
+  return name === "MPICH" || name === "PALS" ? MPICH_FILES : [...OPEN_MPI_FILES, ...MPICH_FILES];
 }
 
 function open(koffi: Koffi, file: string): Library {
