@@ -91,6 +91,32 @@ test("HF_HUB_CACHE is used, also when the Hub is down", async () => {
   expect((await expectCopy(`${MODEL}@${commit}`)).warnings.join()).toMatch(/could not be reached/);
 });
 
+test("a cached commit needs no request, and a cached branch outlasts any refusal but an unknown revision", async () => {
+  const { hub, commit } = await hubWithLlama();
+  await expectCopy();
+  hub.requests.length = 0;
+  await expectCopy(`${MODEL}@${commit}`);
+  expect(hub.requests).toEqual([]);
+  for (const status of [401, 429]) {
+    hub.fault = (_, response) => response.writeHead(status, { ratelimit: '"api";r=0;t=300' }).end();
+    expect((await open(MODEL)).warnings.join()).toMatch(new RegExp(`cached files.*${status}`));
+  }
+  hub.fault = (_, response) => response.writeHead(404, { "x-error-code": "RevisionNotFound" }).end();
+  expect((await refusal(open(MODEL))).code).toBe("not-found");
+});
+
+test("an address may name the repository's type, and the cache's path a variable", async () => {
+  const { publish } = await hubWithLlama();
+  const commit = publish("datasets/org/set", FILES);
+  const cache = scratch();
+  vi.stubEnv("WORK", cache);
+  vi.stubEnv("HF_HUB_CACHE", "$WORK/hub");
+  for (const address of ["hf://models/org/llama", "hf://datasets/org/set"]) await expectCopy(address);
+  for (const name of ["models--org--llama", "datasets--org--set"])
+    expect(fs.readFileSync(`${cache}/hub/${name}/refs/main`, "utf8")).toBe(commit);
+  expect((await refusal(open("hf://buckets/org/b"))).message).toMatch(/buckets cannot be read/);
+});
+
 test("a cached file that another process stores again is still good", async () => {
   const { cached } = await hubWithLlama();
   await expectCopy();
@@ -154,6 +180,19 @@ describe("faults", () => {
       server.fault = (_, response) =>
         server.requests.length % 2 && response.writeHead(status, { "retry-after": 0 }).end();
     await expectCopy();
+  });
+
+  test("the time in RateLimit is waited for only once the limit is reached", async () => {
+    const { hub } = await hubWithLlama();
+    const answers = [
+      [503, '"api";r=0;t=300'],
+      [429, '"api";r=9;t=300'],
+    ] as const;
+    hub.fault = (_, response) => {
+      const [status, ratelimit] = answers[hub.requests.length - 1] ?? [];
+      return status && response.writeHead(status, { ratelimit }).end();
+    };
+    expect((await open(MODEL)).format).toBe("hf");
   });
 
   test("a cut download goes on from where it stopped, within a run and after one", async () => {

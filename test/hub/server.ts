@@ -59,18 +59,31 @@ export function filesIn(folder) {
   return new Map<string, Buffer>(files.map((name) => [name, fs.readFileSync(path.join(folder, name))]));
 }
 
+/** Two entries to a page. */
+function sendTree(request, response, files) {
+  const entries = [{ type: "directory", path: "empty", size: 0 }, ...files];
+  const url = new URL(request.url, `http://${request.headers.host}`);
+  const from = Number(url.searchParams.get("cursor"));
+  url.searchParams.set("cursor", `${from + 2}`);
+  if (from + 2 < entries.length) response.setHeader("link", `<${url}>; rel="next"`);
+  response.end(JSON.stringify(entries.slice(from, from + 2)));
+}
+
 /** Also points the environment at it, and at empty caches. With `namesOnly` it lists files as a mirror does. */
 export async function startHub({ namesOnly = false } = {}) {
   const revisions = new Map();
   const blobs = new Map();
   const cdn = await serve((request, response) => send(request, response, blobs.get(pathOf(request).slice(1))));
   const hub = await serve((request, response) => {
-    const [, model, revision] = /^\/api\/models\/(.+?)\/revision\/(.+)$/.exec(pathOf(request)) ?? [];
+    const [, model, route, revision] = /^\/api\/(?:models\/)?(.+?)\/(revision|tree)\/(.+)$/.exec(pathOf(request)) ?? [];
     const [, owner, commit, name] = /^\/(.+?)\/resolve\/(\w+)\/(.+)$/.exec(pathOf(request)) ?? [];
     const found = revisions.get(`${model ?? owner}@${revision ?? commit}`);
     const content = found?.files.get(name);
     if (!found || (name && !content)) return response.writeHead(404).end();
-    if (model) return response.end(JSON.stringify({ sha: found.sha, siblings: found.siblings }));
+    if (route === "tree") return namesOnly ? response.writeHead(404).end() : sendTree(request, response, found.tree);
+    // The real Hub, too, cuts this list short.
+    const siblings = found.tree.slice(0, namesOnly ? undefined : 1).map(({ path }) => ({ rfilename: path }));
+    if (route) return response.end(JSON.stringify({ sha: found.sha, siblings }));
     const etag = hashOf(name, content);
     if (!isLarge(name)) return send(request, response, content, { etag });
     const linked = { "x-linked-etag": `"${etag}"`, "x-linked-size": content.length };
@@ -79,13 +92,12 @@ export async function startHub({ namesOnly = false } = {}) {
 
   const publish = (model, files: Map<string, Buffer>, branch = "main") => {
     const sha = digest("sha1", ...[...files].flat());
-    const siblings = Array.from(files, ([rfilename, content]) => {
-      const [size, hash] = [content.length, hashOf(rfilename, content)];
-      blobs.set(hash, content);
-      if (namesOnly) return { rfilename };
-      return { rfilename, size, ...(isLarge(rfilename) ? { lfs: { sha256: hash, size } } : { blobId: hash }) };
+    const tree = Array.from(files, ([name, content]) => {
+      const [size, oid] = [content.length, hashOf(name, content)];
+      blobs.set(oid, content);
+      return { type: "file", path: name, size, ...(isLarge(name) ? { oid: sha, lfs: { oid, size } } : { oid }) };
     });
-    for (const revision of [branch, sha]) revisions.set(`${model}@${revision}`, { sha, files, siblings });
+    for (const revision of [branch, sha]) revisions.set(`${model}@${revision}`, { sha, files, tree });
     return sha;
   };
 

@@ -1,7 +1,10 @@
 import fs from "node:fs";
 import path from "node:path";
+import { inspect } from "node:util";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
 import { convert, verify } from "../../src/index.ts";
+import { withoutSecrets } from "../../src/secrets.ts";
+import { transfer } from "../../src/storage/http/ranges.ts";
 import { locate } from "../../src/storage/locate.ts";
 import { readConformance } from "../storage/conformance.ts";
 import { refusal } from "../support/checkpoints.ts";
@@ -47,6 +50,26 @@ test("a query and a password go with each request, and into no message", async (
   for (const { url, authorization } of server.requests)
     expect([url, authorization]).toEqual(["/model.safetensors?signature=secret", `Basic ${btoa("me:secret")}`]);
   expect((await refusal(describeTensors(address("absent.pt")))).message).not.toMatch(/secret/);
+  server.fault = (_, response) => response.writeHead(302, { location: "/again?signature=secret" }).end();
+  expect(inspect(await refusal(verify(address("model.safetensors"))), { depth: 9 })).not.toMatch(/secret/);
+});
+
+test.each([
+  ["https://me:p@ss@host:8443/a@b?sig=x#y", "https://host:8443/a@b"],
+  ["https://me:p/ss@host/a", "https://host/a"],
+  ["ftp://token@host/a", "ftp://host/a"],
+  ["hf://me:token@org/name@v1?token=x", "hf://org/name@v1"],
+  ["hf://gpt2@v1", "hf://gpt2@v1"],
+  ["s3://bucket/a:b@c#d?", "s3://bucket/a:b@c#d?"],
+  ["runs/a@b?c=d", "runs/a@b?c=d"],
+])("%s is shown as %s", (path, shown) => {
+  expect(withoutSecrets(path)).toBe(shown);
+});
+
+test("a large file is asked for in bounded ranges", async () => {
+  const server = await serve((_, response) => response.writeHead(400).end());
+  await refusal(transfer({ name: "large", url: server.url, size: 60e9 }, 0, 60e9, () => {}));
+  expect(server.requests.map(({ range }) => range)).toEqual([`bytes=0-${2 ** 30 - 1}`]);
 });
 
 test("a server that ignores ranges, and one that keeps cutting the connection, give the right bytes", async () => {

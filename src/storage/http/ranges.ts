@@ -1,14 +1,27 @@
 // Reads ranges of a file on a web server, resuming where a connection is cut.
-import type { IncomingMessage } from "node:http";
+import type { IncomingHttpHeaders, IncomingMessage } from "node:http";
+import { text } from "node:stream/consumers";
+import { setTimeout as sleep } from "node:timers/promises";
 import { RestitchError } from "../../errors.ts";
 import type { ByteSource } from "../../tensor/source.ts";
 import { cutShort } from "../bytes.ts";
-import { bodyOf, discard, NetworkError, type Resource, request, withRetries } from "./request.ts";
+import {
+  backoff,
+  discard,
+  explain,
+  MAX_RETRIES,
+  NetworkError,
+  type RequestOptions,
+  type Resource,
+  request,
+} from "./request.ts";
 
 /** About what arrives in the time that another request takes. */
 const CHEAP_GAP = 2 ** 18;
 /** A server that ignores ranges sends a file from its start. This much of that is read through. */
 const MAX_SKIPPED = 2 ** 24;
+/** The Hub's CDN refuses a request for more than 50 GB. */
+const MAX_RANGE = 2 ** 30;
 
 export interface RemoteFile extends Resource {
   readonly size: number;
@@ -57,28 +70,50 @@ export async function transfer(
   signal?: AbortSignal,
 ): Promise<void> {
   if (end > file.size) throw cutShort(file.name, end, file.size);
-  let next = position;
-  await withRetries(async (progressed) => {
-    if (next === end) return;
-    const response = await request(file, { range: [next, end - 1], signal });
-    const fault = faultIn(file, response, next, end === file.size ? end : MAX_SKIPPED);
+  for (let next = position, stalls = 0; next < end; ) {
+    const answer = await request(file, { range: [next, Math.min(end, next + MAX_RANGE) - 1], signal });
+    const fault = faultIn(file, answer.response, next, end === file.size ? end : MAX_SKIPPED);
     if (fault) {
-      discard(response);
+      discard(answer);
       throw fault;
     }
-    let at = extentOf(response).start;
-    for await (const chunk of bodyOf(file, response)) {
-      const wanted = chunk.subarray(next - at, end - at);
-      at += chunk.length;
-      if (wanted.length > 0) {
-        take(wanted, next);
+    const from = next;
+    let failure: NetworkError | undefined;
+    try {
+      let at = extentOf(answer.response).start;
+      for await (const chunk of answer.body) {
+        const wanted = chunk.subarray(next - at, end - at);
+        at += chunk.length;
+        if (wanted.length > 0) take(wanted, next);
         next += wanted.length;
-        progressed();
+        if (at > end) break;
       }
-      if (at > end) break;
+    } catch (error) {
+      signal?.throwIfAborted();
+      const explained = explain(file, error);
+      if (!(explained instanceof NetworkError)) throw explained;
+      failure = explained;
     }
-    if (next < end) throw new NetworkError(file, { code: "ECONNRESET", message: "the answer ended early" });
-  }, signal);
+    stalls = next > from ? 0 : stalls + 1;
+    if (stalls > MAX_RETRIES) throw failure ?? new NetworkError(file, { message: "the answer ended early" });
+    if (stalls > 0) await sleep(backoff(stalls));
+  }
+}
+
+/** A small answer whose size is not known beforehand. One that is cut off is asked for again. */
+export async function fetchText(
+  resource: Resource,
+  options: RequestOptions,
+): Promise<{ text: string; headers: IncomingHttpHeaders }> {
+  for (let failures = 1; ; failures++) {
+    const { response, body } = await request(resource, options);
+    try {
+      return { text: await text(body), headers: response.headers };
+    } catch (error) {
+      if (failures > MAX_RETRIES) throw explain(resource, error);
+      await sleep(backoff(failures));
+    }
+  }
 }
 
 export function remoteBytes(file: RemoteFile): ByteSource {

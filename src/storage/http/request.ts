@@ -1,16 +1,14 @@
-// HTTP requests: proxies, redirects, timeouts and retries.
-import http, { type IncomingMessage } from "node:http";
+// HTTP requests through got, with our proxies, our rules for retries, and errors that hold no URL.
+import http, { type IncomingHttpHeaders } from "node:http";
 import https from "node:https";
-import { setTimeout as sleep } from "node:timers/promises";
+import got, { type PlainResponse, type Request, RequestError, type RetryObject } from "got";
 import { getProxyForUrl } from "proxy-from-env";
 import { type ErrorCode, RestitchError } from "../../errors.ts";
 
-const MAX_REDIRECTS = 10;
 const IDLE_TIMEOUT_MS = 60_000;
-const MAX_RETRIES = 7;
-/** A host that cannot be reached at all is more often absent than busy. */
-const MAX_RETRIES_UNREACHED = 2;
-const FIRST_DELAY_MS = 100;
+export const MAX_RETRIES = 7;
+/** For a host that cannot be reached at all, which is more often absent than busy, and where the cache would do. */
+const FEW_RETRIES = 2;
 const MAX_DELAY_MS = 300_000;
 const BUSY_STATUSES = [408, 429, 500, 502, 503, 504];
 const UNREACHED = ["ECONNREFUSED", "ENOTFOUND", "EAI_AGAIN", "ENETUNREACH", "EHOSTUNREACH"];
@@ -33,39 +31,48 @@ export interface RequestOptions {
   range?: readonly [number, number];
   signal?: AbortSignal;
   /** Says which redirects are an answer in themselves. */
-  stopsAt?: (redirect: IncomingMessage) => boolean;
+  stopsAt?: (redirect: PlainResponse) => boolean;
+  /** The caller can do without an answer, so a busy server is not waited for. */
+  optional?: boolean;
+}
+
+/** An answer whose body is still to come. The caller must read that, or discard it. */
+export interface Answer {
+  readonly response: PlainResponse;
+  readonly body: Request;
 }
 
 /** A server's refusal. */
 export class HttpError extends RestitchError {
   readonly status: number;
-  /** How long it asked us to wait. */
-  readonly waitMs: number | undefined;
+  /** The Hub's name for the cause. */
+  readonly hubCode: string | undefined;
 
-  constructor({ name, hint }: Resource, { statusCode: status = 0, statusMessage, headers }: IncomingMessage) {
+  constructor({ name, hint }: Resource, { statusCode: status, statusMessage, headers }: PlainResponse) {
     const code: ErrorCode = status === 404 || status === 410 ? "not-found" : "io";
     const detail = headers["x-error-message"] ?? headers["x-error-code"];
     const reason = `the server answered ${status} ${statusMessage}`.trim() + (detail ? ` (${detail})` : "");
     super(code, reason, { file: name, hint: hint?.(status) });
     this.status = status;
-    const after = headers["retry-after"] ?? /\bt=(\d+)/.exec(String(headers.ratelimit))?.[1] ?? "";
-    const wait = /^\d+$/.test(after) ? 1000 * Number(after) : Date.parse(after) - Date.now();
-    this.waitMs = Number.isNaN(wait) ? undefined : Math.max(0, wait);
+    this.hubCode = headers["x-error-code"]?.toString();
   }
 }
 
-/** The server gave no answer, or only a part of one. */
+/** The server gave no answer, or only a part of one. It has no `cause`, since got's errors hold the URL and the token. */
 export class NetworkError extends RestitchError {
-  readonly systemCode: string;
-
-  constructor({ name }: Resource, cause: unknown) {
-    const { code = "", message } = cause as NodeJS.ErrnoException;
+  constructor({ name }: Resource, { code = "", message }: { code?: string; message: string }) {
     const hint = code.includes("CERT")
       ? "To trust a private authority, set NODE_EXTRA_CA_CERTS"
       : "Check the network, and any proxy settings";
-    super("io", `the connection failed (${message || code})`, { file: name, hint, cause });
-    this.systemCode = code;
+    super("io", `the connection failed (${message || code})`, { file: name, hint });
   }
+}
+
+export function explain(resource: Resource, error: unknown): unknown {
+  if (!(error instanceof RequestError)) return error;
+  if (error.cause instanceof RestitchError) return error.cause;
+  if (error.name === "HTTPError") return new HttpError(resource, error.response as PlainResponse);
+  return new NetworkError(resource, error);
 }
 
 const agents = new Map<string, http.Agent>();
@@ -77,7 +84,7 @@ async function agentFor(url: URL): Promise<http.Agent> {
   const options = { keepAlive: true };
   if (!agents.has(key)) {
     if (!proxy) agents.set(key, new (isSecure ? https : http).Agent(options));
-    else if (!/^https?:/.test(proxy))
+    else if (!/^https?:/.test(proxy) || !URL.canParse(proxy))
       throw new RestitchError("unsupported", "only http:// and https:// proxies can be used");
     else if (isSecure) agents.set(key, new (await import("https-proxy-agent")).HttpsProxyAgent(proxy, options));
     else agents.set(key, new (await import("http-proxy-agent")).HttpProxyAgent(proxy, options));
@@ -85,91 +92,73 @@ async function agentFor(url: URL): Promise<http.Agent> {
   return agents.get(key) as http.Agent;
 }
 
-async function exchange(
-  resource: Resource,
-  url: URL,
-  { method, range, signal }: RequestOptions,
-): Promise<IncomingMessage> {
-  const { authorization } = resource;
-  const headers = {
-    "user-agent": "restitch",
-    "accept-encoding": "identity",
-    ...(range && { range: `bytes=${range[0]}-${range[1]}` }),
-    ...(authorization && url.origin === new URL(resource.url).origin && { authorization }),
-  };
-  const agent = await agentFor(url);
+export function backoff(failures: number): number {
+  return 50 * 2 ** failures * (1 + Math.random() / 2);
+}
+
+/** The Hub sends `RateLimit` with every answer. Its `t` is a time to wait only once no requests are left. */
+function rateLimitWait(status: number, { ratelimit }: IncomingHttpHeaders): number | undefined {
+  const seconds = status === 429 ? /\br=0\s*;\s*t=(\d+)/.exec(String(ratelimit))?.[1] : undefined;
+  return seconds === undefined ? undefined : 1000 * Number(seconds);
+}
+
+/** 0 gives up. */
+function retryDelay({ attemptCount, error: { code, response }, retryAfter }: RetryObject, optional = false): number {
+  const isUnreached = UNREACHED.includes(code);
+  const mayPass = isUnreached || INTERRUPTED.includes(code) || BUSY_STATUSES.includes(response?.statusCode ?? 0);
+  if (!mayPass || attemptCount > (optional || isUnreached ? FEW_RETRIES : MAX_RETRIES)) return 0;
+  const asked =
+    response && !optional ? (rateLimitWait(response.statusCode, response.headers) ?? retryAfter) : undefined;
+  return asked === undefined || Number.isNaN(asked)
+    ? backoff(attemptCount)
+    : Math.min(Math.max(asked, 1), MAX_DELAY_MS);
+}
+
+/** Follows redirects, and retries until an answer begins. */
+export function request(resource: Resource, options: RequestOptions = {}): Promise<Answer> {
+  const { method = "GET", range, signal, stopsAt, optional } = options;
+  const { name: file, url, authorization } = resource;
+  const first = got.stream(url, {
+    method,
+    signal,
+    headers: {
+      "user-agent": "restitch",
+      "accept-encoding": "identity",
+      range: range && `bytes=${range[0]}-${range[1]}`,
+      authorization,
+    },
+    decompress: false,
+    timeout: { connect: IDLE_TIMEOUT_MS, socket: IDLE_TIMEOUT_MS },
+    followRedirect: (redirect) => !stopsAt?.(redirect),
+    retry: { calculateDelay: (retry) => retryDelay(retry, optional) },
+    hooks: {
+      beforeRequest: [
+        async (next) => {
+          const agent = await agentFor(next.url as URL);
+          next.agent = { http: agent, https: agent as https.Agent };
+        },
+      ],
+      beforeRedirect: [
+        (next, from) => {
+          if (!["https:", new URL(from.url).protocol].includes((next.url as URL).protocol))
+            throw new RestitchError("io", "the server redirects to an address that is not secure", { file });
+        },
+      ],
+    },
+  });
   return new Promise((resolve, reject) => {
-    const options = { method, headers, agent, signal, timeout: IDLE_TIMEOUT_MS };
-    const outgoing = (url.protocol === "https:" ? https : http).request(url, options, resolve);
-    outgoing.on("timeout", () => outgoing.destroy(Object.assign(new Error("it timed out"), { code: "ETIMEDOUT" })));
-    outgoing.on("error", (error) => reject(new NetworkError(resource, error))).end();
+    const listen = (body: Request): void => {
+      body.once("retry", (_count, _error, again) => listen(again()));
+      body.once("response", (response) => resolve({ response, body: body.removeAllListeners("retry") }));
+      body.once("end", () => body.destroy());
+      body.on("error", (error) => reject(signal?.aborted ? signal.reason : explain(resource, error)));
+    };
+    listen(first);
   });
 }
 
-/** Frees the connection of a response whose body is not wanted, keeping it open if little is left to come. */
-export function discard(response: IncomingMessage): void {
-  response.on("error", () => {});
-  if (response.complete || Number(response.headers["content-length"]) < 2 ** 16) response.resume();
-  else response.destroy();
-}
-
-/** One attempt, through any redirects. The caller must read the response's body, or discard it. */
-export async function request(resource: Resource, options: RequestOptions = {}): Promise<IncomingMessage> {
-  const file = resource.name;
-  let url = new URL(resource.url);
-  for (let redirects = 0; redirects <= MAX_REDIRECTS; redirects++) {
-    const response = await exchange(resource, url, options);
-    const { statusCode: status = 0, headers } = response;
-    const isRedirect = status >= 300 && status < 400 && headers.location !== undefined;
-    if (status < 300 || (isRedirect && options.stopsAt?.(response))) return response;
-    discard(response);
-    if (!isRedirect) throw new HttpError(resource, response);
-    const next = URL.canParse(headers.location as string, url.href)
-      ? new URL(headers.location as string, url)
-      : undefined;
-    if (!next || (next.protocol !== "https:" && next.protocol !== url.protocol)) {
-      throw new RestitchError("io", "the server redirects to an address that is not secure", { file });
-    }
-    url = next;
-  }
-  throw new RestitchError("io", `the server redirects more than ${MAX_REDIRECTS} times`, { file });
-}
-
-export async function* bodyOf(resource: Resource, response: IncomingMessage): AsyncGenerator<Buffer> {
-  try {
-    yield* response;
-  } catch (error) {
-    throw new NetworkError(resource, error);
-  }
-}
-
-function retriesFor(error: unknown): number {
-  if (error instanceof HttpError) return BUSY_STATUSES.includes(error.status) ? MAX_RETRIES : 0;
-  if (!(error instanceof NetworkError)) return 0;
-  if (UNREACHED.includes(error.systemCode)) return MAX_RETRIES_UNREACHED;
-  return INTERRUPTED.includes(error.systemCode) ? MAX_RETRIES : 0;
-}
-
-/** Repeats an attempt after passing faults, with backoff. One that gets somewhere says so, and the count starts again. */
-export async function withRetries<T>(
-  attempt: (progressed: () => void) => Promise<T>,
-  signal?: AbortSignal,
-): Promise<T> {
-  let failures = 0;
-  const progressed = (): void => {
-    failures = 0;
-  };
-  for (;;) {
-    try {
-      return await attempt(progressed);
-    } catch (error) {
-      signal?.throwIfAborted();
-      if (failures >= retriesFor(error)) throw error;
-      const backoff = FIRST_DELAY_MS * 2 ** failures++ * (1 + Math.random() / 2);
-      const asked = error instanceof HttpError ? error.waitMs : undefined;
-      await sleep(Math.min(asked ?? backoff, MAX_DELAY_MS), undefined, { signal }).catch(() =>
-        signal?.throwIfAborted(),
-      );
-    }
-  }
+/** Frees the connection of an answer whose body is not wanted, keeping it open if little is left to come. */
+export function discard({ response, body }: Answer): void {
+  if (response.complete || Number(response.headers["content-length"]) < 2 ** 16) body.resume();
+  else body.destroy();
 }

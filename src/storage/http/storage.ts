@@ -1,11 +1,12 @@
 // Any web server, as a storage that is only read. It has no listing, so a folder is found by its well-known names.
+import querystring from "node:querystring";
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import { Place } from "../place.ts";
 import { READ_ONLY, type ReadOnlyStorage } from "../read-only.ts";
 import type { FileInfo, Storage } from "../storage.ts";
 import { extentOf, remoteBytes, versionOf } from "./ranges.ts";
-import { discard, HttpError, type Resource, request, withRetries } from "./request.ts";
+import { discard, HttpError, type Resource, request } from "./request.ts";
 
 const TRACKER = "latest_checkpointed_iteration.txt";
 /** Each names, or is, all the weights of its checkpoint. */
@@ -31,7 +32,7 @@ export function locateOnWeb(address: string): Place {
   if (!URL.canParse(address)) throw new RestitchError("invalid", "the URL is malformed");
   const { origin, pathname, search, username, password } = new URL(address);
   const root = (origin + pathname).replace(/\/+$/, "");
-  const credentials = Buffer.from(decodeURIComponent(`${username}:${password}`)).toString("base64");
+  const credentials = Buffer.from(querystring.unescape(`${username}:${password}`)).toString("base64");
   const resourceAt = (path: string): Resource => {
     // The root is encoded as the user gave it. Names below it come from indexes.
     const below = path.startsWith(root) ? path.slice(root.length) : "";
@@ -43,8 +44,9 @@ export function locateOnWeb(address: string): Place {
 
 /** Asks for one byte, because a signed URL is often not valid for HEAD. */
 async function describe(resource: Resource): Promise<FileInfo | undefined> {
-  const response = await withRetries(() => request(resource, { range: [0, 0] }));
-  discard(response);
+  const answer = await request(resource, { range: [0, 0] });
+  discard(answer);
+  const { response } = answer;
   // A page is a folder's index, or stands in for a missing file.
   if (response.headers["content-type"]?.startsWith("text/html")) return undefined;
   const { size } = extentOf(response);

@@ -1,12 +1,12 @@
 // One model in the cache that Python's huggingface_hub keeps: contents in blobs/, links to them in snapshots/COMMIT/,
-// and the commits of branches in refs/.
+// the commits of branches in refs/, and lists of files in trees/.
 import { createHash, type Hash, randomUUID } from "node:crypto";
 import fs from "node:fs";
 import path from "node:path";
 import { RestitchError, withDetails } from "../../errors.ts";
 import { type RemoteFile, transfer } from "../http/ranges.ts";
 import { withLock } from "../lock.ts";
-import { COMMIT, type HubFile, type Revision } from "./api.ts";
+import { COMMIT, type HubFile, hubFile, isPlainPath, type Repository, type Revision } from "./api.ts";
 
 export interface DownloadOptions {
   signal?: AbortSignal;
@@ -34,7 +34,7 @@ function sizeOf(file: string): number | undefined {
   }
 }
 
-/** Makes a file under a passing name, so that no reader sees a part of it. */
+/** Makes a file under a temporary name, so that no reader sees a part of it. */
 function publish(file: string, make: (draft: string) => void): void {
   const draft = `${file}.${randomUUID()}.incomplete`;
   try {
@@ -51,8 +51,8 @@ export class ModelCache {
   readonly #folder: string;
   readonly #locks: string;
 
-  constructor(cache: string, repository: string) {
-    const name = `models--${repository.replace("/", "--")}`;
+  constructor(cache: string, { type, id }: Repository) {
+    const name = `${type}--${id.replace("/", "--")}`;
     this.#folder = path.join(cache, name);
     this.#locks = path.join(cache, ".locks", name);
   }
@@ -76,7 +76,31 @@ export class ModelCache {
     return { commit, files };
   }
 
-  /** Where a file's content is, if it is here whole. */
+  /** All the files of a commit, cached or not, if a download has recorded them. */
+  listing(commit: string): Revision | undefined {
+    for (const file of [this.#ownListing(commit), path.join(this.#folder, "trees", `${commit}.json`)]) {
+      try {
+        const { format_version, files } = JSON.parse(fs.readFileSync(file, "utf8"));
+        const entries = Object.entries<Record<string, unknown>>(files).map(
+          ([name, it]) => [name, hubFile(it.lfs_size ?? it.size, it.lfs_sha256 ?? it.blob_id)] as const,
+        );
+        if (format_version === 1 && entries.every(([name, found]) => found && isPlainPath(name)))
+          return { commit, files: new Map(entries) as Revision["files"] };
+      } catch {
+        // Without a record that can be read, the Hub is asked.
+      }
+    }
+    return undefined;
+  }
+
+  setListing({ commit, files }: Revision): void {
+    if (sizeOf(this.#ownListing(commit))) return;
+    const entries = [...files].map(([name, { size, hash }]) => [name, { size, blob_id: hash }]);
+    const text = JSON.stringify({ format_version: 1, files: Object.fromEntries(entries) });
+    publish(this.#ownListing(commit), (draft) => fs.writeFileSync(draft, text));
+  }
+
+  /** Where a file's content is, if all of it is here. */
   find(commit: string, name: string, { size, hash }: HubFile): string | undefined {
     return [...(hash ? [this.#blob(hash)] : []), this.#link(commit, name)].find((file) => sizeOf(file) === size);
   }
@@ -124,6 +148,11 @@ export class ModelCache {
       throw withDetails(error, { file: partial });
     });
     options.onBytes?.(remote.size);
+  }
+
+  /** Given a listing under its own name, Python refuses a snapshot that lacks any file, and we fetch only what we read. */
+  #ownListing(commit: string): string {
+    return path.join(this.#folder, "trees", `${commit}.restitch.json`);
   }
 
   #blob(hash: string): string {

@@ -15,8 +15,11 @@ function isOn(value: string | undefined): boolean {
   return /^(1|on|yes|true)$/i.test(value ?? "");
 }
 
+/** As Python's `expanduser` and `expandvars` do. A variable that is not set stays as it is written. */
 function expanded(file: string): string {
-  return path.resolve(file.replace(/^~(?=$|[/\\])/, homedir()));
+  const value = (written: string, bare?: string, braced?: string): string =>
+    process.env[bare ?? braced ?? ""] ?? written;
+  return path.resolve(file.replace(/^~(?=$|[/\\])/, homedir()).replace(/\$(?:(\w+)|\{([^}]*)\})/g, value));
 }
 
 export function userCacheFolder(): string {

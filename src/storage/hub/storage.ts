@@ -7,52 +7,78 @@ import { HttpError, NetworkError } from "../http/request.ts";
 import { Place } from "../place.ts";
 import { READ_ONLY, type ReadOnlyStorage } from "../read-only.ts";
 import type { FileInfo } from "../storage.ts";
-import { fetchRevision, fileResource, type HubFile, isPlainPath, type Revision } from "./api.ts";
+import {
+  COMMIT,
+  fetchRevision,
+  fileResource,
+  type HubFile,
+  isPlainPath,
+  pathOf,
+  type Repository,
+  type Revision,
+} from "./api.ts";
 import { hasherFor, ModelCache, wrongHash } from "./cache.ts";
 import { type HubSettings, hubSettings } from "./settings.ts";
 
-const ADDRESS = /^hf:\/\/(\w[\w.-]*(?:\/\w[\w.-]*)?)(?:@(refs\/(?:pr|convert)\/[^/]+|[^/]+))?(\/.*)?$/i;
+const ADDRESS =
+  /^hf:\/\/(?:(models|datasets|spaces|kernels|buckets)\/)?(\w[\w.-]*(?:\/\w[\w.-]*)?)(?:@(refs\/(?:pr|convert)\/[^/]+|[^/]+))?(\/.*)?$/i;
 const WEIGHTS = /\.(safetensors|bin|pt|pth|ckpt|distcp|pdparams)$/;
+/** Files that a conversion leaves on the Hub, and without which a cached commit still counts as complete. */
+const NEVER_READ = /(^|\/)\.git|\.(md|png|jpe?g|gif|svg|pdf)$/i;
 
 interface Model extends Revision {
   readonly settings: HubSettings;
   readonly cache: ModelCache;
-  readonly repository: string;
+  readonly repository: Repository;
   /** As the user gave it. */
   readonly revision: string;
 }
 
-/** The place at `hf://org/name[@revision][/path]`. The revision is settled now, so a push cannot mix two commits. */
+/** The place at `hf://[type/]org/name[@revision][/path]`. The revision is settled now, so a push cannot mix two commits. */
 export async function locateOnHub(address: string): Promise<Place> {
-  const [, repository, given, inner = ""] = ADDRESS.exec(address) ?? [];
-  const revision = given?.replace(/%2f/gi, "/") ?? "main";
-  if (!repository || !isPlainPath(revision)) {
-    throw new RestitchError("invalid", "it does not name a model", {
-      file: address,
-      hint: "Write hf://org/name[@revision][/path]",
-    });
-  }
+  const [, prefix = "models", id, given, inner = ""] = ADDRESS.exec(address) ?? [];
+  const [type, revision] = [prefix.toLowerCase(), given?.replace(/%2f/gi, "/") ?? "main"];
+  const details = { file: address, hint: "Write hf://[models/|datasets/|spaces/]org/name[@revision][/path]" };
+  if (!id || !isPlainPath(revision)) throw new RestitchError("invalid", "it does not name a model", details);
+  if (type !== "models" && type !== "datasets" && type !== "spaces")
+    throw new RestitchError("unsupported", `the Hub's ${type} cannot be read`, details);
   const root = address.slice(0, address.length - inner.length);
-  const settings = hubSettings();
-  const cache = new ModelCache(settings.cache, repository);
+  const [settings, repository] = [hubSettings(), { type, id }] as const;
+  const wanted = { settings, repository, revision, cache: new ModelCache(settings.cache, repository) };
   const warnings: string[] = [];
-  const found = settings.offline
-    ? cache.revision(revision)
-    : await fetchRevision(settings, repository, revision, root).catch((error) => {
-        const isOutage = error instanceof NetworkError || (error instanceof HttpError && error.status >= 500);
-        const cached = isOutage && cache.revision(revision);
-        if (!cached) throw error;
-        warnings.push(`the Hub could not be reached, so the cached files of commit ${cached.commit} were used`);
-        return cached;
-      });
-  if (!found) {
+  const found = await findRevision(wanted, root, warnings);
+  return new Place(hubStorage(root, { ...wanted, ...found }, warnings), address);
+}
+
+/** As in Python, a commit that is cached needs no request, and the cache stands in for a Hub that fails or refuses. */
+async function findRevision(
+  { settings, cache, repository, revision }: Omit<Model, keyof Revision>,
+  name: string,
+  warnings: string[],
+): Promise<Revision> {
+  const cached = cache.revision(revision);
+  const hasWeights = [...(cached?.files.keys() ?? [])].some((file) => WEIGHTS.test(file));
+  if (settings.offline) {
+    if (!hasWeights) warnings.push("HF_HUB_OFFLINE is set, and the model's weights are not in the cache");
+    if (cached) return cached;
     const hint = `Unset HF_HUB_OFFLINE, or download it to ${settings.cache} first`;
-    throw new RestitchError("not-found", "it is not in the cache, and the Hub is turned off", { file: root, hint });
+    throw new RestitchError("not-found", "it is not in the cache, and the Hub is turned off", { file: name, hint });
   }
-  if (settings.offline && ![...found.files.keys()].some((name) => WEIGHTS.test(name))) {
-    warnings.push("HF_HUB_OFFLINE is set, and the model's weights are not in the cache");
+  const listed = COMMIT.test(revision) ? cache.listing(revision) : undefined;
+  if (listed && [...listed.files.keys()].every((file) => cached?.files.has(file) || NEVER_READ.test(file)))
+    return listed;
+  try {
+    return await fetchRevision(settings, repository, revision, { name, optional: hasWeights });
+  } catch (error) {
+    const isOutage =
+      error instanceof NetworkError || (error instanceof HttpError && error.hubCode !== "RevisionNotFound");
+    if (!cached || !isOutage) throw error;
+    const lacking = hasWeights ? "" : ", which include no weights,";
+    warnings.push(
+      `the Hub could not be reached, so the cached files of commit ${cached.commit}${lacking} were used: ${error.reason}`,
+    );
+    return cached;
   }
-  return new Place(hubStorage(root, { ...found, settings, cache, repository, revision }, warnings), address);
 }
 
 function hubStorage(root: string, model: Model, warnings: readonly string[]): ReadOnlyStorage {
@@ -75,7 +101,7 @@ function hubStorage(root: string, model: Model, warnings: readonly string[]): Re
     warnings,
     list: async (path) => listing(path),
     open: (path) => hubBytes(model, nameOf(path)),
-    canonical: async (path) => `hf://${repository}@${commit}${path.slice(root.length)}`,
+    canonical: async (path) => `hf://${pathOf(repository)}@${commit}${path.slice(root.length)}`,
     async stat(path) {
       const file = isInside(path) ? files.get(nameOf(path)) : undefined;
       if (file) return { kind: "file", size: file.size, version: commit };
@@ -133,6 +159,7 @@ function hubBytes({ settings, cache, repository, revision, commit, files }: Mode
       ifWritable(() => {
         cache.link(commit, name, file);
         cache.setRef(revision, commit);
+        cache.setListing({ commit, files });
       });
       address ??= find();
     },
