@@ -1,3 +1,4 @@
+import { RestitchError } from "../errors.ts";
 import type { ByteReader, FileAddress, MemoryAddress } from "../tensor/source.ts";
 
 /** A file or a folder, as a storage describes it. */
@@ -52,6 +53,14 @@ export interface HeldUpload extends Pick<PartSink, "partSize" | "write"> {
   ticket(): string;
 }
 
+/** The store has dropped an upload, whose file must be sent again. */
+export class UploadLost extends RestitchError {
+  constructor(file: string, cause?: unknown) {
+    const reason = "its upload was aborted, has expired, or conflicted with another request";
+    super("io", reason, { file, hint: "Run the job again", cause });
+  }
+}
+
 /** How an object store, which cannot rename a folder, keeps files out of sight until all are written. */
 export interface Uploads {
   /** Starts an upload of `size` bytes that will appear at `path`. */
@@ -60,6 +69,8 @@ export interface Uploads {
   complete(path: string, ticket: string, options: { exclusive: boolean }): Promise<void>;
   /** Whether the file at `path` is this upload. */
   isComplete(path: string, ticket: string): Promise<boolean>;
+  /** Whether it can still be completed. A bucket's lifecycle rule aborts old uploads. */
+  isPending(path: string, ticket: string): Promise<boolean>;
   /** Frees it. One that is complete or gone is no error. */
   abort(path: string, ticket: string): Promise<void>;
 }

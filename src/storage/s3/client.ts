@@ -1,5 +1,6 @@
-import type { S3Client } from "@aws-sdk/client-s3";
+import type { HeadObjectCommandOutput, S3Client } from "@aws-sdk/client-s3";
 import { RestitchError } from "../../errors.ts";
+import { retryStrategy } from "./retries.ts";
 
 export type Sdk = typeof import("@aws-sdk/client-s3");
 
@@ -8,7 +9,18 @@ export interface Connection {
   readonly client: S3Client;
 }
 
-const DEFAULT_ATTEMPTS = 8;
+/** Servers other than Amazon's rarely have a host name for each bucket. */
+function addressesByPath({ AWS_S3_ADDRESSING_STYLE: style, ...env }: NodeJS.ProcessEnv): boolean {
+  if (!style || style === "auto") return Boolean(env.AWS_ENDPOINT_URL_S3 ?? env.AWS_ENDPOINT_URL);
+  if (style === "path" || style === "virtual") return style === "path";
+  const reason = `AWS_S3_ADDRESSING_STYLE must be path, virtual or auto, not ${JSON.stringify(style)}`;
+  throw new RestitchError("invalid", reason);
+}
+
+const UNSIGNED = {
+  credentials: { accessKeyId: "", secretAccessKey: "" },
+  signer: { sign: async <T>(request: T) => request },
+};
 
 /** Credentials, region and endpoint come from the SDK's standard settings. */
 export async function connect(): Promise<Connection> {
@@ -24,9 +36,9 @@ export async function connect(): Promise<Connection> {
     // A bucket elsewhere redirects, so any region will do to start with.
     region: await probe.config.region().catch(() => "us-east-1"),
     followRegionRedirects: true,
-    // Servers other than Amazon's rarely have a host name for each bucket.
-    forcePathStyle: Boolean(env.AWS_ENDPOINT_URL_S3 ?? env.AWS_ENDPOINT_URL) || undefined,
-    maxAttempts: env.AWS_MAX_ATTEMPTS ? undefined : DEFAULT_ATTEMPTS,
+    forcePathStyle: addressesByPath(env),
+    retryStrategy: retryStrategy(Number(env.AWS_MAX_ATTEMPTS) || undefined),
+    ...(/^(1|on|yes|true)$/i.test(env.AWS_NO_SIGN_REQUEST ?? "") && UNSIGNED),
     // The request signature already covers each body, and many servers reject the newer checksums.
     requestChecksumCalculation: "WHEN_REQUIRED",
     responseChecksumValidation: "WHEN_REQUIRED",
@@ -53,12 +65,20 @@ export async function request<T>(file: string, send: () => Promise<T>): Promise<
   }
 }
 
+export function headObject({ sdk, client }: Connection, path: string): Promise<HeadObjectCommandOutput | undefined> {
+  return client.send(new sdk.HeadObjectCommand(addressOf(path))).catch((cause) => {
+    if (statusOf(cause) !== 404) throw explain(cause, path);
+    return undefined;
+  });
+}
+
 export function explain(cause: unknown, file: string): RestitchError {
   if (cause instanceof RestitchError) return cause;
   const { name, message, code } = cause as NodeJS.ErrnoException;
   const status = statusOf(cause);
   if (name === "CredentialsProviderError") {
-    const hint = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE";
+    const hint =
+      "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; for a public bucket, AWS_NO_SIGN_REQUEST=1";
     return new RestitchError("io", "no AWS credentials were found", { file, hint, cause });
   }
   if (status === 401 || status === 403) {
@@ -73,10 +93,10 @@ export function explain(cause: unknown, file: string): RestitchError {
       file,
       cause,
     });
-  if (status === 412) return new RestitchError("exists", "another writer put an object there first", { file, cause });
-  return new RestitchError(
-    "io",
-    `the request to S3 failed (${[status, code ?? name].filter(Boolean).join(" ")}: ${message})`,
-    { file, cause },
-  );
+  const hint =
+    status === 400 && addressesByPath(process.env) && (name === "Unknown" || /path.?style/i.test(name + message))
+      ? "If the server takes only virtual-hosted URLs, set AWS_S3_ADDRESSING_STYLE=virtual"
+      : undefined;
+  const reason = `the request to S3 failed (${[status, code ?? name].filter(Boolean).join(" ")}: ${message})`;
+  return new RestitchError("io", reason, { file, hint, cause });
 }

@@ -6,7 +6,8 @@ import { RestitchError } from "../../errors.ts";
 import type { ByteSource } from "../../tensor/source.ts";
 import { looksLikeIndex } from "../place.ts";
 import type { FileInfo, PartSink, Storage } from "../storage.ts";
-import { addressOf, type Connection, connect, explain, request, statusOf } from "./client.ts";
+import { addressOf, type Connection, connect, explain, headObject, request, statusOf } from "./client.ts";
+import { backoff } from "./retries.ts";
 import { MIN_PART_BYTES, s3Uploads } from "./uploads.ts";
 
 /** A request's latency is worth about this many bytes. */
@@ -57,11 +58,7 @@ export function s3Storage(connection: Connection, pageSize = MAX_PAGE_KEYS): Sto
     async stat(path) {
       const address = addressOf(path);
       if (!address.Bucket) return undefined;
-      const head =
-        address.Key &&
-        (await client.send(new sdk.HeadObjectCommand(address)).catch((cause) => {
-          if (statusOf(cause) !== 404) throw explain(cause, path);
-        }));
+      const head = address.Key && (await headObject(connection, path));
       // Some servers answer for a folder as if it were an empty object.
       if (head && (head.ContentLength || !/directory/.test(head.ContentType ?? ""))) {
         return {
@@ -111,14 +108,7 @@ export function s3Storage(connection: Connection, pageSize = MAX_PAGE_KEYS): Sto
         async write(index, bytes) {
           parts[index] = Buffer.from(bytes);
         },
-        async finish() {
-          const put = new sdk.PutObjectCommand({
-            ...addressOf(path),
-            Body: Buffer.concat(parts),
-            IfNoneMatch: exclusive ? "*" : undefined,
-          });
-          await request(path, () => client.send(put));
-        },
+        finish: () => uploads.put(path, Buffer.concat(parts), { exclusive }),
         abort: async () => {},
       };
     },
@@ -185,7 +175,7 @@ function objectBytes({ sdk, client }: Connection, path: string, { size, version 
           if (done < into.length) throw new Error("the reply ended early");
         } catch (cause) {
           if (++stalls > MAX_STALLED_READS) throw explain(cause, path);
-          await setTimeout(25 * 2 ** stalls * Math.random());
+          await setTimeout(backoff(stalls));
         }
       }
     },

@@ -1,11 +1,13 @@
 // Staging in an object store, which cannot rename. Each file is uploaded to its final key and held back, and the
 // hidden folder keeps only the tickets. Publishing completes the uploads, the index last.
 import { mapConcurrently } from "../../concurrency.ts";
-import { RestitchError } from "../../errors.ts";
+import { RestitchError, withDetails } from "../../errors.ts";
+import { option } from "../../option-names.ts";
 import { looksLikeIndex, type Place } from "../place.ts";
-import type { Uploads } from "../storage.ts";
+import { UploadLost, type Uploads } from "../storage.ts";
 import { INTENT_FILE, isStagingName, type StagedFiles, type StagingFolder } from "./files.ts";
 import { readJson } from "./owners.ts";
+import { withUploadLock } from "./upload-lock.ts";
 
 interface Held {
   readonly version: 1;
@@ -23,39 +25,75 @@ interface Intent {
   readonly replaced: readonly (readonly [string, string | undefined])[];
 }
 
-export function stageByUpload({ target, folder, kind }: StagingFolder, uploads: Uploads): StagedFiles {
+export function stageByUpload(staging: StagingFolder, uploads: Uploads): StagedFiles {
+  const { target, folder, kind } = staging;
   const { storage } = target;
   const [tickets, intentFile] = [folder.child("new"), folder.child(INTENT_FILE)];
   const ticketOf = (name: string): Place =>
     tickets.child(`${kind === "file" ? "file" : encodeURIComponent(name)}.json`);
   const save = (file: Place, value: Held | Intent): Promise<void> => file.write(JSON.stringify(value), { sync: true });
 
-  /** Safe to repeat, and it touches no object that someone else has written since. */
-  const carryOut = async (intent: Intent): Promise<void> => {
-    const replaced = new Map(intent.replaced);
-    const written = new Map(intent.uploads.map(({ path, ticket }) => [path, ticket]));
-    const isOld = async (path: string): Promise<boolean> => {
-      if (!replaced.has(path) || (await storage.stat(path))?.version !== replaced.get(path)) return false;
-      // A new object with the old one's content has its version too.
-      const ticket = written.get(path);
-      return ticket === undefined || !(await uploads.isComplete(path, ticket));
-    };
-    const removeOld = (wanted: (path: string) => boolean): Promise<unknown> =>
-      mapConcurrently([...replaced.keys()].filter(wanted), async (path) => (await isOld(path)) && storage.remove(path));
-    const complete = async ({ path, ticket }: Held): Promise<void> =>
-      uploads.complete(path, ticket, { exclusive: !(await isOld(path)) });
+  const removeAll = (paths: string[]): Promise<unknown> => mapConcurrently(paths, (path) => storage.remove(path));
+
+  /** Safe to repeat. It touches nothing unless every upload can still be completed, and no object of another writer. */
+  const carryOut = async (intent: Intent, others: Place[]): Promise<void> => {
+    const [replaced, present] = [new Map(intent.replaced), new Map(await objectsAt(target))];
+    const isOld = (path: string): boolean =>
+      replaced.has(path) && present.has(path) && present.get(path) === replaced.get(path);
+    const remaining = await mapConcurrently(intent.uploads, async (held) => {
+      const { path, ticket } = held;
+      // This comes first, because a new object with the old one's content has its version too.
+      if (present.has(path) && (await uploads.isComplete(path, ticket))) return [];
+      if (present.has(path) && !isOld(path)) throw taken(target);
+      if (!(await uploads.isPending(path, ticket))) throw new UploadLost(path);
+      return [held];
+    }).then((found) => found.flat());
+    // A commit that a dead writer left half done must not be finished over this one.
+    await mapConcurrently(others, (other) => other.child(INTENT_FILE).remove());
+
     const last = intent.uploads.at(-1);
-    // The old index goes first, so that no reader finds it over new data.
-    if (intent.kind === "folder") await removeOld((path) => looksLikeIndex(path) || path === last?.path);
-    await mapConcurrently(intent.uploads.slice(0, -1), complete);
-    await removeOld((path) => !written.has(path));
-    if (last) await complete(last);
+    const data = remaining.filter((held) => held !== last);
+    const written = new Set(intent.uploads.map(({ path }) => path));
+    const obsolete = [...replaced.keys()].filter((path) => !written.has(path) && isOld(path));
+    // The old index goes first, so that no reader finds it over new data. A lone file is replaced in one step.
+    if (data.length + obsolete.length > 0) {
+      const old = [...obsolete, ...remaining.map(({ path }) => path).filter(isOld)];
+      await removeAll(old.filter((path) => path === last?.path || looksLikeIndex(path)));
+    }
+    // Amazon drops an upload that is completed on a condition after its key was deleted. So once anything is replaced,
+    // the lock alone keeps writers apart.
+    const complete = ({ path, ticket }: Held): Promise<void> =>
+      uploads.complete(path, ticket, { exclusive: replaced.size === 0 });
+    await mapConcurrently(data, complete);
+    await removeAll(obsolete.filter((path) => !looksLikeIndex(path)));
+    if (last && remaining.includes(last)) await complete(last);
   };
 
-  const replaceWith = async (held: Held[]): Promise<void> => {
-    const intent: Intent = { version: 1, kind, uploads: held, replaced: await objectsAt(target) };
-    await save(intentFile, intent);
-    await carryOut(intent);
+  const replaceWith = (held: Held[], replace: boolean): Promise<void> =>
+    withUploadLock(staging, async (others) => {
+      const intent: Intent = { version: 1, kind, uploads: held, replaced: await objectsAt(target) };
+      if (!replace && intent.replaced.length > 0) throw taken(target);
+      await save(intentFile, intent);
+      await carryOut(intent, others).catch((error) => {
+        throw withDetails(error, { hint: "The next job that writes there finishes this commit first" });
+      });
+    });
+
+  /** Says whether the commit could be finished. If not, what it had shown is taken back. */
+  const finish = async (others: Place[]): Promise<boolean> => {
+    const intent = await readJson<Intent>(intentFile);
+    if (!intent) return false;
+    try {
+      await carryOut(intent, others);
+      return true;
+    } catch (error) {
+      if (!(error instanceof UploadLost || (error as RestitchError).code === "exists")) throw error;
+      const shown = await mapConcurrently(intent.uploads, ({ path, ticket }) => uploads.isComplete(path, ticket));
+      // With the last file shown the commit was finished, and what has changed since is someone else's doing.
+      if (!shown.at(-1)) await removeAll(intent.uploads.flatMap(({ path }, at) => (shown[at] ? path : [])));
+      await intentFile.remove();
+      return false;
+    }
   };
 
   return {
@@ -72,29 +110,22 @@ export function stageByUpload({ target, folder, kind }: StagingFolder, uploads: 
       return { partSize, write, abort, finish: () => save(file, { version: 1, path, ticket: ticket(), size }) };
     },
 
-    sizeOf: async (name) => (await readJson<Held>(ticketOf(name)))?.size,
+    async sizeOf(name) {
+      const held = await readJson<Held>(ticketOf(name));
+      return held?.size !== undefined && (await uploads.isPending(held.path, held.ticket)) ? held.size : undefined;
+    },
 
     flush: async () => {},
 
-    publish: async (files) =>
-      replaceWith(await mapConcurrently(files, async ({ name }) => (await readJson<Held>(ticketOf(name))) as Held)),
-
-    async recover() {
-      const intent = await readJson<Intent>(intentFile);
-      if (!intent) return false;
-      try {
-        await carryOut(intent);
-        return true;
-      } catch (error) {
-        // Another writer has taken the target, or the uploads have expired: there is nothing left to finish.
-        if (!(error instanceof RestitchError) || error.code === "io") throw error;
-        await intentFile.remove();
-        return false;
-      }
+    async publish(files, { replace } = { replace: true }) {
+      const held = await mapConcurrently(files, async ({ name }) => (await readJson<Held>(ticketOf(name))) as Held);
+      await replaceWith(held, replace);
     },
 
+    recover: async () => (await intentFile.stat()) !== undefined && withUploadLock(staging, finish),
+
     async withdraw() {
-      await replaceWith([]);
+      await replaceWith([], true);
       // Servers with real folders go on listing an empty one.
       if (!(await target.stat())) await target.remove();
     },
@@ -108,13 +139,19 @@ export function stageByUpload({ target, folder, kind }: StagingFolder, uploads: 
   };
 }
 
+function taken({ path }: Place): RestitchError {
+  const hint = `Pass ${option("overwrite")} to replace it`;
+  return new RestitchError("exists", "another writer put its output there first", { file: path, hint });
+}
+
 async function objectsAt(place: Place): Promise<[string, string | undefined][]> {
   const info = await place.stat();
   if (info?.kind !== "folder") return info ? [[place.path, info.version]] : [];
   const found: [string, string | undefined][] = [];
   for (const [name, { kind, version }] of await place.list()) {
+    if (isStagingName(name)) continue;
     if (kind === "file") found.push([place.child(name).path, version]);
-    else if (!isStagingName(name)) found.push(...(await objectsAt(place.child(name))));
+    else found.push(...(await objectsAt(place.child(name))));
   }
   return found;
 }
