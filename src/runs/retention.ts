@@ -91,11 +91,14 @@ interface Plan {
 /** Reads a kept step in full only once it is clear that something would go. If it fails, an older one takes its place. */
 async function planRemoval(run: RunFolder, options: RemovalOptions): Promise<Plan> {
   const verdicts = new Verdicts(run, options);
-  for (;;) {
-    const plan = await planWith(verdicts, run, options);
-    if (plan.newest === undefined || options.check === false) return plan;
-    if (!(await verdicts.faultOf(plan.newest, "checksums"))) return plan;
+  let plan = await planWith(verdicts, run, options);
+  for (let read = options.saved; options.check !== false && plan.newest !== undefined && plan.newest !== read; ) {
+    read = plan.newest;
+    await verdicts.faultOf(read, "checksums");
+    // Also after a pass, since reading can take minutes, in which someone may have added a link or a file.
+    plan = await planWith(verdicts, { ...run, listing: await run.place.list() }, options);
   }
+  return plan;
 }
 
 async function planWith(verdicts: Verdicts, run: RunFolder, options: RemovalOptions): Promise<Plan> {
@@ -124,12 +127,13 @@ async function planWith(verdicts: Verdicts, run: RunFolder, options: RemovalOpti
     names: [...files.keys()],
     content: () => verdicts.contentOf(iteration),
   });
-  const kept = filesOf(newest, await filesUnder(folderOf(run, newest)));
+  let kept: StepFiles | undefined;
   const whyStays = async (iteration: number): Promise<string | undefined> => {
     const step = folderOf(run, iteration);
     const reserved = await whyReserved(run, step, folderOf(run, newest));
     if (reserved) return reserved;
     const files = await filesUnder(step);
+    kept ??= filesOf(newest, await filesUnder(folderOf(run, newest)));
     const foreign = await findForeignFile(filesOf(iteration, files), kept);
     if (foreign !== undefined) return `it holds ${JSON.stringify(foreign)}, which is no part of the checkpoint`;
     sizes.set(

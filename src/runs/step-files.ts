@@ -20,6 +20,9 @@ const TRAINER_FILES = [
   /^(training_args|optimizer|pytorch_model_fsdp)\.bin$/,
 ];
 
+/** Shows that one of those trainers wrote the step, so that its `optimizer.pt` is no export. */
+const TRAINER_MARK = /^(actor\/|run_config\.yaml$|trainer_state\.json$)/;
+
 const WEIGHTS = /\.(safetensors|bin)$/;
 const TRAINER_WEIGHTS = /^(model(-\d+-of-\d+)?|adapter_model)\.safetensors$/;
 
@@ -52,6 +55,7 @@ export function contentOf({ format, entries }: Snapshot, step: Place): Content {
  */
 export async function findForeignFile(step: StepFiles, kept: StepFiles): Promise<string | undefined> {
   const keptPatterns = new Set(kept.names.map(patternOf));
+  const isFromTrainer = step.names.some((file) => TRAINER_MARK.test(file));
   const holdsTensors = async (files: StepFiles, file: string): Promise<boolean> =>
     (await files.content())?.tensorFiles.has(patternOf(file)) === true;
 
@@ -60,7 +64,8 @@ export async function findForeignFile(step: StepFiles, kept: StepFiles): Promise
     const [top, ...deeper] = inner.split("/");
     const isInKept = keptPatterns.has(patternOf(file));
     if (isModelFile(inner) && deeper.length === 0) return true;
-    if (TRAINER_FILES.some((pattern) => pattern.test(inner)) || extraStateRanks([inner]).length > 0) return true;
+    if (extraStateRanks([inner]).length > 0) return true;
+    if (TRAINER_FILES.some((pattern) => pattern.test(inner))) return isInKept || isFromTrainer;
     // PEFT writes a model card with every adapter.
     if (file === "README.md") return isInKept && step.names.includes("adapter_config.json");
     if (!CHECKPOINT_FILES.some((pattern) => pattern.test(top))) return false;

@@ -25,8 +25,11 @@ export interface LatestResult extends Partial<RunStep> {
   readonly skipped: readonly ExplainedStep[];
 }
 
-/** What verl and transformers' Trainer write one after another, with no index to list them. */
-const UNLISTED_PARTS = ["actor", "critic", "data.pt", "optimizer.pt", "scheduler.pt", "trainer_state.json"];
+/** What verl and transformers' Trainer write one after another, with no index. The first name marks such a step. */
+const UNLISTED_PARTS = [
+  ["actor", "critic", "data.pt"],
+  ["trainer_state.json", "optimizer.pt", "scheduler.pt"],
+];
 
 /** The run folder at `place`, which must have steps. */
 export async function openRun(place: Place): Promise<RunFolder> {
@@ -67,8 +70,10 @@ async function findMissingPart(run: RunFolder, iteration: Iteration): Promise<Re
     const sibling = folderOf(run, other);
     if (prefixOf(sibling) !== prefixOf(step)) continue;
     const listing = await sibling.list().catch(() => new Map());
-    for (const part of UNLISTED_PARTS.filter((name) => listing.has(name))) {
-      if (await step.child(part).stat()) continue;
+    const parts = UNLISTED_PARTS.find(([mark]) => listing.has(mark)) ?? [];
+    for (const part of parts.filter((name) => listing.has(name))) {
+      const info = await step.child(part).stat();
+      if (info && (info.kind === "folder" || info.size > 0)) continue;
       return new RestitchError("damaged", `it lacks ${part}, which ${sibling.name} has`, { file: step.path });
     }
   }

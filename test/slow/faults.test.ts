@@ -3,6 +3,8 @@ import fs from "node:fs";
 import path from "node:path";
 import { afterAll, beforeEach, expect, test, vi } from "vitest";
 import { convert, importCheckpoint, latest, prune, repair } from "../../src/index.ts";
+import { flipElement } from "../checks/support.ts";
+import { makeTrainerRun } from "../runs/support.ts";
 import { along, counting, saveDcp } from "../support/checkpoints.ts";
 import { type Scenario, tryEveryFault } from "../support/faults.ts";
 import { fixture } from "../support/fixtures.ts";
@@ -70,6 +72,7 @@ const save = (root, iteration, { method = "save", first = iteration, keep = unde
   job(2, path.join(root, "run"), (checkpointer, group) => checkpointer[method](stateOf(group, first), { iteration }), {
     sync: true,
     keep,
+    overwrite: true,
   });
 
 async function saveSteps(root, ...iterations) {
@@ -137,6 +140,20 @@ const SCENARIOS: Record<string, Scenario> = {
     check: async (root) =>
       expect(await latest(path.join(root, "run"), { verify: true })).toMatchObject({ iteration: 3 }),
   },
+  "prune: beside a step that fails its checksums, and a user's file": {
+    async prepare(root) {
+      await saveSteps(root, 1, 2, 3, 4);
+      fs.writeFileSync(path.join(root, step(1), "eval.csv"), "0.93");
+      await flipElement(path.join(root, step(4)));
+    },
+    job: (root) => prune(path.join(root, "run"), { keep: 1 }),
+    targets: [step(2)],
+  },
+  "prune: a Trainer's steps": {
+    prepare: async (root) => fs.cpSync(await makeTrainerRun([1, 2, 3]), path.join(root, "run"), { recursive: true }),
+    job: (root) => prune(path.join(root, "run"), { keep: 1 }),
+    targets: ["run/checkpoint-1", "run/checkpoint-2"],
+  },
   "save: the first": { job: (root) => save(root, 1), targets: [step(1), TRACKER], check: resumes(undefined, 1) },
   "save: in the background": {
     prepare: (root) => saveSteps(root, 1),
@@ -150,6 +167,7 @@ const SCENARIOS: Record<string, Scenario> = {
     prepare: (root) => saveSteps(root, 1),
     job: (root) => save(root, 2, { keep: 1 }),
     targets: [step(1), step(2), TRACKER],
+    optional: [step(1)],
     check: resumes(1, 2),
   },
 };

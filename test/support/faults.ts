@@ -16,6 +16,8 @@ export interface Scenario extends Pick<DiskOptions, "swaps"> {
   job(root: string): Promise<unknown>;
   /** The checkpoints and trackers that the job changes, by their paths in `root`. Each must be as before or as after. */
   targets: string[] | ((after: Image) => string[]);
+  /** Those of the targets that a job which met a fault may leave as they were, and still succeed. */
+  optional?: string[];
   /** A further check of what a fault left. */
   check?(root: string): Promise<unknown>;
 }
@@ -56,7 +58,7 @@ function crashes(disk: FaultyDisk, random): [kind: "kills" | "powerCuts", Image]
 }
 
 /** Returns how many different faults of each kind it tried. */
-export async function tryEveryFault({ prepare, job, targets, check, swaps = true }: Scenario) {
+export async function tryEveryFault({ prepare, job, targets, optional = [], check, swaps = true }: Scenario) {
   const root = path.join(scratch(IN_MEMORY), "root");
   fs.mkdirSync(root);
   await prepare?.(root);
@@ -81,7 +83,7 @@ export async function tryEveryFault({ prepare, job, targets, check, swaps = true
   }
   const after = readImage(root);
   const names = typeof targets === "function" ? targets(after) : targets;
-  const isNew = (image: Image) => names.every((name) => partOf(image, name) === partOf(after, name));
+  const isNew = (image: Image, among = names) => among.every((name) => partOf(image, name) === partOf(after, name));
   expect([...after.keys()].filter(isHidden)).toEqual([]);
   expect(isNew(before)).toBe(false);
   for (const [, image] of finalStates) expect(isNew(image), "a job that has ended outlasts a power cut").toBe(true);
@@ -144,7 +146,15 @@ export async function tryEveryFault({ prepare, job, targets, check, swaps = true
           () => undefined,
           (thrown) => thrown,
         );
-        if (!error) expect(isNew(disk.afterCrash(() => false, lost)), `success after ${struck}`).toBe(true);
+        const required = struck ? names.filter((name) => !optional.includes(name)) : names;
+        if (!error)
+          expect(
+            isNew(
+              disk.afterCrash(() => false, lost),
+              required,
+            ),
+            `success after ${struck}`,
+          ).toBe(true);
       }
       if (!struck) break;
       if (error) expect([error.name, error.message]).toEqual(["RestitchError", expect.stringContaining(code)]);
