@@ -155,7 +155,7 @@ test("it is taken wherever a path is", async () => {
   const { dtype, shape, data } = await (await open(LLAMA.source)).tensor("model.norm.weight").read();
   const weight = { dtype, shape, data: data.slice().fill(0 as never) };
   await using checkpointer = new Checkpointer(scratch());
-  await checkpointer.load({ "model.norm.weight": weight }, { from: MODEL });
+  await checkpointer.load({ "model.norm.weight": weight }, { from: MODEL, strict: false });
   expect(weight.data).toEqual(data);
 });
 
