@@ -2,10 +2,10 @@ import { type ErrorRecord, RestitchError } from "../errors.ts";
 import {
   type Address,
   after,
+  type CallMessage,
   type Endpoint,
   type Envelope,
   type Failure,
-  type Letter,
   type Listener,
   type Message,
 } from "./endpoint.ts";
@@ -15,7 +15,7 @@ import { type TreeNode, treeNode } from "./tree.ts";
 /** The call in progress on a channel. */
 interface Call {
   operation: string;
-  excuse: ErrorRecord | undefined;
+  ownFailure: ErrorRecord | undefined;
   /** Whether it is in a collective round, in which every rank takes part. */
   inRound: boolean;
   /** The ranks it has dealt with, who must hear of its failure. */
@@ -27,7 +27,7 @@ interface Call {
 
 /**
  * One rank's connection to the others of a group. It runs one call at a time, and sees to it that the call ends:
- * letters carry their operation so that mismatches show, failures spread along the tree, and every wait has a limit.
+ * messages carry their operation so that mismatches show, failures spread along the tree, and every wait has a limit.
  */
 export class Channel implements Listener {
   readonly endpoint: Endpoint;
@@ -37,7 +37,7 @@ export class Channel implements Listener {
   readonly addressOf: (rank: number) => Address;
   timeout: number;
   readonly #self: Address;
-  readonly #inbox = new Map<number, Letter[]>();
+  readonly #inbox = new Map<number, CallMessage[]>();
   readonly #left = new Set<number>();
   #rounds = 0;
   #call: Call | undefined;
@@ -67,7 +67,7 @@ export class Channel implements Listener {
   }
 
   /** Runs one call. If `body` throws, the group breaks, since the other ranks would wait for this one. */
-  async run<T>(operation: string, body: () => Promise<T>, excuse?: ErrorRecord): Promise<T> {
+  async run<T>(operation: string, body: () => Promise<T>, ownFailure?: ErrorRecord): Promise<T> {
     if (this.#closed) throw new RestitchError("invalid", `${operation} was called on a closed process group`);
     if (this.#call) {
       const reason = `rank ${this.rank} called ${operation} while its ${this.#call.operation} was still running`;
@@ -75,16 +75,16 @@ export class Channel implements Listener {
     }
     if (this.#failure) throw new BrokenGroupError(this.#failure.error);
     const timers = new Set<NodeJS.Timeout>();
-    const stopAttending = this.endpoint.transport.attend();
+    const stopWaiting = this.endpoint.transport.markWaiting();
     try {
       return await new Promise<T>((resolve, reject) => {
-        this.#call = { operation, excuse, inRound: false, peers: new Set(), waiters: new Map(), timers, reject };
+        this.#call = { operation, ownFailure, inRound: false, peers: new Set(), waiters: new Map(), timers, reject };
         body().then(resolve, (error) => this.#fail(failedOn(operation, [this.rank], recordOf(error))));
       });
     } finally {
       this.#call = undefined;
       for (const timer of timers) clearTimeout(timer);
-      stopAttending();
+      stopWaiting();
     }
   }
 
@@ -92,23 +92,23 @@ export class Channel implements Listener {
   async round<T>(body: () => Promise<T>): Promise<T> {
     const call = this.#running();
     call.inRound = true;
-    for (const [rank, [letter]] of this.#inbox) this.#refuseStranded(rank, letter);
+    for (const [rank, [message]] of this.#inbox) this.#failIfInOtherCall(rank, message);
     const result = await body();
     call.inRound = false;
     this.#rounds++;
     return result;
   }
 
-  post(to: number, value: unknown, patience?: number): Promise<void> {
-    const { operation, excuse } = this.#running();
-    const message: Letter = { kind: "letter", operation, rounds: this.#rounds, value, excuse };
-    return this.#wait(to, this.endpoint.post({ from: this.#self, to: this.addressOf(to), message }), patience);
+  post(to: number, value: unknown, timeoutFactor?: number): Promise<void> {
+    const { operation, ownFailure } = this.#running();
+    const message: CallMessage = { kind: "call", operation, rounds: this.#rounds, value, ownFailure };
+    return this.#wait(to, this.endpoint.post({ from: this.#self, to: this.addressOf(to), message }), timeoutFactor);
   }
 
-  /** The value of the next letter from a rank. `patience` stretches the timeout. */
-  take<T>(from: number, patience?: number): Promise<T> {
+  /** The value of the next message from a rank. `timeoutFactor` stretches the timeout. */
+  take<T>(from: number, timeoutFactor?: number): Promise<T> {
     const { waiters } = this.#running();
-    const arrival = this.#wait(from, new Promise((resolve) => waiters.set(from, resolve)), patience);
+    const arrival = this.#wait(from, new Promise((resolve) => waiters.set(from, resolve)), timeoutFactor);
     this.#serve(from);
     return arrival as Promise<T>;
   }
@@ -133,7 +133,7 @@ export class Channel implements Listener {
     else {
       this.#inbox.set(rank, [...(this.#inbox.get(rank) ?? []), message]);
       if (this.#failure) this.#notify(rank, this.#failure);
-      this.#refuseStranded(rank, message);
+      this.#failIfInOtherCall(rank, message);
     }
     this.#serve(rank);
   }
@@ -162,42 +162,46 @@ export class Channel implements Listener {
     if (this.#failure) throw new BrokenGroupError(this.#failure.error);
   }
 
-  #wait<T>(peer: number, promise: Promise<T>, patience = 1): Promise<T> {
+  #wait<T>(peer: number, promise: Promise<T>, timeoutFactor = 1): Promise<T> {
     const { operation, peers, timers } = this.#running();
-    const timer = after(this.timeout * patience, () => this.#fail(timedOut(operation, this.timeout, this.rank, peer)));
+    const timer = after(this.timeout * timeoutFactor, () =>
+      this.#fail(timedOut(operation, this.timeout, this.rank, peer)),
+    );
     peers.add(peer);
     timers.add(timer);
     return promise.finally(() => clearTimeout(timer));
   }
 
-  /** Hands a rank's next letter to the call, if that is waiting for one. */
+  /** Hands a rank's next message to the call, if that is waiting for one. */
   #serve(rank: number): void {
     const call = this.#call;
     const waiter = call?.waiters.get(rank);
     if (!call || !waiter) return;
-    const [letter, ...rest] = this.#inbox.get(rank) ?? [];
-    if (!letter) {
-      if (this.#left.has(rank)) this.#fail(call.excuse ?? leftEarly(rank, call.operation));
-    } else if (letter.operation !== call.operation || letter.rounds !== this.#rounds) {
-      this.#failMismatch(call, rank, letter);
+    const [message, ...rest] = this.#inbox.get(rank) ?? [];
+    if (!message) {
+      if (this.#left.has(rank)) this.#fail(call.ownFailure ?? leftEarly(rank, call.operation));
+    } else if (message.operation !== call.operation || message.rounds !== this.#rounds) {
+      this.#failMismatch(call, rank, message);
     } else {
       if (rest.length > 0) this.#inbox.set(rank, rest);
       else this.#inbox.delete(rank);
       call.waiters.delete(rank);
-      waiter(letter.value);
+      waiter(message.value);
     }
   }
 
   /** A rank that waits for this one in some other call will never join the round that this one is in. */
-  #refuseStranded(rank: number, letter: Letter): void {
+  #failIfInOtherCall(rank: number, message: CallMessage): void {
     const call = this.#call;
-    if (call?.inRound && letter.rounds <= this.#rounds && letter.operation !== call.operation) {
-      this.#failMismatch(call, rank, letter);
+    if (call?.inRound && message.rounds <= this.#rounds && message.operation !== call.operation) {
+      this.#failMismatch(call, rank, message);
     }
   }
 
-  #failMismatch(call: Call, rank: number, letter: Letter): void {
-    this.#fail(call.excuse ?? letter.excuse ?? mismatch([this.rank, call.operation], [rank, letter.operation]));
+  #failMismatch(call: Call, rank: number, message: CallMessage): void {
+    this.#fail(
+      call.ownFailure ?? message.ownFailure ?? mismatch([this.rank, call.operation], [rank, message.operation]),
+    );
   }
 
   #fail(error: ErrorRecord, rounds = this.#rounds): void {
@@ -212,7 +216,7 @@ export class Channel implements Listener {
     this.#call.reject(new BrokenGroupError(this.#failure.error));
   }
 
-  /** Tells every rank that may be waiting for this one. Any other is told when it writes. */
+  /** Tells every rank that may be waiting for this one. Any other is told when it next sends here. */
   #announce(message: Message): void {
     const { parent, children } = this.node;
     const ranks = [parent, ...children.map(({ rank }) => rank), ...this.#inbox.keys(), ...(this.#call?.peers ?? [])];

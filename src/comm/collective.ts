@@ -3,7 +3,7 @@ import type { Channel } from "./channel.ts";
 import { treeNode } from "./tree.ts";
 
 /** A value on its way to one rank, or to all when `to` is left out. */
-export interface Parcel {
+export interface Addressed {
   value: unknown;
   to?: number;
 }
@@ -15,22 +15,22 @@ interface Packed {
 }
 
 /**
- * The one collective that the others are made of: delivers every rank's parcels, and returns this rank's values in
- * the order of their senders. Parcels go up a tree to rank 0 and down again, whatever the operation. So each rank
+ * The one collective that the others are made of: delivers every rank's values, and returns this rank's values in
+ * the order of their senders. Values go up a tree to rank 0 and down again, whatever the operation. So each rank
  * talks to log(n) others, and ranks in different operations always meet and find out.
  */
-export async function route<T>(channel: Channel, parcels: readonly Parcel[]): Promise<T[]> {
+export async function route<T>(channel: Channel, outgoing: readonly Addressed[]): Promise<T[]> {
   const { parent, children, depth } = channel.node;
-  const own = parcels.map(({ value, to }): Packed => ({ bytes: serialize(value), to }));
+  const own = outgoing.map(({ value, to }): Packed => ({ bytes: serialize(value), to }));
   // A wait that rests on other waits lasts longer, so that the first to time out is the one next to the silent rank.
   const height = Math.log2(channel.size);
-  const patience = (hops: number): number => 1 + hops / (4 * height);
+  const timeoutFactor = (hops: number): number => 1 + hops / (4 * height);
 
   const arrived = await channel.round(async () => {
-    const below = children.map(({ rank, end }) => channel.take<Packed[]>(rank, patience(Math.log2(end - rank))));
+    const below = children.map(({ rank, end }) => channel.take<Packed[]>(rank, timeoutFactor(Math.log2(end - rank))));
     let packed = [own, ...(await Promise.all(below))].flat();
     if (parent !== undefined) {
-      const upward = patience(height + depth);
+      const upward = timeoutFactor(height + depth);
       [, packed] = await Promise.all([channel.post(parent, packed, upward), channel.take<Packed[]>(parent, upward)]);
     }
     await Promise.all(children.map(({ rank, end }) => channel.post(rank, addressedTo(packed, rank, end))));

@@ -5,7 +5,7 @@ import type { Transport } from "./transport.ts";
 
 const DEFAULT_TIMEOUT = 30 * 60_000;
 /** How many milliseconds the end of a job waits for ranks that have already been given up on. */
-export const LAST_CHANCE = 5000;
+export const GRACE_MS = 5000;
 
 /** Where a rank of a group is found: its process in the job, and the port it has there for that group. */
 export interface Address {
@@ -15,13 +15,13 @@ export interface Address {
 }
 
 /** A part of an operation. `rounds` counts the collectives that the sender had finished. */
-export interface Letter {
-  kind: "letter";
+export interface CallMessage {
+  kind: "call";
   operation: string;
   rounds: number;
   value: unknown;
   /** The sender's own failure: the real cause, should the ranks turn out to be in different calls. */
-  excuse?: ErrorRecord;
+  ownFailure?: ErrorRecord;
 }
 
 /** The group is broken. Its first `rounds` collectives had all ranks in them, and may still finish. */
@@ -31,7 +31,7 @@ export interface Failure {
   rounds: number;
 }
 
-export type Message = Letter | Failure | { kind: "left" };
+export type Message = CallMessage | Failure | { kind: "left" };
 
 export interface Envelope {
   from: Address;
@@ -123,7 +123,7 @@ export class Endpoint {
     const early = this.#early.get(to.port);
     if (listener) listener.deliver(envelope);
     else if (early) early.push(envelope);
-    else if (message.kind === "letter") {
+    else if (message.kind === "call") {
       this.notify({ from: to, to: from, message: this.#failures.get(to.port) ?? { kind: "left" } });
     }
   }

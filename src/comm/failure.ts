@@ -1,6 +1,6 @@
 import { type ErrorRecord, RestitchError, toErrorRecord, withDetails } from "../errors.ts";
 
-/** What the calls on a broken group throw. It is often only the echo of another rank's own error. */
+/** What the calls on a broken group throw. Often another rank's own error is the real cause. */
 export class BrokenGroupError extends RestitchError {
   constructor({ code, reason, ...details }: ErrorRecord) {
     super(code, reason, details);

@@ -41,11 +41,11 @@ export class Group implements ProcessGroup {
 
   scatter<T>(values: readonly T[] | undefined, root = 0): Promise<T> {
     return this.#channel.run(`scatter from rank ${root}`, async () => {
-      const parcels = this.#isRoot(root) ? Array.from(values ?? [], (value, to) => ({ value, to })) : [];
-      if (this.rank === root && parcels.length !== this.size) {
-        throw new RestitchError("invalid", `expected a value for each of ${this.size} ranks, found ${parcels.length}`);
+      const outgoing = this.#isRoot(root) ? Array.from(values ?? [], (value, to) => ({ value, to })) : [];
+      if (this.rank === root && outgoing.length !== this.size) {
+        throw new RestitchError("invalid", `expected a value for each of ${this.size} ranks, found ${outgoing.length}`);
       }
-      const [result] = await route<T>(this.#channel, parcels);
+      const [result] = await route<T>(this.#channel, outgoing);
       return result;
     });
   }

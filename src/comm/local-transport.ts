@@ -50,7 +50,7 @@ export class LocalTransport implements Transport {
     this.#incoming.delete(tag);
   }
 
-  attend(): () => void {
+  markWaiting(): () => void {
     return () => {};
   }
 

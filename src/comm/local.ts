@@ -1,6 +1,6 @@
 import { RestitchError } from "../errors.ts";
 import { Channel } from "./channel.ts";
-import { after, Endpoint, LAST_CHANCE, timeoutOf } from "./endpoint.ts";
+import { after, Endpoint, GRACE_MS, timeoutOf } from "./endpoint.ts";
 import { BrokenGroupError } from "./failure.ts";
 import { Group } from "./group.ts";
 import { LocalTransport } from "./local-transport.ts";
@@ -34,7 +34,7 @@ export async function runRanks<T>(
         errors.push(error);
         endpoint.abortAll(error);
         // A rank that has already been silent for the whole timeout is not waited for again.
-        grace ??= after(endpoint.sawTimeout ? Math.min(timeout, LAST_CHANCE) : timeout, () => finish(undefined));
+        grace ??= after(endpoint.sawTimeout ? Math.min(timeout, GRACE_MS) : timeout, () => finish(undefined));
       }
     });
     Promise.all(running).then(finish, finish);

@@ -19,5 +19,5 @@ export interface Transport {
   cancel(tag: number): void;
 
   /** Says that a caller is waiting, until the returned function is called. A polling back end polls faster. */
-  attend(): () => void;
+  markWaiting(): () => void;
 }

@@ -1,7 +1,7 @@
 import { RestitchError } from "../../errors.ts";
 import { Channel } from "../channel.ts";
 import { route } from "../collective.ts";
-import { Endpoint, LAST_CHANCE } from "../endpoint.ts";
+import { Endpoint, GRACE_MS } from "../endpoint.ts";
 import { Group } from "../group.ts";
 import type { Launcher } from "../launcher.ts";
 import type { ProcessGroup } from "../process-group.ts";
@@ -18,16 +18,16 @@ export async function joinMpiJob(launcher: Launcher, timeout: number): Promise<P
   const transport = await connect(launcher);
   const endpoint = new Endpoint(transport, timeout);
   const world = Channel.ofJob(endpoint);
-  const farewell = Channel.ofJob(endpoint);
+  const closing = Channel.ofJob(endpoint);
 
   const group = new Group(world, async () => {
     process.off("beforeExit", closeGroup);
-    endpoint.leaveAll({ except: farewell });
+    endpoint.leaveAll({ except: closing });
     const failed = world.broken || endpoint.sawTimeout;
-    if (failed) farewell.timeout = Math.min(timeout, LAST_CHANCE);
+    if (failed) closing.timeout = Math.min(timeout, GRACE_MS);
     try {
-      // MPI_Finalize would wait for the other ranks too, but with no timeout and deaf to their messages.
-      await farewell.run("close", () => route(farewell, []));
+      // MPI_Finalize would wait for the other ranks too, but with no timeout, and without reading their messages.
+      await closing.run("close", () => route(closing, []));
     } catch (error) {
       // The earlier failure says more, and under `await using` this one would hide it.
       if (failed) return;
@@ -38,7 +38,7 @@ export async function joinMpiJob(launcher: Launcher, timeout: number): Promise<P
   });
 
   const closeGroup = (): Promise<void> => group.close();
-  // MPICH reports success for a job that a rank walked out of with code 0, and srun lets the other ranks wait.
+  // MPICH reports success for a job in which a rank exits early with code 0, and srun lets the other ranks wait.
   function failJob(code: number): void {
     endpoint.abortAll(new RestitchError("io", `the process exited with code ${code} before the group was closed`));
     if (code === 0) process.exitCode = 1;

@@ -15,7 +15,7 @@ const BULK_BUFFERS = 256;
 /** Milliseconds of polling without a pause after something moved. Bulk data only moves while both sides poll. */
 const SPIN = { message: 2, bulk: 1000 };
 /** Milliseconds between polls after that. An idle rank still has to pass on the news of a failure. */
-const PAUSE = { attended: 1, idle: 50, beforeFinalize: 100 };
+const PAUSE = { awaited: 1, idle: 50, beforeFinalize: 100 };
 
 interface Batch {
   requests: Requests;
@@ -38,7 +38,7 @@ export class MpiTransport implements Transport {
   #nextFragment: Requests;
   #deliver: (message: Uint8Array) => void = () => {};
   #fail: (error: unknown) => void = () => {};
-  #attending = 0;
+  #waiting = 0;
   #lastMoved = 0;
   #unschedule = (): void => {};
   #stopped = false;
@@ -84,11 +84,11 @@ export class MpiTransport implements Transport {
     }
   }
 
-  attend(): () => void {
-    this.#attending++;
+  markWaiting(): () => void {
+    this.#waiting++;
     this.#lastMoved = performance.now();
     this.#schedule();
-    return () => this.#attending--;
+    return () => this.#waiting--;
   }
 
   /** Stops polling and ends MPI. It blocks until every rank has called it, for at most `limit` milliseconds. */
@@ -150,14 +150,14 @@ export class MpiTransport implements Transport {
   #schedule(): void {
     this.#unschedule();
     if (this.#stopped) return;
-    const attended = this.#attending > 0;
+    const isAwaited = this.#waiting > 0;
     const spin = [...this.#batches].some(({ tag }) => tag !== MESSAGE_TAG) ? SPIN.bulk : SPIN.message;
-    if (attended && performance.now() - this.#lastMoved < spin) {
+    if (isAwaited && performance.now() - this.#lastMoved < spin) {
       const immediate = setImmediate(() => this.#poll());
       this.#unschedule = () => clearImmediate(immediate);
     } else {
       // A waiting call keeps the process alive through its own timeout.
-      const timer = setTimeout(() => this.#poll(), attended ? PAUSE.attended : PAUSE.idle).unref();
+      const timer = setTimeout(() => this.#poll(), isAwaited ? PAUSE.awaited : PAUSE.idle).unref();
       this.#unschedule = () => clearTimeout(timer);
     }
   }
