@@ -2,7 +2,7 @@ import type { Slot } from "../engine/plan.ts";
 import type { RestitchError } from "../errors.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import type { ByteSource, StoredSource } from "../tensor/source.ts";
-import { tensorOver } from "../tensor/tensor.ts";
+import { piecesIn, tensorOver } from "../tensor/tensor.ts";
 import { examples, type Findings } from "./findings.ts";
 import { contentOf } from "./pieces.ts";
 
@@ -14,7 +14,7 @@ function isInMemory({ bytes }: StoredSource): boolean {
 export class StoredRanges {
   /** The ranges that have a CRC, for the engine's `alsoCheck`. */
   readonly slots: Slot[] = [];
-  checkedBytes = 0;
+  #checkedBytes = 0;
   #uncheckedBytes = 0;
   readonly #users: Slot[] = [];
   readonly #known = new Map<string | ByteSource, Set<number>>();
@@ -24,14 +24,14 @@ export class StoredRanges {
   /** Add the logical view first, so that damage is reported under its names. */
   add(slot: Slot): void {
     this.#users.push(slot);
-    for (const piece of slot.tensor.pieces) {
+    for (const piece of piecesIn(slot.tensor)) {
       const source = contentOf(piece);
       if (source.kind !== "stored" || !this.#isNew(source)) continue;
       if (source.crc === undefined) {
         this.#uncheckedBytes += source.length;
         if (!isInMemory(source)) this.#bareFiles.add(source.bytes.name);
       } else {
-        this.checkedBytes += source.length;
+        this.#checkedBytes += source.length;
         this.slots.push({
           name: slot.name,
           tensor: tensorOver(source, [Math.ceil(source.length / itemSize(source.dtype))]),
@@ -55,8 +55,9 @@ export class StoredRanges {
 
   /** A CRC cannot tell where in its range the damage is, so every tensor that lies there is named. */
   report(findings: Findings): void {
+    findings.checksummedBytes += this.#checkedBytes;
     for (const { name, tensor } of this.#failures.size > 0 ? this.#users : []) {
-      for (const piece of tensor.pieces) {
+      for (const piece of piecesIn(tensor)) {
         const error = this.#failures.get(contentOf(piece) as StoredSource);
         if (error) findings.addError("checksum", error, name, piece);
       }

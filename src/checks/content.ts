@@ -1,80 +1,66 @@
-// Every check that reads tensors, in one pass of the engine.
-import { reachableFrom } from "../encodings/pickle/values.ts";
-import { type ExecuteOptions, examine } from "../engine/execute.ts";
-import type { Slot } from "../engine/plan.ts";
+// The checks that read tensors: stored checksums, replicas, masters, NaN and infinity.
+import { examine } from "../engine/execute.ts";
 import { openContainers } from "../engine/unpack.ts";
-import type { RestitchError } from "../errors.ts";
-import { type Entry, isTensorEntry } from "../state/entry.ts";
+import { isTensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import { Tensor } from "../tensor/tensor.ts";
+import type { Tensor } from "../tensor/tensor.ts";
+import { SMALL_BYTES, type Subject } from "./check.ts";
 import { StoredRanges } from "./checksums.ts";
 import type { Findings } from "./findings.ts";
 import { learnedTest } from "./learned.ts";
 import { isMaster, MasterCheck } from "./masters.ts";
-import { wholeEntries } from "./pieces.ts";
-import { ReplicaCheck } from "./replicas.ts";
-import { checkCoverage, checkPieces } from "./structure.ts";
+import { readableEntries, slotsOf } from "./pieces.ts";
+import { hasReplicas, ReplicaCheck } from "./replicas.ts";
 import { NonFiniteCheck } from "./values.ts";
 
-/** Each tensor, those inside objects included. */
-function slotsOf(entries: readonly Entry[]): Slot[] {
-  return entries.flatMap(({ name, value }) =>
-    (value instanceof Tensor ? [value] : [...reachableFrom(value)])
-      .filter((inner) => inner instanceof Tensor)
-      .map((tensor) => ({ name, tensor })),
-  );
-}
-
-/** A part that the reader could not make sense of is damage, unless it only uses a feature that is not read. */
-function noteRefusal(error: RestitchError, findings: Findings): void {
-  findings.warnings.delete(error.message);
-  if (error.code === "damaged" || error.code === "not-found") findings.catch(error);
-  else findings.unchecked.add(error.reason);
-}
-
-/** `others` are further views of the checkpoint's files, which add only what the logical view does not show. */
-export async function checkContent(
-  logical: Snapshot | undefined,
-  others: readonly Snapshot[],
-  findings: Findings,
-  { values, ...options }: ExecuteOptions & { values?: boolean },
-): Promise<StoredRanges> {
+/** One pass of the engine. Below "all-data" it checks only the stored checksums. Containers must be open. */
+export async function checkAllContent(subject: Subject, findings: Findings): Promise<void> {
+  const { snapshot, views, cost, values, reading } = subject;
   const ranges = new StoredRanges();
-  for (const view of logical ? [logical, ...others] : others) {
-    const slots = slotsOf(view.entries);
-    await openContainers(slots.map(({ tensor }) => tensor));
-    for (const { name, damage } of view.entries) {
-      if (damage && (view === logical || !findings.has(damage))) findings.addError("unreadable", damage, name);
-    }
-    for (const slot of slots) {
-      checkPieces(slot, findings, { onlyNew: view !== logical });
-      if (view === logical) checkCoverage(slot, findings);
-      ranges.add(slot);
-    }
-  }
+  for (const { entries } of [snapshot, ...views]) for (const slot of slotsOf(entries)) ranges.add(slot);
 
-  for (const check of logical?.checks ?? []) {
-    if (check.equal) await openContainers(check.equal);
-    else noteRefusal(check.failure(""), findings);
-  }
-
-  const tensors = logical?.entries.filter(isTensorEntry) ?? [];
-  const whole = values || tensors.some(isMaster) ? wholeEntries(tensors) : [];
+  const { entries, checks = [] }: Pick<Snapshot, "entries" | "checks"> =
+    cost === "all-data" ? snapshot : { entries: [] };
+  await openContainers(checks.flatMap(({ equal }) => equal ?? []));
+  const tensors = entries.filter(isTensorEntry);
+  const readable = values || tensors.some(isMaster) ? readableEntries(tensors) : [];
   const replicas = new ReplicaCheck(tensors);
-  const masters = new MasterCheck(whole, logical?.checks);
-  const scans = new NonFiniteCheck(values ? whole : []);
+  const masters = new MasterCheck(readable, checks);
+  const scans = new NonFiniteCheck(values ? readable : []);
   const probes = [...replicas.probes, ...masters.probes, ...scans.probes];
-  await examine({ ...options, probes, alsoCheck: ranges.slots, checkShare: 0, onDamage: ranges.onDamage }).catch(
+  await examine({ ...reading, probes, alsoCheck: ranges.slots, checkShare: 0, onDamage: ranges.onDamage }).catch(
     (error) => {
       findings.catch(error);
       findings.unchecked.add(`reading stopped at damage in ${error.file}, so there may be more`);
     },
   );
 
-  const isLearned = learnedTest(logical?.entries ?? []);
+  const isLearned = learnedTest(entries);
   ranges.report(findings);
   replicas.report(findings, isLearned);
   masters.report(findings);
   scans.report(findings, isLearned);
-  return ranges;
+}
+
+/** What replicas' recorded CRCs and small tensors show. At "all-data", `checkAllContent` has compared them all. */
+export async function compareSmallTensors(
+  { snapshot, wanted, cost, reading }: Subject,
+  findings: Findings,
+): Promise<void> {
+  if (cost === "all-data") return;
+  const isSmall = ({ byteLength }: Tensor): boolean => byteLength <= SMALL_BYTES;
+  const tensors = (wanted ?? snapshot.entries).filter(isTensorEntry);
+  const replicated = tensors.filter(hasReplicas);
+  const small = !snapshot.checks && tensors.some(isMaster) ? tensors.filter(({ value }) => isSmall(value)) : [];
+  // A job runs the reader's own checks itself, whatever their size.
+  const checks = wanted ? [] : (snapshot.checks ?? []).filter(({ equal }) => equal?.every(isSmall));
+  await openContainers(
+    [...replicated, ...small].map(({ value }) => value).concat(checks.flatMap(({ equal }) => equal ?? [])),
+  );
+  const replicas = new ReplicaCheck(replicated, SMALL_BYTES);
+  const masters = new MasterCheck(readableEntries(small), checks);
+  const probes = [...replicas.probes, ...masters.probes];
+  if (probes.length > 0) await examine({ ...reading, onProgress: undefined, probes });
+  if (replicated.length > 0) replicas.report(findings, learnedTest(snapshot.entries));
+  masters.report(findings);
 }

@@ -4,7 +4,6 @@ import { mapConcurrently } from "../concurrency.ts";
 import { shiftCrc } from "../engine/crc-combine.ts";
 import { openContainers } from "../engine/unpack.ts";
 import { RestitchError } from "../errors.ts";
-import { INDEX_FILE } from "../formats/dcp/index-file.ts";
 import { isDcpDataFile } from "../formats/dcp/read.ts";
 import { mixedSteps } from "../formats/mixed-steps.ts";
 import { openSnapshot } from "../formats/open.ts";
@@ -14,7 +13,7 @@ import { isTensorEntry, type TensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { readRange } from "../storage/bytes.ts";
 import type { Place } from "../storage/place.ts";
-import type { Piece } from "../tensor/tensor.ts";
+import { type Piece, piecesIn } from "../tensor/tensor.ts";
 import type { Findings } from "./findings.ts";
 import { contentOf, fileOf } from "./pieces.ts";
 
@@ -22,7 +21,8 @@ import { contentOf, fileOf } from "./pieces.ts";
 const REACH = 2;
 const SAMPLE_BYTES = 1024;
 
-const timeOf = (listing: Listing, name: string): number => Number(listing.get(name)?.version);
+/** A file with no known time is neither earlier nor later than any other. */
+const timeOf = (listing: Listing, name: string): number => listing.get(name)?.modified ?? Number.NaN;
 
 function momentsOf({ entries }: Snapshot): TensorEntry[] {
   return entries
@@ -31,7 +31,7 @@ function momentsOf({ entries }: Snapshot): TensorEntry[] {
 }
 
 /** A piece that no gradient has reached is all zeros at every step, and so has nothing to tell. */
-function tellingCrc(piece: Piece | undefined): number | undefined {
+function nonZeroCrc(piece: Piece | undefined): number | undefined {
   const content = piece && contentOf(piece);
   if (content?.kind !== "stored") return undefined;
   return content.crc === ~shiftCrc(~0, content.length) >>> 0 ? undefined : content.crc;
@@ -46,14 +46,16 @@ async function lookAlike(a: Place, b: Place): Promise<boolean> {
   return true;
 }
 
-/** The files that stood still while the rest of a moment moved on, each with that moment's name. */
+/** The files whose part of a moment is as in the sibling while the rest has changed, each with that moment's name. */
 async function unchangedFiles(moments: readonly TensorEntry[], sibling: Snapshot): Promise<Map<string, string>> {
   const others = new Map(momentsOf(sibling).map(({ name, value }) => [name, value]));
   await openContainers([...moments.map(({ value }) => value), ...others.values()]);
   const [still, moved] = [new Map<string, string>(), new Set<string>()];
   for (const { name, value } of moments) {
-    const compared = value.pieces.flatMap((piece, index) => {
-      const [own, other] = [piece, others.get(name)?.pieces[index]].map(tellingCrc);
+    const same = others.get(name);
+    const theirs = same ? piecesIn(same) : [];
+    const compared = piecesIn(value).flatMap((piece, index) => {
+      const [own, other] = [piece, theirs[index]].map(nonZeroCrc);
       return own === undefined || other === undefined ? [] : { file: fileOf(piece)?.name ?? "", isSame: own === other };
     });
     const hasMoved = compared.some(({ isSame }) => !isSame);
@@ -66,11 +68,13 @@ async function unchangedFiles(moments: readonly TensorEntry[], sibling: Snapshot
 }
 
 /** It reads nothing unless a data file is as new as the index, which a save writes last. */
-export async function findTwins(snapshot: Snapshot, folder: Place, findings: Findings): Promise<void> {
+export async function findCopiedFiles(snapshot: Snapshot, folder: Place, findings: Findings): Promise<void> {
+  const index = snapshot.evidence?.index;
   const moments = snapshot.iteration === undefined ? [] : momentsOf(snapshot);
-  const listing = moments.length > 0 ? await folder.list() : new Map();
+  if (index === undefined || moments.length === 0) return;
+  const listing = await folder.list();
   const data = [...listing.keys()].filter(isDcpDataFile);
-  const late = data.filter((name) => timeOf(listing, name) >= timeOf(listing, INDEX_FILE));
+  const late = data.filter((name) => timeOf(listing, name) >= timeOf(listing, index));
   if (late.length === 0) return;
   const steps = [
     ...(await readRunFolder(folder.parent, await folder.parent.list().catch(() => new Map()))).steps.values(),

@@ -1,17 +1,20 @@
 // The files of a checkpoint, each on its own. They hold more than the logical view shows: per-rank state, replicas, configs.
 import { mapConcurrently } from "../concurrency.ts";
 import { RestitchError } from "../errors.ts";
-import { INDEX_FILE } from "../formats/dcp/index-file.ts";
-import { extraStateFile, extraStateRanks } from "../formats/extra-state.ts";
-import { openSnapshot } from "../formats/open.ts";
+import { isFromTorch } from "../formats/dcp/index-file.ts";
+import { rankOfDataFile } from "../formats/dcp/read.ts";
+import { EXTRA_STATE_FOLDER, extraStateFile, extraStateRanks, readRankCount } from "../formats/extra-state.ts";
 import { isModelFile } from "../models/model-files.ts";
 import { isTensorEntry } from "../state/entry.ts";
+import { openSideFiles } from "../state/side-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import { readRange } from "../storage/bytes.ts";
 import { isJsonObject, parseJsonObject } from "../storage/json.ts";
 import { Place, readText } from "../storage/place.ts";
-import type { Storage } from "../storage/storage.ts";
-import { examples, type Findings, isDamage } from "./findings.ts";
+import type { ByteSource } from "../tensor/source.ts";
+import { piecesIn } from "../tensor/tensor.ts";
+import { affords, type Subject, type View } from "./check.ts";
+import { examples, Findings } from "./findings.ts";
+import { openOrExplain } from "./opening.ts";
 import { fileOf } from "./pieces.ts";
 
 const STATE_FILE = /\.(pt|pth|safetensors)$|(^|\/)(pytorch_model[^/]*|adapter_model|training_args)\.bin$/;
@@ -19,73 +22,101 @@ const STATE_FILE = /\.(pt|pth|safetensors)$|(^|\/)(pytorch_model[^/]*|adapter_mo
 const MAX_JSON_BYTES = 2 ** 22;
 const MAX_RANKS = 2 ** 17;
 
+export function isRankFile(path: string): boolean {
+  return /rank/.test(path.split("/").slice(-2).join());
+}
+
 export function usedFiles({ entries }: Snapshot): Set<string> {
   const files = new Set<string>();
   for (const { value } of entries.filter(isTensorEntry)) {
-    for (const piece of value.pieces) files.add(fileOf(piece)?.name ?? "");
+    for (const piece of piecesIn(value)) files.add(fileOf(piece)?.name ?? "");
   }
+  files.delete("");
   return files;
 }
 
-/** The paths of the files with tensors or objects that lie directly in these folders. */
-export async function stateFilesIn(folders: readonly Place[]): Promise<string[]> {
-  const lists = await mapConcurrently(folders, async (folder) =>
-    [...(await folder.list())]
-      .filter(([name, { kind }]) => kind === "file" && STATE_FILE.test(name) && !name.startsWith("."))
-      .map(([name]) => folder.child(name).path),
+/** A job that takes only some of a checkpoint, such as its weights, is not stopped by damage to a rank's own state. */
+function needsRankState({ snapshot, wanted = snapshot.entries }: Omit<Subject, "views">): boolean {
+  return wanted.length === snapshot.entries.length;
+}
+
+/** Adds the ranks' extra state to the side files, where the format's reader does not know of it. */
+export async function withExtraState(snapshot: Snapshot, folder: Place): Promise<Snapshot> {
+  if (extraStateRanks(snapshot.sideFiles.keys()).length > 0 || (await folder.stat())?.kind !== "folder")
+    return snapshot;
+  const found = await openSideFiles(folder, await folder.list(), () => false, [EXTRA_STATE_FOLDER]);
+  return { ...snapshot, sideFiles: new Map([...snapshot.sideFiles, ...found]) };
+}
+
+/** Opens the side files, or for a job only the ranks' own. To find every checksum, it opens all files and the stored keys. */
+export async function openViews(subject: Omit<Subject, "views">, findings: Findings): Promise<View[]> {
+  const { snapshot, place, cost, wanted } = subject;
+  if (cost === "index") return [];
+  const readsAll = affords(cost, "checksums");
+  const sideFiles = Array.from(snapshot.sideFiles.values(), ({ name }) => name).filter(
+    (name) => STATE_FILE.test(name) && (!wanted || isRankFile(name)),
   );
+  const paths = new Set([...sideFiles, ...(readsAll ? await companionFiles(snapshot, place) : [])]);
+  const damage = needsRankState(subject) ? findings : new Findings(place.path);
+  const views = await mapConcurrently([...paths], (path) => openView(new Place(place.storage, path), damage));
+  const stored = readsAll ? await snapshot.evidence?.readStored?.().catch((error) => findings.catch(error)) : undefined;
+  return [...(stored ? [{ origin: snapshot.origin, entries: stored }] : []), ...views.flat()];
+}
+
+async function openView(file: Place, findings: Findings): Promise<View[]> {
+  try {
+    const opened = await openOrExplain(file, { raw: true });
+    if (!(opened instanceof RestitchError)) return [opened];
+    if (!findings.has(opened)) findings.addError("unreadable", opened);
+  } catch (error) {
+    if (!(error instanceof RestitchError) || error.code === "io" || error.code === "not-found") findings.catch(error);
+    else findings.unchecked.add(`${file.path}: ${error.reason}`);
+  }
+  return [];
+}
+
+/** The files with tensors or objects in the folders that a checkpoint's data lies in. */
+async function companionFiles(snapshot: Snapshot, folder: Place): Promise<string[]> {
+  // The other forms of a model's weights may never have been downloaded in full.
+  if (snapshot.evidence?.otherCopies || (await folder.stat())?.kind !== "folder") return [];
+  const inside = [...usedFiles(snapshot)].filter((name) => name.startsWith(`${folder.path}/`));
+  const paths = new Set([folder.path, ...inside.map((name) => name.slice(0, name.lastIndexOf("/")))]);
+  const lists = await mapConcurrently([...paths], async (path) => {
+    const each = new Place(folder.storage, path);
+    return [...(await each.list())]
+      .filter(([name, { kind }]) => kind === "file" && STATE_FILE.test(name) && !name.startsWith("."))
+      .map(([name]) => each.child(name).path);
+  });
   return lists.flat();
 }
 
-export function sideStateFiles({ sideFiles }: Snapshot): string[] {
-  return Array.from(sideFiles.values(), ({ name }) => name).filter((name) => STATE_FILE.test(name));
-}
-
-/** The files of a checkpoint folder that may hold more than its logical view. */
-export async function companionFiles(snapshot: Snapshot, folder: Place): Promise<string[]> {
-  const sideFiles = sideStateFiles(snapshot);
-  // A model's folder may hold the same weights in formats that were never downloaded whole.
-  if (snapshot.format === "hf") return sideFiles;
-  const inside = [...usedFiles(snapshot)].filter((name) => name.startsWith(`${folder.path}/`));
-  const paths = new Set([folder.path, ...inside.map((name) => name.slice(0, name.lastIndexOf("/")))]);
-  return [
-    ...new Set([...sideFiles, ...(await stateFilesIn(Array.from(paths, (path) => new Place(folder.storage, path))))]),
-  ];
-}
-
-export async function openFiles(files: readonly string[], storage: Storage, findings: Findings): Promise<Snapshot[]> {
-  const opened = await mapConcurrently(files, (file) =>
-    openSnapshot(new Place(storage, file), { raw: true }).catch((error) => {
-      if (isDamage(error) || !(error instanceof RestitchError) || error.code === "io") findings.catch(error);
-      else findings.unchecked.add(`${file}: ${error.reason}`);
-    }),
-  );
-  return opened.filter((snapshot) => snapshot !== undefined);
-}
-
-export async function checkExtraState(snapshot: Snapshot, folder: Place, findings: Findings): Promise<void> {
+export async function checkExtraState(subject: Subject, findings: Findings): Promise<void> {
+  const { snapshot, place } = subject;
   const present = new Set(extraStateRanks(snapshot.sideFiles.keys()));
-  if (present.size === 0) return;
-  const writers = Array.from(usedFiles(snapshot), (name) => Number(/__(\d+)_\d+\.distcp$/.exec(name)?.[1] ?? 0));
-  const ranks = [...present, ...((await isFromTorch(folder)) ? writers : [])];
+  if (present.size === 0 || !needsRankState(subject)) return;
+  const [first] = present;
+  const recorded = await readRankCount(snapshot.sideFiles.get(extraStateFile(first)) as ByteSource);
+  const ranks = [...present, ...(recorded === undefined ? await writingRanks(snapshot, place) : [recorded - 1])];
   const last = ranks.reduce((most, rank) => Math.max(most, rank));
   for (let rank = 0; rank <= Math.min(last, MAX_RANKS); rank++) {
     if (present.has(rank)) continue;
-    findings.add({ kind: "unreadable", reason: "the file is missing", file: folder.child(extraStateFile(rank)).path });
+    findings.add({ kind: "unreadable", reason: "the file is missing", file: place.child(extraStateFile(rank)).path });
   }
 }
 
-/** `convert` cuts tensors for more ranks and cannot invent state for them. Its index is pickled with protocol 2; torch's is not. */
-async function isFromTorch(folder: Place): Promise<boolean> {
-  const index = folder.child(INDEX_FILE);
-  return !(await index.stat()) || (await readRange(await index.open(), 0, 2))[1] > 2;
+/** The ranks of a job that saved with torch. `convert` cuts tensors for more ranks, and cannot invent state for them. */
+async function writingRanks(snapshot: Snapshot, folder: Place): Promise<number[]> {
+  const index = snapshot.evidence?.index;
+  if (index !== undefined && !(await isFromTorch(await folder.child(index).open()))) return [];
+  return Array.from(usedFiles(snapshot), (file) => rankOfDataFile(file) ?? 0);
 }
 
-export async function checkConfigs({ sideFiles }: Snapshot, findings: Findings): Promise<void> {
+export async function checkConfigs({ snapshot: { sideFiles } }: Subject, findings: Findings): Promise<void> {
   const unverified: string[] = [];
   for (const [name, bytes] of sideFiles) {
     if (!STATE_FILE.test(name)) unverified.push(name);
-    if (!isModelFile(name) || !name.endsWith(".json") || bytes.size > MAX_JSON_BYTES) continue;
+    const isNeeded = isModelFile(name) || name === "trainer_state.json";
+    if (!isNeeded || !name.endsWith(".json") || bytes.size > MAX_JSON_BYTES) continue;
     await readText(bytes)
       .then((text) => parseJsonObject(text, bytes.name))
       .catch((error) => findings.catch(error));

@@ -12,7 +12,9 @@ import { type Box, formatBox } from "../tensor/box.ts";
  * - `masters`: a float32 master, rounded, is not its weight.
  * - `mixed-steps`: the files come from saves of different steps.
  * - `placeholder`: a weight was saved without its values.
- * - `tracker`: a run folder's tracker is unreadable, or names a step that is not whole.
+ * - `param-groups`: a parameter has optimizer state, and is in none of the optimizer's groups.
+ * - `stale-weights`: a folder holds a model's weights in two forms, which differ.
+ * - `tracker`: a run folder's tracker is unreadable, or names a step that is not complete.
  * - `non-finite`: a NaN or an infinity.
  */
 export type FindingKind =
@@ -23,6 +25,8 @@ export type FindingKind =
   | "masters"
   | "mixed-steps"
   | "placeholder"
+  | "param-groups"
+  | "stale-weights"
   | "tracker"
   | "non-finite";
 
@@ -48,6 +52,8 @@ export class Findings {
   /** Oddities that a sound checkpoint can have too. */
   readonly warnings = new Set<string>();
   readonly unchecked = new Set<string>();
+  /** How many stored bytes were held against a recorded CRC. */
+  checksummedBytes = 0;
   readonly #origin: string;
   readonly #seen = new Set<string>();
   readonly #causes = new Set<string>();

@@ -2,20 +2,16 @@
 import type { ReadOptions } from "../engine/read.ts";
 import type { RestitchError } from "../errors.ts";
 import { openSnapshot } from "../formats/open.ts";
-
+import { option } from "../option-names.ts";
 import type { Entry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { Place } from "../storage/place.ts";
 import type { Storage } from "../storage/storage.ts";
-import { refuseEvidentDamage } from "./evident.ts";
-import { checkExtraState, openFiles, sideStateFiles } from "./files.ts";
+import type { Cost } from "./check.ts";
 import { Findings, findingAsError, isDamage } from "./findings.ts";
-import { findMixedSteps } from "./mixed-steps.ts";
-import { verifyPlace } from "./verify.ts";
-import { assertWhole } from "./whole-steps.ts";
+import { runChecks } from "./list.ts";
 
-/** How much a check reads. Each level includes those before it. */
-export type Cost = "index" | "small-reads" | "checksums" | "all-data";
+export type { Cost };
 
 export interface JudgeOptions extends ReadOptions {
   /** The default is "small-reads". */
@@ -34,46 +30,59 @@ export type Judgement =
 
 /** A step of reinforcement learning holds a checkpoint for each of its models. Most steps have no parts. */
 export async function partsOfStep(step: Place): Promise<string[]> {
-  return (await step.child("critic").stat())?.kind === "folder" ? ["actor", "critic"] : [];
+  const hasCritic = (await step.stat())?.kind === "folder" && (await step.child("critic").stat())?.kind === "folder";
+  return hasCritic ? ["actor", "critic"] : [];
 }
 
 /** Whether a run could resume from a step. A failing storage or an unknown format says nothing of that, and is thrown. */
 export async function judgeStep(step: Place, options: JudgeOptions = {}): Promise<Judgement> {
-  const { cost = "small-reads", open = openSnapshot, signal } = options;
-  signal?.throwIfAborted();
-  const parts = options.parts ?? (await partsOfStep(step));
+  const { open = openSnapshot, parts = await partsOfStep(step) } = options;
+  options.signal?.throwIfAborted();
   const snapshots: Snapshot[] = [];
-  try {
-    for (const folder of parts.length > 0 ? parts.map((name) => step.child(name)) : [step]) {
-      const snapshot = await open(folder);
-      snapshots.push(snapshot);
-      assertWhole(snapshot);
-      if (cost === "index") continue;
-      const origin = new Place(folder.storage, snapshot.origin);
-      const findings = new Findings(origin.path);
-      await checkExtraState(snapshot, origin, findings);
-      const rankFiles = await openFiles(sideStateFiles(snapshot), folder.storage, findings);
-      await findMixedSteps(snapshot, rankFiles, origin, findings, { signal });
-      if (findings.found.length > 0) throw findingAsError(findings.found[0]);
-      if (cost === "small-reads") continue;
-      const [finding] = (
-        await verifyPlace(folder, { ...options, values: cost === "all-data" && options.values !== false })
-      ).findings;
-      if (finding) throw findingAsError(finding);
+  for (const folder of parts.length > 0 ? parts.map((name) => step.child(name)) : [step]) {
+    let snapshot: Snapshot;
+    try {
+      snapshot = await open(folder);
+    } catch (fault) {
+      if (!isDamage(fault)) throw fault;
+      return { fault };
     }
-    return { snapshot: snapshots[0] };
-  } catch (fault) {
-    if (!isDamage(fault)) throw fault;
-    return { fault };
+    const [finding] = (await firstFindings(snapshot, step.storage, options)).found;
+    if (finding) return { fault: findingAsError(finding) };
+    snapshots.push(snapshot);
   }
+  return { snapshot: snapshots[0] };
 }
 
-/** Throws the first damage that the checks up to small reads find in the `wanted` entries. Returns warnings. */
-export function refuseDamage(
+/**
+ * For a job that is about to read `wanted`: throws the first damage that small reads show, and that the job would not
+ * meet by itself. Returns warnings.
+ */
+export async function refuseDamage(
   snapshot: Snapshot,
   wanted: readonly Entry[],
   storage: Storage,
   options: ReadOptions = {},
 ): Promise<string[]> {
-  return refuseEvidentDamage(snapshot, wanted, storage, options);
+  const { found, warnings } = await firstFindings(snapshot, storage, options, wanted);
+  if (found.length === 0) return [...warnings];
+  throw findingAsError(
+    found[0],
+    `\`restitch verify\` lists all damage, and ${option("check", false)} goes on regardless`,
+  );
+}
+
+async function firstFindings(
+  snapshot: Snapshot,
+  storage: Storage,
+  { cost = "small-reads", values = true, signal, memory, threads, onProgress }: JudgeOptions,
+  wanted?: readonly Entry[],
+): Promise<Findings> {
+  const { origin } = snapshot;
+  const findings = new Findings(origin);
+  const reading = { signal, memory, threads, origin, onProgress: wanted ? undefined : onProgress };
+  await runChecks({ snapshot, place: new Place(storage, origin), cost, wanted, values, reading }, findings, {
+    stopEarly: true,
+  });
+  return findings;
 }

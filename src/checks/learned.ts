@@ -1,8 +1,8 @@
 import type { Entry } from "../state/entry.ts";
 
-const PARAMETER_NAME = /(^|[._])(weight|bias)\d*$|\.[wb]_\d+$/;
+const PARAMETER_NAME = /(^|[._])(weight|bias|kernel|w)\d*$|_proj$|\.[wb]_\d+$/;
 /** Attention masks and a router's load balance are buffers with a parameter's name. */
-const BUFFER_NAME = /(attn|attention|masked|expert|correction)[._]bias$/;
+const BUFFER_NAME = /(attn|attention|mask|masked|causal|alibi|expert|correction)[._]bias$/;
 
 /**
  * Tells parameters and their optimizer state from buffers and other state. Only the former must be finite and the

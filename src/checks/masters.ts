@@ -7,7 +7,7 @@ import type { Findings } from "./findings.ts";
 import { locateElement, readableCover } from "./pieces.ts";
 
 /** One unit in the last place, since an optimizer may round stochastically, and some flush subnormals to zero. */
-const ROUNDING: Partial<Record<DType, Tolerance>> = {
+export const ROUNDING: Partial<Record<DType, Required<Tolerance>>> = {
   bfloat16: { rtol: 2 ** -7, atol: 2 ** -126 },
   float16: { rtol: 2 ** -10, atol: 2 ** -14 },
 };
@@ -22,7 +22,7 @@ export class MasterCheck {
   readonly probes: Comparison[] = [];
   readonly #checks = new Map<Comparison, ValueCheck>();
 
-  /** The entries must be whole, and the checks' containers open. */
+  /** The entries must be readable, and the checks' containers open. */
   constructor(entries: readonly TensorEntry[], checks: readonly ValueCheck[] = []) {
     for (const check of checks) {
       const [master, weight] = check.equal?.map(readableCover) ?? [];

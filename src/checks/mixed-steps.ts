@@ -2,16 +2,13 @@
 // disagree on how far training had come.
 
 import { itemsOf, numberOf, type PyValue } from "../encodings/pickle/values.ts";
-import type { ReadOptions } from "../engine/read.ts";
-import { INDEX_FILE } from "../formats/dcp/index-file.ts";
-import { isDcpDataFile } from "../formats/dcp/read.ts";
+import { isDcpDataFile, rankFilesOf } from "../formats/dcp/read.ts";
 import { mixedSteps } from "../formats/mixed-steps.ts";
-import type { Snapshot } from "../state/snapshot.ts";
-import type { Place } from "../storage/place.ts";
-import { findTwins } from "./copied-files.ts";
-import { usedFiles } from "./files.ts";
+import type { Subject, View } from "./check.ts";
+import { findCopiedFiles } from "./copied-files.ts";
+import { isRankFile, usedFiles } from "./files.ts";
 import { examples, type Findings } from "./findings.ts";
-import { type Count, rankOf, readCounts, splitOfCounts } from "./step-counts.ts";
+import { type Count, readCounts, splitOfCounts } from "./step-counts.ts";
 
 /** What every rank's file records about how far training had come. */
 const STEP_KEY = /^(iteration|global_steps?|lr_scheduler\.last_epoch)$/;
@@ -22,12 +19,8 @@ function addMix(findings: Findings, evidence: string, file: string, tensor: stri
   findings.addError("mixed-steps", mixedSteps(evidence, { file, tensor }));
 }
 
-export function isRankFile(path: string): boolean {
-  return /rank/.test(path.split("/").slice(-2).join());
-}
-
 /** Files whose names differ only in their numbers are those of different ranks, which must be at one step. */
-export function checkRankSteps(files: readonly Snapshot[], findings: Findings): void {
+function checkRankSteps(files: readonly View[], findings: Findings): void {
   const first = new Map<string, { file: string; value: unknown }>();
   for (const { origin: file, entries } of files) {
     for (const { name, value } of isRankFile(file) ? entries : []) {
@@ -46,7 +39,7 @@ export function checkRankSteps(files: readonly Snapshot[], findings: Findings): 
  * A scheduler that steps by epochs has another count than the optimizer, and a rate that was set by hand is not the
  * scheduler's. Only the two together show that they were saved at different steps.
  */
-function outOfStepWithScheduler(counts: readonly Count[], views: readonly Snapshot[]): string | undefined {
+function outOfStepWithScheduler(counts: readonly Count[], views: readonly View[]): string | undefined {
   const recorded = (key: string): PyValue[] =>
     views.flatMap(({ entries }) => entries.filter(({ name }) => name === key).map(({ value }) => value));
   const [rate] = recorded("optimizer.param_groups.0.lr").map(numberOf);
@@ -57,33 +50,27 @@ function outOfStepWithScheduler(counts: readonly Count[], views: readonly Snapsh
   return `the optimizer is at step ${counts[0].value} with lr ${rate}, and its scheduler at ${steps[0]} with lr ${scheduled}`;
 }
 
-/** `rankFiles` are the checkpoint's files that can be read on their own. */
-export async function findMixedSteps(
-  snapshot: Snapshot,
-  rankFiles: readonly Snapshot[],
-  folder: Place,
-  findings: Findings,
-  options: ReadOptions,
-): Promise<void> {
-  checkRankSteps(rankFiles, findings);
-  const files = [...usedFiles(snapshot)].filter((name) => name !== "");
+export async function checkMixedSteps(subject: Subject, findings: Findings): Promise<void> {
+  const { snapshot, place, views, reading } = subject;
+  checkRankSteps(views, findings);
+  const files = [...usedFiles(snapshot)];
   if (files.length < 2) return;
-  const counts = await readCounts(snapshot.entries, options);
+  const counts = await readCounts(snapshot.entries, reading);
   const values = [...new Set(counts.map(({ value }) => String(value)))];
-  const split = values.length > 1 ? await splitOfCounts(counts, snapshot.entries, folder) : undefined;
-  const evidence = split?.evidence ?? outOfStepWithScheduler(counts, [snapshot, ...rankFiles]);
+  const split = values.length > 1 ? await splitOfCounts(counts, snapshot, place) : undefined;
+  const evidence = split?.evidence ?? outOfStepWithScheduler(counts, [snapshot, ...views]);
   if (evidence) {
     const { file, name } = split?.odd ?? counts[0];
     return addMix(findings, evidence, file.name, name);
   }
-  await findTwins(snapshot, folder, findings);
+  await findCopiedFiles(snapshot, place, findings);
   if (values.length > 1) {
     findings.warnings.add(
       `parameters have different step counts (${examples(values)}), which is sound if some were frozen, unused or under another optimizer`,
     );
   }
-  const counted = new Set(counts.map(({ file }) => rankOf(file.name)));
-  const ranks = new Set(files.filter((name) => name.endsWith(".distcp")).map(rankOf));
+  const counted = new Set(counts.map(({ file }) => rankFilesOf(file.name)));
+  const ranks = new Set(files.filter(isDcpDataFile).map(rankFilesOf));
   const silent = [...ranks].filter((rank) => !counted.has(rank)).map((rank) => rank.replace(/.*\//, ""));
   if (ranks.size > 1 && silent.length > 0)
     findings.unchecked.add(
@@ -92,11 +79,17 @@ export async function findMixedSteps(
 }
 
 /** A save writes its index last. Copying sets new times too, so this proves nothing. */
-export async function noteLateRanks(folder: Place, findings: Findings): Promise<void> {
-  const listing = await folder.list();
-  const indexTime = Number(listing.get(INDEX_FILE)?.version);
+export async function noteLateFiles({ snapshot, place }: Subject, findings: Findings): Promise<void> {
+  const index = snapshot.evidence?.index;
+  if (index === undefined) return;
+  const listing = await place.list();
+  const indexTime = listing.get(index)?.modified;
+  if (indexTime === undefined) {
+    findings.unchecked.add("the storage gives no file times, so data files from another save may go unnoticed");
+    return;
+  }
   const data = [...listing].filter(([name]) => isDcpDataFile(name));
-  const late = data.filter(([, { version }]) => Number(version) > indexTime + LATE_MS).map(([name]) => name);
+  const late = data.filter(([, { modified = 0 }]) => modified > indexTime + LATE_MS).map(([name]) => name);
   if (late.length === 0 || late.length === data.length) return;
   findings.warnings.add(
     `some data files are newer than the index (${examples(late)}): unless it was copied, a later save wrote over them`,

@@ -1,15 +1,17 @@
 // Opens a checkpoint for a job to which damage is a result, and not a failure.
 
 import { readDirectory } from "../encodings/zip/read.ts";
+import { startsAsZip } from "../encodings/zip/records.ts";
 import { RestitchError } from "../errors.ts";
-import { LATEST, LATEST_UNIVERSAL, stepOfTag } from "../formats/deepspeed/files.ts";
 import { openSnapshot } from "../formats/open.ts";
 import type { ReadOptions } from "../formats/reader.ts";
-import { type Iteration, iterationOf, TRACKER_FILE } from "../formats/run-folder.ts";
+import { readRunFolder } from "../formats/run-steps.ts";
 import { isModelFile } from "../models/model-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { wholeRange } from "../storage/bytes.ts";
 import { Place } from "../storage/place.ts";
+
+const PICKLE_START = 0x80;
 
 /** The checkpoint, or the damage that keeps it from opening. A path that is no checkpoint at all is thrown. */
 export async function openOrExplain(place: Place, options: ReadOptions): Promise<Snapshot | RestitchError> {
@@ -39,23 +41,21 @@ async function showsDamage({ code, file }: RestitchError, place: Place, { iterat
   const info = await place.stat();
   if (code === "unsupported") return info?.kind === "file" && hasLostItsHead(place);
   if (code !== "not-found" || info?.kind !== "folder") return false;
-  const listing = await place.list();
-  const stepOf = (name: string): Iteration | undefined => iterationOf(name) ?? stepOfTag(name);
-  if (iteration !== undefined) return [...listing.keys()].some((name) => stepOf(name) === iteration);
-  const isTracked = [TRACKER_FILE, LATEST, LATEST_UNIVERSAL].some((name) => listing.get(name)?.kind === "file");
-  return (
-    isTracked ||
-    stepOf(place.name) !== undefined ||
-    (file !== undefined && !(await new Place(place.storage, file).stat()))
-  );
+  const run = await readRunFolder(place);
+  if (iteration !== undefined) return run.steps.has(iteration);
+  if (run.tracker || (file !== undefined && !(await new Place(place.storage, file).stat()))) return true;
+  const { steps } = await readRunFolder(place.parent, new Map([[place.name, info]]));
+  return steps.size > 0;
 }
 
-/** Whether a file's name or its end shows a format that its first bytes do not. */
+/** Whether a file's name or its end shows a format that its first bytes do not. A crash leaves zeros there. */
 async function hasLostItsHead(file: Place): Promise<boolean> {
   const bytes = await file.open();
   const head = Buffer.alloc(Math.min(bytes.size, 9));
   await bytes.read(head, 0);
   if (file.name.endsWith(".safetensors")) return head[8] !== 0x7b || head.readUInt32LE(4) !== 0;
-  const records = head.includes("PK\x03\x04") ? [] : await readDirectory(wholeRange(bytes)).catch(() => []);
+  if (/\.(pt|pth|bin|ckpt)$/.test(file.name) && head.every((byte) => byte === 0)) return true;
+  if (/^extra_state_.*\.pt$/.test(file.name) && !startsAsZip(head) && head[0] !== PICKLE_START) return true;
+  const records = startsAsZip(head) ? [] : await readDirectory(wholeRange(bytes)).catch(() => []);
   return records.some(({ name }) => name.endsWith("/data.pkl"));
 }

@@ -1,10 +1,22 @@
 // Questions about where a tensor's elements lie. Containers must be open, unless a function says otherwise.
+
+import { reachableFrom } from "../encodings/pickle/values.ts";
+import type { Slot } from "../engine/plan.ts";
 import type { RestitchError } from "../errors.ts";
-import type { TensorEntry } from "../state/entry.ts";
-import { type Box, intersect, rowMajorStrides, type Shape } from "../tensor/box.ts";
+import type { Entry, TensorEntry } from "../state/entry.ts";
+import { type Box, rowMajorStrides, type Shape } from "../tensor/box.ts";
 import { findCoverFault, groupReplicas } from "../tensor/cover.ts";
 import { type ByteSource, type RootSource, rootOf } from "../tensor/source.ts";
-import { type Piece, Tensor } from "../tensor/tensor.ts";
+import { type Piece, piecesIn, Tensor } from "../tensor/tensor.ts";
+
+/** Each tensor, those inside objects included. */
+export function slotsOf(entries: readonly Entry[]): Slot[] {
+  return entries.flatMap(({ name, value }) =>
+    (value instanceof Tensor ? [value] : [...reachableFrom(value)])
+      .filter((inner) => inner instanceof Tensor)
+      .map((tensor) => ({ name, tensor })),
+  );
+}
 
 /** What a piece is read from in the end. For a container that is not open, the container. */
 export function contentOf({ source }: Piece): RootSource {
@@ -23,15 +35,22 @@ export function fileOf({ source }: Piece): ByteSource | undefined {
   return "bytes" in root ? root.bytes : undefined;
 }
 
+/** The path of the file that holds a tensor's first piece, or its first in `box`. */
+export function firstFileOf(tensor: Tensor, box?: Box): string | undefined {
+  const [piece] = piecesIn(tensor, box);
+  return piece && fileOf(piece)?.name;
+}
+
 /** The tensor with one readable piece for each element, if it has that. */
-export function readableCover({ dtype, shape, pieces }: Tensor): Tensor | undefined {
-  const readable = pieces.filter((piece) => !damageOf(piece));
+export function readableCover(tensor: Tensor): Tensor | undefined {
+  const { dtype, shape } = tensor;
+  const readable = piecesIn(tensor).filter((piece) => !damageOf(piece));
   const distinct = groupReplicas(shape, readable).map(([first]) => first);
   return findCoverFault(shape, distinct) ? undefined : new Tensor(dtype, shape, distinct);
 }
 
 /** Those of the entries that have a readable cover, with that as their value. */
-export function wholeEntries(entries: readonly TensorEntry[]): TensorEntry[] {
+export function readableEntries(entries: readonly TensorEntry[]): TensorEntry[] {
   return entries.flatMap((entry) => {
     const value = readableCover(entry.value);
     return value ? { ...entry, value } : [];
@@ -44,8 +63,7 @@ export function unravel(shape: Shape, flat: number): number[] {
 }
 
 /** An element's region, and the file that holds it. */
-export function locateElement({ shape, pieces }: Tensor, flat: number): { region: Box; file: string | undefined } {
-  const region = { offset: unravel(shape, flat), size: shape.map(() => 1) };
-  const piece = pieces.find((each) => intersect(each, region));
-  return { region, file: piece && fileOf(piece)?.name };
+export function locateElement(tensor: Tensor, flat: number): { region: Box; file: string | undefined } {
+  const region = { offset: unravel(tensor.shape, flat), size: tensor.shape.map(() => 1) };
+  return { region, file: firstFileOf(tensor, region) };
 }

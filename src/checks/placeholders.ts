@@ -1,7 +1,8 @@
 import { objectOf } from "../encodings/pickle/values.ts";
-import { type Entry, isTensorEntry } from "../state/entry.ts";
+import { isTensorEntry } from "../state/entry.ts";
+import type { Subject } from "./check.ts";
 import type { Findings } from "./findings.ts";
-import { fileOf } from "./pieces.ts";
+import { firstFileOf } from "./pieces.ts";
 
 const WEIGHT_NAME = /(^|[._])weight\d*$|(^|\.)lora_/;
 
@@ -9,9 +10,15 @@ const WEIGHT_NAME = /(^|[._])weight\d*$|(^|\.)lora_/;
  * Under ZeRO-3 and FSDP a parameter that was not gathered has shape [0]. Empty tensors are fine as such: a layer with
  * no width keeps its other axes, and an absent bias may be stored as one.
  */
-export function findPlaceholders(entries: readonly Entry[], findings: Findings): void {
-  const stored = entries.filter(isTensorEntry).flatMap(({ value }) => value.pieces.slice(0, 1));
-  const files = new Set(stored.map((piece) => fileOf(piece)?.name));
+export function checkPlaceholders(
+  { snapshot, wanted }: Pick<Subject, "snapshot" | "wanted">,
+  findings: Findings,
+): void {
+  if (snapshot.evidence?.storesPlaceholders) return;
+  if (!wanted && snapshot.entries.length === 0 && snapshot.naming === "hf")
+    findings.add({ kind: "placeholder", reason: "it is an empty placeholder: the model holds no weights" });
+  const entries = wanted ?? snapshot.entries;
+  const files = new Set(entries.filter(isTensorEntry).flatMap(({ value }) => firstFileOf(value) ?? []));
   const file = files.size === 1 ? [...files][0] : undefined;
   for (const entry of entries) {
     const { name, role, value } = entry;

@@ -4,12 +4,12 @@ import { sameShape, volume } from "../tensor/box.ts";
 import { groupReplicas } from "../tensor/cover.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import { rootOf } from "../tensor/source.ts";
-import { type Piece, Tensor } from "../tensor/tensor.ts";
+import { type Piece, piecesIn, Tensor } from "../tensor/tensor.ts";
 import { examples, type Findings } from "./findings.ts";
 import { contentOf, damageOf, fileOf } from "./pieces.ts";
 
 export function hasReplicas({ value }: TensorEntry): boolean {
-  return value.pieces.reduce((count, { size }) => count + volume(size), 0) > value.count;
+  return piecesIn(value).reduce((count, { size }) => count + volume(size), 0) > value.count;
 }
 
 /** The recorded CRC of a piece that fills its stored range, with the order of its elements there. */
@@ -28,7 +28,7 @@ function isSameView(a: Piece, b: Piece): boolean {
 
 interface Pair {
   readonly entry: Entry;
-  readonly pieces: readonly [Piece, Piece];
+  readonly copies: readonly [Piece, Piece];
   /** Missing where the recorded CRCs already show a difference. */
   readonly comparison?: Comparison;
 }
@@ -40,8 +40,8 @@ export class ReplicaCheck {
   /** Containers must be open. Pieces over `maxBytes` are not compared by value. */
   constructor(entries: readonly TensorEntry[], maxBytes = Number.POSITIVE_INFINITY) {
     for (const entry of entries.filter(hasReplicas)) {
-      const { dtype, shape, pieces } = entry.value;
-      const readable = pieces.filter((piece) => !damageOf(piece));
+      const { dtype, shape } = entry.value;
+      const readable = piecesIn(entry.value).filter((piece) => !damageOf(piece));
       for (const [first, ...others] of groupReplicas(shape, readable)) {
         const fits = volume(first.size) * itemSize(dtype) <= maxBytes;
         for (const other of others) {
@@ -52,7 +52,7 @@ export class ReplicaCheck {
             name: entry.name,
             tensor: new Tensor(dtype, piece.size, [{ ...piece, offset: shape.map(() => 0) }]),
           }));
-          this.#pairs.push({ entry, pieces: [first, other], comparison: fits ? new Comparison(a, b) : undefined });
+          this.#pairs.push({ entry, copies: [first, other], comparison: fits ? new Comparison(a, b) : undefined });
         }
       }
     }
@@ -64,13 +64,13 @@ export class ReplicaCheck {
 
   report(findings: Findings, isLearned: (entry: Entry) => boolean): void {
     const perRank = new Set<string>();
-    for (const { entry, pieces, comparison } of this.#pairs) {
+    for (const { entry, copies, comparison } of this.#pairs) {
       if (comparison?.count === 0) continue;
       if (!isLearned(entry)) {
         perRank.add(entry.name);
         continue;
       }
-      const [first, other] = pieces.map((piece) => fileOf(piece)?.name);
+      const [first, other] = copies.map((piece) => fileOf(piece)?.name);
       const isStep = entry.role?.kind === "optimizer" && entry.role.state === "step";
       const extent = comparison ? `, by up to ${comparison.absolute.value.toPrecision(3)}` : "";
       findings.add({
@@ -78,7 +78,7 @@ export class ReplicaCheck {
         reason: `${isStep ? "the files are from mixed steps: " : ""}its replicas differ, here and in ${first}${extent}`,
         file: other,
         tensor: entry.name,
-        region: pieces[1],
+        region: copies[1],
         hint: "The files may be from different saves, or the ranks had drifted apart",
       });
     }

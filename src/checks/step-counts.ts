@@ -2,12 +2,14 @@
 // so a difference is damage only where it follows the ranks or the files, beyond chance.
 import { type ReadOptions, readInto } from "../engine/read.ts";
 import { openContainers } from "../engine/unpack.ts";
-import { INDEX_FILE } from "../formats/dcp/index-file.ts";
+import { rankFilesOf } from "../formats/dcp/read.ts";
 import { type Entry, isTensorEntry } from "../state/entry.ts";
+import type { Snapshot } from "../state/snapshot.ts";
 import type { Place } from "../storage/place.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import { elementReader } from "../tensor/elements.ts";
 import type { ByteSource } from "../tensor/source.ts";
+import { piecesIn } from "../tensor/tensor.ts";
 import { examples } from "./findings.ts";
 import { fileOf, readableCover } from "./pieces.ts";
 
@@ -25,12 +27,7 @@ export interface Count {
 
 /** Names what wrote a file. */
 type Writer = (file: ByteSource) => string;
-const WRITERS: readonly Writer[] = [({ name }) => rankOf(name), ({ name }) => name];
-
-/** One name for all the data files of a rank. */
-export function rankOf(file: string): string {
-  return file.replace(/(__\d+)_\d+\.distcp$/, "$1_*.distcp");
-}
+const WRITERS: readonly Writer[] = [({ name }) => rankFilesOf(name), ({ name }) => name];
 
 export async function readCounts(entries: readonly Entry[], options: ReadOptions): Promise<Count[]> {
   const steps = entries
@@ -45,13 +42,13 @@ export async function readCounts(entries: readonly Entry[], options: ReadOptions
   const damaged = new Set<string | undefined>();
   await readInto(reads, { ...options, onProgress: undefined, onDamage: ({ tensor }) => damaged.add(tensor) });
   return reads.flatMap(({ name, tensor, into }) => {
-    const file = fileOf(tensor.pieces[0]);
+    const file = fileOf(piecesIn(tensor)[0]);
     return file && !damaged.has(name) ? { name, value: Number(elementReader(tensor.dtype, into)(0)), file } : [];
   });
 }
 
 /** The finest split of the counts in which no writer and no value lies on two sides. */
-function camps(counts: readonly Count[], writerOf: Writer): Count[][] {
+function groupByStepCount(counts: readonly Count[], writerOf: Writer): Count[][] {
   const parents = new Map<string | number, string | number>();
   const rootOf = (start: string | number): string | number => {
     let key = start;
@@ -88,7 +85,7 @@ function shareAParameter(groups: readonly Count[][], writerOf: Writer, entries: 
   const seen = new Map<string, number>();
   for (const { role, value } of entries.filter(isTensorEntry)) {
     const parameter = role?.kind === "other" ? undefined : role?.parameter;
-    for (const file of value.pieces.map(fileOf)) {
+    for (const file of piecesIn(value).map(fileOf)) {
       const side = file && sides.get(writerOf(file));
       if (parameter === undefined || side === undefined) continue;
       if ((seen.get(parameter) ?? side) !== side) return true;
@@ -99,9 +96,15 @@ function shareAParameter(groups: readonly Count[][], writerOf: Writer, entries: 
 }
 
 /** Whether some sides were written after the index, which a save writes last, and the others were not. */
-async function straddleTheIndex(groups: readonly Count[][], folder: Place): Promise<boolean> {
-  const indexTime = Number((await folder.child(INDEX_FILE).stat())?.version);
-  const later = groups.map((group) => new Set(group.map(({ file }) => Number(file.version) > indexTime)));
+async function straddleTheIndex(
+  groups: readonly Count[][],
+  folder: Place,
+  index: string | undefined,
+): Promise<boolean> {
+  if (index === undefined) return false;
+  const times = new Map(Array.from(await folder.list(), ([name, info]) => [folder.child(name).path, info.modified]));
+  const indexTime = times.get(folder.child(index).path) ?? Number.POSITIVE_INFINITY;
+  const later = groups.map((group) => new Set(group.map(({ file }) => (times.get(file.name) ?? 0) > indexTime)));
   return later.every(({ size }) => size === 1) && new Set(later.map((side) => side.has(true))).size > 1;
 }
 
@@ -114,15 +117,15 @@ function describe(group: readonly Count[], writerOf: Writer): string {
 /** What shows that the counts are from mixed steps, if anything does. */
 export async function splitOfCounts(
   counts: readonly Count[],
-  entries: readonly Entry[],
+  { entries, evidence }: Snapshot,
   folder: Place,
 ): Promise<{ evidence: string; odd: Count } | undefined> {
   for (const writerOf of WRITERS) {
-    const groups = camps(counts, writerOf).sort((a, b) => a.length - b.length);
+    const groups = groupByStepCount(counts, writerOf).sort((a, b) => a.length - b.length);
     const chance = chanceOf(groups, writerOf);
     const isProved =
       (chance <= PROOF && shareAParameter(groups, writerOf, entries)) ||
-      (chance < PROOF_WITH_TIMES && (await straddleTheIndex(groups, folder)));
+      (chance < PROOF_WITH_TIMES && (await straddleTheIndex(groups, folder, evidence?.index)));
     const sides = groups.map((group) => describe(group, writerOf));
     if (isProved) return { evidence: `the optimizer's counters read ${sides.join(", and ")}`, odd: groups[0][0] };
   }

@@ -3,7 +3,7 @@ import { type Iteration, TRACKER_FILE } from "../formats/run-folder.ts";
 import { readRunFolder } from "../formats/run-steps.ts";
 import type { Place } from "../storage/place.ts";
 import { examples, type Findings } from "./findings.ts";
-import { examineStep, type StepStatus } from "./whole-steps.ts";
+import { type Judgement, judgeStep } from "./judge.ts";
 
 const order = (iteration: Iteration): number => (iteration === "release" ? -1 : iteration);
 
@@ -18,15 +18,15 @@ export async function checkTracker(run: Place, findings: Findings): Promise<void
   if (current === undefined) return;
   const later = [...steps].filter(([iteration]) => order(iteration) > order(current)).map(([, name]) => name);
   if (later.length > 0) findings.unchecked.add(`steps after the tracker's: ${examples(later)}`);
-  if (findings.found.length === 0) return;
+  if (!findings.found.some(({ kind }) => ["unreadable", "coverage"].includes(kind))) return;
 
   const name = steps.get(current);
-  const examine = (folder: string): Promise<StepStatus | undefined> =>
-    examineStep(run.child(folder), current).catch((error) => {
+  const judge = (folder: string): Promise<Judgement | undefined> =>
+    judgeStep(run.child(folder), { cost: "index" }).catch((error) => {
       if (!(error instanceof RestitchError)) throw error;
       return undefined;
     });
-  if (name !== undefined && !(await examine(name))?.fault) return;
+  if (name !== undefined && !(await judge(name))?.fault) return;
   findings.add({
     kind: "tracker",
     reason: `the tracker names iteration ${current}, which is ${name === undefined ? "missing" : "unfinished or incomplete"}`,

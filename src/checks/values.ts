@@ -4,12 +4,7 @@ import { isComplex } from "../tensor/dtype.ts";
 import { examples, type Findings } from "./findings.ts";
 import { locateElement } from "./pieces.ts";
 
-/** Masks hold negative infinity by design. */
-const MASK = /mask|causal|alibi|bias$/i;
-/** So does, or its opposite, whatever tracks an extreme and has seen nothing yet. */
-const EXTREME = /(^|[._])(best|kth|min|max)([._]|$)/i;
-
-/** Looks for NaN and infinity in whole tensors. */
+/** Looks for NaN and infinity in readable tensors. A buffer may hold infinity by design, as a mask or a running minimum does. */
 export class NonFiniteCheck {
   readonly #entries = new Map<NonFiniteScan, Entry>();
 
@@ -31,8 +26,7 @@ export class NonFiniteCheck {
       const [{ name, tensor }] = slots;
       if (nan.count + positive.count + negative.count === 0) continue;
       const isMetric = entry.role?.kind === "other" && tensor.count === 1;
-      const isByDesign = isMetric || EXTREME.test(name) || (positive.count === 0 && MASK.test(name));
-      if (nan.count === 0 && isByDesign && !isLearned(entry)) {
+      if (isMetric || (nan.count === 0 && !isLearned(entry))) {
         excused.push(name);
         continue;
       }
@@ -46,6 +40,7 @@ export class NonFiniteCheck {
         hint: "Training may have diverged; try an earlier step",
       });
     }
-    if (excused.length > 0) findings.warnings.add(`infinities were taken as meant in ${examples(excused)}`);
+    if (excused.length > 0)
+      findings.warnings.add(`values that are not finite were taken as meant in ${examples(excused)}`);
   }
 }

@@ -1,26 +1,25 @@
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { RestitchError } from "../errors.ts";
-import { INDEX_FILE } from "../formats/dcp/index-file.ts";
 import { openSnapshot } from "../formats/open.ts";
 import { TRACKER_FILE } from "../formats/run-folder.ts";
+import { option } from "../option-names.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { Place } from "../storage/place.ts";
-import { checkContent } from "./content.ts";
-import { checkConfigs, checkExtraState, checkShardIndexes, companionFiles, openFiles, stateFilesIn } from "./files.ts";
-import { type Finding, Findings } from "./findings.ts";
-import { checkManifest } from "./manifest.ts";
-import { checkRankSteps, findMixedSteps, noteLateRanks } from "./mixed-steps.ts";
+import { checkShardIndexes } from "./files.ts";
+import { type Finding, Findings, isDamage } from "./findings.ts";
+import { partsOfStep } from "./judge.ts";
+import { runChecks } from "./list.ts";
 import { openOrExplain } from "./opening.ts";
-import { findPlaceholders } from "./placeholders.ts";
+import { checkPlaceholders } from "./placeholders.ts";
 import { checkTracker } from "./tracker.ts";
 
 /** Options of {@link verify}. */
 export interface VerifyOptions extends Resources {
   /** Which step of a run folder. By default, the one its tracker names. */
   iteration?: number | "release";
-  /** Also look for NaN and infinity. */
+  /** Whether to look for NaN and infinity. The default is true. */
   values?: boolean;
   /** Stops the check. */
   signal?: AbortSignal;
@@ -49,65 +48,91 @@ export interface VerifyResult {
 }
 
 export async function verifyPlace(place: Place, options: VerifyOptions = {}): Promise<VerifyResult> {
-  const { iteration, values, signal, memory, threads, onProgress } = options;
+  const { iteration, values = true, signal, memory, threads, onProgress } = options;
   signal?.throwIfAborted();
-  const opened = await openOrExplain(place, { iteration }).catch((error) => rawIfHollow(place, iteration, error));
-  const logical = opened instanceof RestitchError ? undefined : opened;
-  const origin = new Place(place.storage, logical?.origin ?? place.path);
-  const reading = { signal, memory, threads, origin: origin.path };
-  const findings = new Findings(origin.path);
-  const note = (error: unknown): void => findings.catch(error);
-  for (const warning of logical?.warnings ?? []) findings.warnings.add(warning);
-
-  const folder = opened instanceof RestitchError ? await folderAround(opened, place) : await asFolder(origin);
-  if (opened instanceof RestitchError) {
-    if (folder) await checkShardIndexes(folder, findings).catch(note);
-    if (opened.file !== place.child(TRACKER_FILE).path && !findings.has(opened))
-      findings.addError("unreadable", opened);
-    findings.unchecked.add("the checkpoint does not open, so its files were checked only one by one");
-  }
-  const others = folder ? await otherViews(logical, folder, findings) : [];
-  const { checkedBytes } = await checkContent(logical, others, findings, { ...reading, values, onProgress });
-  if (logical) {
-    findPlaceholders(logical.entries, findings);
-    if (logical.format === "hf" && logical.entries.length === 0) {
-      findings.add({ kind: "placeholder", reason: "it is an empty placeholder: the model holds no weights" });
-    }
-    await findMixedSteps(logical, others, origin, findings, reading).catch(note);
-    await checkExtraState(logical, origin, findings);
-    await checkConfigs(logical, findings);
-  } else checkRankSteps(others, findings);
-  if (folder) {
-    await noteLateRanks(folder, findings);
-    const hashed = await checkManifest(folder, findings, { ...reading, onProgress }).catch(note);
-    if (!hashed?.has(folder.child(INDEX_FILE).path) && (await folder.child(INDEX_FILE).stat())) {
-      findings.unchecked.add(`${INDEX_FILE} has no checksum, so a changed name in it goes unnoticed`);
-    }
+  const { step, parts } = await openParts(place, iteration);
+  const findings = new Findings(step.path);
+  for (const { given, opened } of parts) {
+    const snapshot = opened instanceof RestitchError ? await reportUnopened(opened, given, findings) : opened;
+    const { origin, warnings = [] } = snapshot;
+    for (const warning of warnings) findings.warnings.add(warning);
+    const reading = { signal, memory, threads, onProgress, origin };
+    await runChecks({ snapshot, place: new Place(place.storage, origin), cost: "all-data", values, reading }, findings);
   }
   if (iteration === undefined) await checkTracker(place, findings);
-  if (!values) findings.unchecked.add("values were not searched for NaN and infinity: --values does that");
+  if (!values)
+    findings.unchecked.add(`values were not searched for NaN and infinity, because of ${option("values", false)}`);
 
+  const snapshots = parts.flatMap(({ opened }) => (opened instanceof RestitchError ? [] : opened));
   return {
     ok: findings.found.length === 0,
-    path: origin.path,
-    format: logical?.format,
-    tensors: logical?.entries.filter(isTensorEntry).length ?? 0,
-    checksummedBytes: checkedBytes,
+    path: step.path,
+    format: snapshots.at(0)?.format,
+    tensors: snapshots.flatMap(({ entries }) => entries.filter(isTensorEntry)).length,
+    checksummedBytes: findings.checksummedBytes,
     findings: findings.found,
     warnings: [...findings.warnings],
     unchecked: [...findings.unchecked],
   };
 }
 
+interface Part {
+  readonly given: Place;
+  readonly opened: Snapshot | RestitchError;
+}
+
+/** The one checkpoint that a path means, or each of those in its step, such as an actor and a critic. */
+async function openParts(place: Place, iteration: VerifyOptions["iteration"]): Promise<{ step: Place; parts: Part[] }> {
+  const open = (given: Place, chosen?: typeof iteration): Promise<Part["opened"]> =>
+    openOrExplain(given, { iteration: chosen }).catch((error) => rawIfPlaceholders(given, chosen, error));
+  const [first] = await Promise.allSettled([open(place, iteration)]);
+  const outcome = first.status === "fulfilled" ? first.value : first.reason;
+  // Opening ends in the step, or in one of its parts.
+  const reached = new Place(
+    place.storage,
+    (outcome instanceof RestitchError ? outcome.file : outcome.origin) ?? place.path,
+  );
+  for (const step of [reached, reached.parent].filter(({ path }) => path.length >= place.path.length)) {
+    const parts: Part[] = [];
+    for (const name of await partsOfStep(step)) {
+      const given = step.child(name);
+      parts.push({
+        given,
+        opened: await open(given).catch((error) => (isDamage(error) ? error : Promise.reject(error))),
+      });
+    }
+    if (parts.length > 0) return { step, parts };
+  }
+  if (first.status === "rejected") throw first.reason;
+  return {
+    step: first.value instanceof RestitchError ? place : reached,
+    parts: [{ given: place, opened: first.value }],
+  };
+}
+
 /** Placeholders can keep a reader from working out the layout. They are then the cause to name, in the stored keys. */
-async function rawIfHollow(place: Place, iteration: VerifyOptions["iteration"], error: unknown): Promise<Snapshot> {
+async function rawIfPlaceholders(
+  place: Place,
+  iteration: VerifyOptions["iteration"],
+  error: unknown,
+): Promise<Snapshot> {
   if (!(error instanceof RestitchError) || error.code !== "unsupported") throw error;
   const raw = await openSnapshot(place, { iteration, raw: true }).catch(() => undefined);
   const findings = new Findings(place.path);
-  // ZeRO-3 stores placeholders by design.
-  if (raw && !raw.format.startsWith("deepspeed")) findPlaceholders(raw.entries, findings);
+  if (raw) checkPlaceholders({ snapshot: raw }, findings);
   if (!raw || findings.found.length === 0) throw error;
   return raw;
+}
+
+/** Returns a snapshot with no entries, by which the checks still find the folder's files. */
+async function reportUnopened(error: RestitchError, place: Place, findings: Findings): Promise<Snapshot> {
+  const folder = await folderAround(error, place);
+  if (folder) await checkShardIndexes(folder, findings).catch((other) => findings.catch(other));
+  if (error.file !== place.child(TRACKER_FILE).path && !findings.has(error)) findings.addError("unreadable", error);
+  findings.unchecked.add("the checkpoint does not open, so its files were checked only one by one");
+  const readStored = async (): Promise<Snapshot["entries"]> =>
+    (folder && (await openSnapshot(folder, { raw: true }).catch(() => undefined))?.entries) ?? [];
+  return { format: "", origin: (folder ?? place).path, entries: [], sideFiles: new Map(), evidence: { readStored } };
 }
 
 async function asFolder(place: Place): Promise<Place | undefined> {
@@ -119,13 +144,4 @@ async function folderAround({ file }: RestitchError, place: Place): Promise<Plac
   if (!(await asFolder(place))) return undefined;
   const culprit = new Place(place.storage, file?.startsWith(`${place.path}/`) ? file : place.path);
   return (await asFolder(culprit)) ?? asFolder(culprit.parent);
-}
-
-/** The stored keys of a format that is built on DCP, and each file that can be read on its own. */
-async function otherViews(logical: Snapshot | undefined, folder: Place, findings: Findings): Promise<Snapshot[]> {
-  const paths = await (logical ? companionFiles(logical, folder) : stateFilesIn([folder]));
-  const views = await openFiles(paths, folder.storage, findings);
-  if (logical?.format === "dcp" || !(await folder.child(INDEX_FILE).stat())) return views;
-  const raw = await openSnapshot(folder, { raw: true }).catch((error) => findings.catch(error));
-  return raw ? [raw, ...views] : views;
 }

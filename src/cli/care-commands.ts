@@ -22,7 +22,8 @@ function verify(program: Command): Command {
     .summary("look for damage; exit 1 if there is any")
     .argument("<path>", CHECKPOINT)
     .addOption(iterationOption())
-    .option("--values", "also look for NaN and infinity");
+    .option("--values", "look for NaN and infinity (the default)")
+    .option("--no-values", "do not look for them");
   return withResources(command).action(async (path, flags) => (await import("./commands/verify.ts")).run(path, flags));
 }
 
@@ -72,7 +73,7 @@ function repair(program: Command): Command {
     .argument("<source>", "the folder whose .metadata is lost")
     .argument("<destination>", "the folder to write")
     .requiredOption("--index-from <sibling>", "another step of the same run")
-    .option("--overwrite", "replace the destination, once the new one is whole")
+    .option("--overwrite", "replace the destination, once the new one is complete")
     .option("--no-sync", "do not wait until the output is on disk");
   return withResources(command).action(async (source, destination, flags) =>
     (await import("./commands/repair.ts")).run(source, destination, flags),

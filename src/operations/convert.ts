@@ -1,4 +1,4 @@
-import { refuseEvidentDamage } from "../checks/evident.ts";
+import { refuseDamage } from "../checks/judge.ts";
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { type Plan, planFiles } from "../engine/plan.ts";
@@ -124,7 +124,7 @@ export async function planConversion(source: Place, destination: Place, options:
     await assertChecksPass(checks.filter(({ equal }) => !equal));
     if (!check) return;
     const wanted = weightsOnly ? selected.filter(isWeight) : selected;
-    for (const warning of await refuseEvidentDamage(opened, wanted, source.storage, reading)) report.warn(warning);
+    for (const warning of await refuseDamage(opened, wanted, source.storage, reading)) report.warn(warning);
   };
   const snapshot = await applyTransforms(opened, target, { options, report, reading, checkSelected });
   const output = await write(snapshot, { options: withoutUsedConfig(options), report, reading }).catch((error) => {

@@ -6,6 +6,7 @@ import type { Progress } from "../engine/execute.ts";
 import type { Tolerance } from "../engine/probes.ts";
 import { RestitchError } from "../errors.ts";
 import { readRunFolder } from "../formats/run-steps.ts";
+import { option } from "../option-names.ts";
 import { chooseStep, withWarnings } from "../runs/choose-step.ts";
 import { checksOf } from "../state/checks.ts";
 import { assertDistinctNames, type Entry } from "../state/entry.ts";
@@ -151,6 +152,6 @@ function remarks(snapshots: readonly Snapshot[], shared: number, { weightsOnly, 
   if (sideFiles.size > 0 && !weightsOnly && !include?.length)
     warnings.add(`side files are not compared (${examples([...sideFiles])})`);
   if (shared === 0 && !weightsOnly)
-    warnings.add("no name is on both sides: --weights-only compares a model with its export");
+    warnings.add(`no name is on both sides: ${option("weightsOnly", true)} compares a model with its export`);
   return [...warnings];
 }

@@ -20,9 +20,9 @@ import { folderOfFiles } from "./repair/virtual-folder.ts";
 
 /** Options of {@link repair}. */
 export interface RepairOptions extends Resources {
-  /** Another step of the same run, whose index is whole. */
+  /** Another step of the same run, whose index is intact. */
   indexFrom: string;
-  /** Replace an existing destination, once the new one is whole. */
+  /** Replace an existing destination, once the new one is complete. */
   overwrite?: boolean;
   /** Whether to wait until the output is on disk. The default is true. */
   sync?: boolean;
@@ -77,7 +77,7 @@ export async function repair(source: string, destination: string, options: Repai
   const running = { signal, memory, threads, onProgress };
   // A destination that cannot be used is refused before this long check.
   const beforeWriting = async (): Promise<void> => {
-    const verified = await verifyPlace(folderOfFiles(folder.path, files), running);
+    const verified = await verifyPlace(folderOfFiles(folder.path, files), { ...running, values: false });
     if (!verified.ok) throw findingAsError({ ...verified.findings[0], hint: undefined }, MISMATCH_HINT);
     warnings.push(...verified.warnings);
   };

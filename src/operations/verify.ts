@@ -10,7 +10,7 @@ export type { VerifyOptions, VerifyResult };
  *
  * @example
  * ```ts
- * const { ok, findings } = await verify("runs/llama", { values: true });
+ * const { ok, findings } = await verify("runs/llama");
  * ```
  */
 export async function verify(path: string, options: VerifyOptions = {}): Promise<VerifyResult> {

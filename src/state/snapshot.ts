@@ -11,6 +11,20 @@ export interface OptimizerSettings {
   readonly groups: readonly { readonly parameters: readonly string[]; readonly options: PyDict }[];
 }
 
+/** What a format knows of its files that the checks need. File names are those in the snapshot's folder. */
+export interface Evidence {
+  /** The file that a save writes last, and that has no checksum. */
+  readonly index?: string;
+  /** A JSON file with the SHA-256 of each other file. */
+  readonly manifest?: string;
+  /** Other files that claim to hold the same weights. */
+  readonly otherCopies?: readonly { readonly file: string; read(): Promise<readonly Entry[]> }[];
+  /** Whether weights of shape [0] are by design, as among the stored keys of ZeRO-3. */
+  readonly storesPlaceholders?: boolean;
+  /** The entries as they are stored, where those hold more than the logical view. */
+  readStored?(): Promise<readonly Entry[]>;
+}
+
 /** A checkpoint, whatever wrote it: named values, and the files that go with them. */
 export interface Snapshot {
   /** As `inspect` prints it. */
@@ -31,6 +45,7 @@ export interface Snapshot {
   readonly optimizer?: OptimizerSettings;
   /** What only values can prove. A job runs those that guard the entries it reads. */
   readonly checks?: readonly ValueCheck[];
+  readonly evidence?: Evidence;
   /** How many ranks wrote it. */
   readonly ranks?: number;
   /** Which step of a run folder it is. */

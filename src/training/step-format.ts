@@ -25,7 +25,7 @@ export function dcpFormat(): StepFormat {
     open: openSnapshot,
     async capture(group, state, iteration, copy) {
       const capture = await capturer.capture(group, state, iteration, copy);
-      return () => dcpStep(capture, group.rank);
+      return () => dcpStep(capture, group);
     },
     async load(group, place, state, options) {
       const { result, loaded } = await load(group, place, state, options);

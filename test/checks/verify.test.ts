@@ -228,7 +228,7 @@ test("an adapter saved under ZeRO-3 has placeholders, and other empty tensors ar
   expect(await kindsFound(await saveSafetensors(inScratch("a.safetensors"), empty))).toEqual([]);
 });
 
-test("--values finds NaN and infinity, except where infinity is meant", async () => {
+test("verify finds NaN and infinity, except where infinity is meant", async () => {
   const source = await saveTorch(inScratch("a.pt"), {
     model: {
       w: cast(tensorOf(Float32Array.of(0, 1, Number.NaN, Infinity), [2, 2]), "bfloat16"),
@@ -236,11 +236,16 @@ test("--values finds NaN and infinity, except where infinity is meant", async ()
       "attn.bias": floats(0, -Infinity),
       causal_mask: floats(0, -Infinity),
       other_mask: floats(Number.NaN),
+      distances: floats(0, Infinity),
     },
     best_loss: floats(Infinity),
+    last_loss: floats(Number.NaN),
   });
-  expect(await kindsFound(source)).toEqual([]);
-  expect((await verify(source, { values: true })).findings).toMatchObject([
+  expect(await verify(source, { values: false })).toMatchObject({
+    findings: [],
+    unchecked: [expect.stringContaining("not searched")],
+  });
+  expect((await verify(source)).findings).toMatchObject([
     {
       kind: "non-finite",
       tensor: "model.w",

@@ -1,7 +1,7 @@
 import fs from "node:fs";
 import path from "node:path";
 import { describe, expect, test } from "vitest";
-import { examineStep } from "../../src/checks/whole-steps.ts";
+import { judgeStep } from "../../src/checks/judge.ts";
 import { instance, PyGlobal, tuple } from "../../src/encodings/pickle/values.ts";
 import { openSnapshot } from "../../src/formats/open.ts";
 import { readTorchFile } from "../../src/formats/torch/read.ts";
@@ -323,6 +323,6 @@ describe("refuses to read", () => {
     const run = copyOfFixture("megatron/layerwise-dp2");
     fs.rmSync(path.join(run, "iter_0000002/mp_rank_00/layer_wise_optimizer_1.pt"));
     await expectOptimizerRefused(run, /layer_wise_optimizer_1/);
-    expect((await examineStep(await locate(path.join(run, "iter_0000002")), 2)).fault).toBeDefined();
+    expect((await judgeStep(await locate(path.join(run, "iter_0000002")))).fault).toBeDefined();
   });
 });

@@ -17,7 +17,8 @@ export const dcp = {
     async read(folder, listing, { check }) {
       const { entries, ranks } = await readDcp(folder, listing, { check });
       const sideFiles = await openSideFiles(folder, listing, isSideFile, [EXTRA_STATE_FOLDER]);
-      return { format: "dcp", origin: folder.path, entries, ranks, sideFiles };
+      const evidence = { index: listing.has(INDEX_FILE) ? INDEX_FILE : undefined };
+      return { format: "dcp", origin: folder.path, entries, ranks, sideFiles, evidence };
     },
   },
   target: {

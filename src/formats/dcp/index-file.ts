@@ -16,8 +16,10 @@ import {
 import { pickle } from "../../encodings/pickle/write.ts";
 import { RestitchError } from "../../errors.ts";
 import { repr } from "../../state/repr.ts";
+import { readRange } from "../../storage/bytes.ts";
 import { type Box, isShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
+import type { ByteSource } from "../../tensor/source.ts";
 import { dtypeGlobal, dtypeOf, torchSize } from "../torch/tensors.ts";
 
 export const INDEX_FILE = ".metadata";
@@ -146,6 +148,11 @@ function parseTensor(name: string, entry: PyObject): { dtype: DType; shape: Shap
 const metadataClass = (name: string): PyGlobal => new PyGlobal("torch.distributed.checkpoint.metadata", name);
 const STORAGE_INFO = new PyGlobal("torch.distributed.checkpoint.filesystem", "_StorageInfo");
 const [CHUNK, ITEM_KEY] = [metadataClass("ChunkStorageMetadata"), metadataClass("MetadataIndex")];
+
+/** Ours is pickled with protocol 2, and torch's with a later one. */
+export async function isFromTorch(index: ByteSource): Promise<boolean> {
+  return (await readRange(index, 0, 2))[1] > 2;
+}
 
 /** The one form that every torch from 2.1 on loads. */
 export function pickleIndex(entries: readonly IndexEntry[]): Buffer {

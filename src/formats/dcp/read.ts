@@ -31,6 +31,16 @@ export function isDcpDataFile(name: string): boolean {
   return name.endsWith(".distcp");
 }
 
+export function rankOfDataFile(path: string): number | undefined {
+  const digits = DATA_FILE.exec(path.slice(path.lastIndexOf("/") + 1))?.[1];
+  return digits === undefined ? undefined : Number(digits);
+}
+
+/** One name for all the data files of a rank. */
+export function rankFilesOf(path: string): string {
+  return path.replace(/(__\d+)_\d+\.distcp$/, "$1_*.distcp");
+}
+
 async function readDcpIndex(bytes: ByteSource): Promise<Index> {
   try {
     if (bytes.size > MAX_INDEX_BYTES)
@@ -73,10 +83,7 @@ export async function readDcp(
       ...(entry.kind === "tensor" ? { value: items.tensor(entry) } : await items.object(name, entry.place)),
     };
   });
-  const lastRank = [...listing.keys()].reduce(
-    (last, name) => Math.max(last, Number(DATA_FILE.exec(name)?.[1] ?? -1)),
-    -1,
-  );
+  const lastRank = [...listing.keys()].reduce((last, name) => Math.max(last, rankOfDataFile(name) ?? -1), -1);
   return { entries, ranks: lastRank < 0 ? undefined : lastRank + 1, extras: indexes[0].extras };
 }
 

@@ -30,7 +30,7 @@ export async function readDeepSpeed(source: RankFolder): Promise<Snapshot> {
     origin: folder.path,
     sideFiles: new Map(),
   };
-  if (options.raw) return { ...common, entries: await storedEntries(source) };
+  if (options.raw) return { ...common, entries: await storedEntries(source), evidence: { storesPlaceholders: true } };
   for (const [pattern, feature] of UNSUPPORTED) {
     const name = [...listing.keys()].find((each) => pattern.test(each));
     if (name) throw unsupported(feature, `it has ${name}`);

@@ -26,30 +26,18 @@ export const huggingFaceReader: FolderReader = {
       const hint = "The index is written last, so the save or the download did not finish";
       throw new RestitchError("damaged", "it has shards of a model, and no index of them", { file: folder.path, hint });
     }
-    const weightMap = entryPoint.endsWith(".json")
-      ? await readWeightMap(folder.child(entryPoint))
-      : new Map<string, string>();
-    const files = weightMap.size > 0 ? [...new Set(weightMap.values())].sort() : [entryPoint];
-    const contents = await mapConcurrently(files, (name) => readWeightFile(folder, listing, name, check));
-
-    const entries = new Map<string, Entry>();
-    for (const [index, file] of files.entries()) {
-      for (const entry of contents[index])
-        if ((weightMap.get(entry.name) ?? file) === file) entries.set(entry.name, entry);
-    }
-    for (const [tensor, file] of weightMap) {
-      if (entries.has(tensor)) continue;
-      throw new RestitchError("damaged", `${entryPoint} lists it, and the file does not hold it`, {
-        file: folder.child(file).path,
-        tensor,
-      });
-    }
+    const { files, entries } = await readWeights(folder, listing, entryPoint, check);
+    const otherCopies = ENTRY_POINTS.filter((name) => name !== entryPoint && listing.has(name)).map((name) => ({
+      file: folder.child(name).path,
+      read: async () => (await readWeights(folder, listing, name, check)).entries,
+    }));
     const shadowed = `${entryPoint}.index.json`;
     return {
       format: "hf",
       naming: "hf",
       origin: folder.path,
-      entries: [...entries.values()],
+      entries,
+      evidence: { otherCopies },
       sideFiles: await openSideFiles(
         folder,
         listing,
@@ -61,6 +49,33 @@ export const huggingFaceReader: FolderReader = {
     };
   },
 };
+
+async function readWeights(
+  folder: Place,
+  listing: Listing,
+  entryPoint: string,
+  check: boolean | undefined,
+): Promise<{ files: string[]; entries: Entry[] }> {
+  const weightMap = entryPoint.endsWith(".json")
+    ? await readWeightMap(folder.child(entryPoint))
+    : new Map<string, string>();
+  const files = weightMap.size > 0 ? [...new Set(weightMap.values())].sort() : [entryPoint];
+  const contents = await mapConcurrently(files, (name) => readWeightFile(folder, listing, name, check));
+
+  const entries = new Map<string, Entry>();
+  for (const [index, file] of files.entries()) {
+    for (const entry of contents[index])
+      if ((weightMap.get(entry.name) ?? file) === file) entries.set(entry.name, entry);
+  }
+  for (const [tensor, file] of weightMap) {
+    if (entries.has(tensor)) continue;
+    throw new RestitchError("damaged", `${entryPoint} lists it, and the file does not hold it`, {
+      file: folder.child(file).path,
+      tensor,
+    });
+  }
+  return { files, entries: [...entries.values()] };
+}
 
 /** Repositories often hold the same weights in several formats. */
 function isOtherWeights(name: string): boolean {

@@ -2,5 +2,7 @@ export const METADATA_FILE = "metadata.json";
 /** The SHA-256 of each other file, if Megatron was asked for it. */
 export const MANIFEST_FILE = "integrity.json";
 export const COMMON_FILE = "common.pt";
+/** The item in which newer versions keep what `COMMON_FILE` held. */
+export const COMMON_OBJECT = "common_state/shard_0_1";
 export const MODEL_FILE = "model_optim_rng.pt";
 export const RANK_FOLDER = /^mp_rank_\d{2,}(_\d{3,}){0,2}$/;

@@ -1,5 +1,10 @@
+import { RestitchError } from "../../errors.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
+import { dcp } from "../dcp/format.ts";
+import { INDEX_FILE } from "../dcp/index-file.ts";
 import type { Format } from "../format.ts";
-import { COMMON_FILE, METADATA_FILE, RANK_FOLDER } from "./files.ts";
+import type { FolderReader } from "../reader.ts";
+import { COMMON_FILE, COMMON_OBJECT, MANIFEST_FILE, METADATA_FILE, RANK_FOLDER } from "./files.ts";
 
 const TARGET = {
   options: ["tp", "pp", "vpp", "ep", "dp", "spec", "config"],
@@ -8,17 +13,36 @@ const TARGET = {
   needs: ["args"],
 } as const;
 
+const readFinished: FolderReader["read"] = async (folder, listing, options) => {
+  const { readTorchDist } = await import("./read-dist.ts");
+  const evidence: Snapshot["evidence"] = {
+    index: INDEX_FILE,
+    manifest: listing.has(MANIFEST_FILE) ? MANIFEST_FILE : undefined,
+    readStored: async () => (await readTorchDist(folder, listing, { ...options, raw: true })).entries,
+  };
+  return { ...(await readTorchDist(folder, listing, options)), naming: "megatron", evidence };
+};
+
+/** Until Megatron has written its last file, only the state that its ranks share tells a step from any other DCP. */
+const readPlainDcp: FolderReader["read"] = async (folder, listing, options) => {
+  const snapshot = await dcp.folder.read(folder, listing, options);
+  const isMegatron = listing.has(COMMON_FILE) || snapshot.entries.some(({ name }) => name === COMMON_OBJECT);
+  if (!isMegatron || options.raw) return snapshot;
+  throw new RestitchError("damaged", "the file is missing, and Megatron loads no step without it", {
+    file: folder.child(METADATA_FILE).path,
+    hint: "It is written last, so the save did not finish, or a copy left it out. It is the same in every step of a run",
+  });
+};
+
 /** `torch_dist`. NeMo 2 keeps one of these in `weights/`. */
 export const megatron = {
   name: "megatron",
   files: [/^(common\.pt|metadata\.json|integrity\.json)$/],
   indexes: [METADATA_FILE],
   folder: {
-    recognizes: (listing) => listing.has(METADATA_FILE) && (listing.has(".metadata") || listing.has(COMMON_FILE)),
-    read: async (...input) => ({
-      ...(await (await import("./read-dist.ts")).readTorchDist(...input)),
-      naming: "megatron",
-    }),
+    recognizes: (listing) => listing.has(INDEX_FILE) || (listing.has(METADATA_FILE) && listing.has(COMMON_FILE)),
+    read: (folder, listing, options) =>
+      (listing.has(METADATA_FILE) ? readFinished : readPlainDcp)(folder, listing, options),
   },
   target: { ...TARGET, load: async () => (await import("./write-dist.ts")).writeMegatron },
 } as const satisfies Format;

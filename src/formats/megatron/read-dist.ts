@@ -13,14 +13,12 @@ import type { Listing, ReadOptions } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { Args } from "./args.ts";
 import { nameAt, parseObjectName, unstack } from "./dist-keys.ts";
-import { COMMON_FILE, MANIFEST_FILE, METADATA_FILE } from "./files.ts";
+import { COMMON_FILE, COMMON_OBJECT, MANIFEST_FILE, METADATA_FILE } from "./files.ts";
 import { holdsExtraState, logicalView, rngName } from "./logical.ts";
 import { joinSections, Modules } from "./modules.ts";
 import { isExtraState } from "./names.ts";
 import { readNemoContext } from "./nemo.ts";
 import { isOptimizerKey, readDistOptimizer } from "./read-dist-optimizer.ts";
-
-const COMMON_OBJECT = "common_state/shard_0_1";
 
 export async function readTorchDist(folder: Place, listing: Listing, options: ReadOptions): Promise<Snapshot> {
   const metadata = folder.child(METADATA_FILE);

@@ -11,6 +11,9 @@ import { spellTensor } from "./tensors.ts";
 
 const VERSION = Buffer.from("3\n");
 
+/** Further small records, by name. torch.load passes over them. */
+type Records = Readonly<Record<string, Buffer>>;
+
 /**
  * A flat tensor, for `torchArchive` alone, that is the row-major elements of others end to end. Flattening them would
  * make a piece of every row of a column shard, so it has no pieces, and each part is a slot of its own.
@@ -37,6 +40,7 @@ export function torchArchive(
   value: PyValue,
   nameOf: (tensor: Tensor) => string,
   apart?: ReadonlySet<Tensor>,
+  records?: Records,
 ): Segment[] {
   const storages: (readonly Slot[])[] = [];
   // Tied tensors share a storage, so that they are still tied once loaded.
@@ -46,7 +50,7 @@ export function torchArchive(
     const store = (): number => storages.push([{ name: nameOf(tensor), tensor, checksum: true }]) - 1;
     return spellTensor(tensor, String(apart?.has(tensor) ? store() : (keys.get(tensor) ?? keys.add(tensor, store()))));
   });
-  return framing(pickled, storages.map(totalLength))(storages);
+  return framing(pickled, storages.map(totalLength), records)(storages);
 }
 
 /** Gives the archives of lone tensors. Those of one dtype and shape share every byte but their data and its CRC. */
@@ -71,13 +75,13 @@ export function tensorArchiver(): (name: string, tensor: Tensor) => Segment[] {
 /** Puts an archive's records around its storages. */
 type Framing = (storages: readonly (readonly Slot[])[]) => Segment[];
 
-function framing(pickled: Buffer, storageSizes: readonly number[]): Framing {
+function framing(pickled: Buffer, storageSizes: readonly number[], further: Records = {}): Framing {
   // Small records come first, so that everything after the first storage waits only for checksums.
-  const small = [pickled, VERSION];
+  const records = { "data.pkl": pickled, version: VERSION, ...further };
+  const small = Object.values(records);
   const smallCrcs = small.map((bytes) => crc32(bytes));
   const zip = layOutZip([
-    { name: "archive/data.pkl", size: pickled.length },
-    { name: "archive/version", size: VERSION.length },
+    ...Object.entries(records).map(([name, { length }]) => ({ name: `archive/${name}`, size: length })),
     ...storageSizes.map((size, key) => ({ name: `archive/data/${key}`, size })),
   ]);
   const afterRecord = (index: number, crcOfStorage: (key: number) => number): Buffer => {

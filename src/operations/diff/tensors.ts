@@ -10,9 +10,9 @@ import type { Tensor } from "../../tensor/tensor.ts";
 import type { Difference, GreatestDifference } from "./difference.ts";
 import type { Walk } from "./objects.ts";
 
-function wholeOrReport(name: string, tensor: Tensor, findings: Findings): Tensor | undefined {
-  const whole = readableCover(tensor);
-  if (whole) return whole;
+function readableOrReport(name: string, tensor: Tensor, findings: Findings): Tensor | undefined {
+  const readable = readableCover(tensor);
+  if (readable) return readable;
   checkPieces({ name, tensor }, findings);
   checkCoverage({ name, tensor }, findings);
   return undefined;
@@ -36,7 +36,7 @@ export async function compareTensors(
   });
   await openContainers(alike.flatMap(({ a, b }) => [a, b]));
   const probes = alike.flatMap(({ name, a, b }) => {
-    const [left, right] = [wholeOrReport(name, a, damage[0]), wholeOrReport(name, b, damage[1])];
+    const [left, right] = [readableOrReport(name, a, damage[0]), readableOrReport(name, b, damage[1])];
     return left && right ? new Comparison({ name, tensor: left }, { name, tensor: right }, tolerance) : [];
   });
   await examine({ ...options, probes, onDamage: (error) => damage[0].addError("checksum", error) }).catch((error) =>

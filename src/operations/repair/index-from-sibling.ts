@@ -71,7 +71,7 @@ async function relocate(bytes: ByteSource, items: Item[]): Promise<Map<number, I
     const position = item.position + shift;
     const isArchive = item.isObject && !item.transforms?.length;
     const length = isArchive ? await zipLength(bytes, position) : item.length;
-    if (length === undefined) throw mismatch(`no whole object begins at byte ${position}`, bytes.name, item.name);
+    if (length === undefined) throw mismatch(`no complete object begins at byte ${position}`, bytes.name, item.name);
     // DCP never stores a bare tensor as an object.
     if (isArchive && (await readTorchArchive({ bytes, position, length })).value instanceof Tensor)
       throw mismatch("it is a tensor, and the sibling's is an object", bytes.name, item.name);

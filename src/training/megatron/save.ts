@@ -91,7 +91,7 @@ export async function captureRank(state: State, iteration: Iteration, context: S
     const own = Array.from(contents, ([name, value]): OutputFile => {
       return { name: `${grid.folder}/${name}`, segments: torchArchive(value, () => name) };
     });
-    return { parts, replicas: plainOptimizer(parts, grid), files: [...extraStateFiles(extra, group.rank), ...own] };
+    return { parts, replicas: plainOptimizer(parts, grid), files: [...extraStateFiles(extra, group), ...own] };
   });
   await agreeOnRoot(group, "starting a save", summarize(parts, grid, iteration), assertAlike);
   const hint = "Keep state that is shared out in a DistributedOptimizerState or a LayerWiseOptimizerState";
