@@ -6,7 +6,7 @@ import { CAST_INPUT, CAST_OUTPUT, LOOKUP_TABLE } from "./layout";
 type Float16 = u16;
 type Bfloat16 = i16;
 
-/** Set when a cast meets a value at or beyond the end of its range, or a NaN. */
+/** Set when a cast that can overflow writes an infinity or a NaN. */
 let mayOverflow = false;
 
 // @inline
@@ -47,27 +47,13 @@ function toFloat16(low: v128, high: v128): v128 {
   return v128.or(halves, i16x8.narrow_i32x4_u(float16Payload(low), float16Payload(high)));
 }
 
-/** Right for all but NaN. */
 // @inline
-function roundForBfloat16(floats: v128): v128 {
+function toBfloat16<From>(floats: v128): v128 {
   const odd = v128.and(i32x4.shr_u(floats, 16), i32x4.splat(1));
-  return i32x4.shr_u(i32x4.add(i32x4.add(floats, i32x4.splat(0x7fff)), odd), 16);
-}
-
-/** Whether any of the eight is a NaN or at least 2^127 in magnitude: the top seven bits of its exponent are set. */
-// @inline
-function anyHuge(low: v128, high: v128): bool {
-  const greatest = i32x4.max_u(i32x4.shl(low, 1), i32x4.shl(high, 1));
-  return !i32x4.all_true(i32x4.shr_u(v128.not(greatest), 25));
-}
-
-// @inline
-function toBfloat16<From>(low: v128, high: v128): v128 {
-  const halves = i16x8.narrow_i32x4_u(roundForBfloat16(low), roundForBfloat16(high));
-  if (!anyHuge(low, high)) return halves;
-  mayOverflow = true;
-  const nan = i16x8.narrow_i32x4_s(f32x4.ne(low, low), f32x4.ne(high, high));
-  return v128.bitselect(i16x8.splat(sizeof<From>() === 2 ? 0x7fc0 : -1), halves, nan);
+  const rounded = i32x4.add(i32x4.add(floats, i32x4.splat(0x7fff)), odd);
+  const nan = f32x4.ne(floats, floats);
+  if (sizeof<From>() === 2) return v128.bitselect(i32x4.splat(0x7fc0), i32x4.shr_u(rounded, 16), nan);
+  return i32x4.shr_u(v128.or(rounded, nan), 16);
 }
 
 // @inline
@@ -86,30 +72,38 @@ function writeFourDoubles(at: usize, floats: v128): void {
   v128.store(at, f64x2.promote_low_f32x4(i64x2.shuffle(floats, floats, 1, 1)), 16);
 }
 
+/** For bfloat16 and float32 it keeps in `greatest` the largest magnitudes written, with the sign shifted out. */
 // @inline
-function writeEight<From, To>(at: usize, low: v128, high: v128): void {
+function writeEight<From, To>(at: usize, low: v128, high: v128, greatest: v128): v128 {
   if (sizeof<To>() === 8) {
     writeFourDoubles(at, low);
     writeFourDoubles(at + 32, high);
   } else if (sizeof<To>() === 4) {
     v128.store(at, low);
     v128.store(at, high, 16);
-    if (sizeof<From>() === 8 && anyHuge(low, high)) mayOverflow = true;
+    if (sizeof<From>() === 8) return i32x4.max_u(greatest, i32x4.max_u(i32x4.shl(low, 1), i32x4.shl(high, 1)));
   } else if (isSigned<To>()) {
-    v128.store(at, toBfloat16<From>(low, high));
+    const halves = i16x8.narrow_i32x4_u(toBfloat16<From>(low), toBfloat16<From>(high));
+    v128.store(at, halves);
+    return i16x8.max_u(greatest, i16x8.add(halves, halves));
   } else {
     v128.store(at, toFloat16(low, high));
   }
+  return greatest;
 }
 
 /** Casts a positive multiple of eight elements. */
 function castEights<From, To>(target: usize, source: usize, count: usize): void {
   const end = source + count * sizeof<From>();
+  let greatest = i32x4.splat(0);
   do {
-    writeEight<From, To>(target, readFour<From>(source), readFour<From>(source + 4 * sizeof<From>()));
+    const low = readFour<From>(source);
+    greatest = writeEight<From, To>(target, low, readFour<From>(source + 4 * sizeof<From>()), greatest);
     source += 8 * sizeof<From>();
     target += 8 * sizeof<To>();
   } while (source < end);
+  const exponents = sizeof<To>() === 2 ? i16x8.shr_u(greatest, 8) : i32x4.shr_u(greatest, 24);
+  if (v128.any_true(i16x8.eq(exponents, i16x8.splat(0xff)))) mayOverflow = true;
 }
 
 function castAll<From, To>(target: usize, source: usize, count: usize): void {

@@ -38,8 +38,12 @@ export const MAX_EXPANSION_RATIO = 16;
 export const FREE_EXPANSION = 64 * MiB;
 /** How many values may be listed a second time, because the container that they are in is shared. */
 export const MAX_REPEATS = 2 ** 19;
-/** Of Node's heap. Parsing stops here, since a process that runs out is ended with no error to catch. */
+/** Of Node's heap. Work stops here, since a process that runs out is ended with no error to catch. */
 const MAX_HEAP_SHARE = 0.8;
+/** The part of the heap's limit that is kept for new objects, and cannot hold lasting ones. */
+const YOUNG_GENERATION_BYTES = 48 * MiB;
+/** So many small objects take a few megabytes. */
+const OBJECTS_PER_HEAP_CHECK = 2 ** 12;
 
 // What a checkpoint declares.
 
@@ -62,10 +66,22 @@ export function overLimit(reason: string, file?: string): RestitchError {
 
 /** One byte of a file can make an object of two hundred, so no limit on its length keeps it within the heap. */
 export function assertHeapLeft(needed = 0, file?: string): void {
-  const { used_heap_size: used, heap_size_limit: limit } = process.getBuiltinModule("node:v8").getHeapStatistics();
-  if (used + needed <= MAX_HEAP_SHARE * limit) return;
-  throw new RestitchError("unsupported", `its values do not fit in Node's heap of ${Math.round(limit / 1e6)} MB`, {
+  const v8 = process.getBuiltinModule("node:v8");
+  const limit = v8.getHeapStatistics().heap_size_limit - YOUNG_GENERATION_BYTES;
+  const lasting = v8.getHeapSpaceStatistics().filter(({ space_name }) => space_name !== "new_space");
+  if (lasting.reduce((sum, space) => sum + space.space_used_size, needed) <= MAX_HEAP_SHARE * limit) return;
+  throw new RestitchError("unsupported", `the job does not fit in Node's heap of ${Math.round(limit / MiB)} MB`, {
     file,
-    hint: "If the file is sound, raise that with NODE_OPTIONS=--max-old-space-size=MEGABYTES",
+    hint: "If the input is sound, raise that with NODE_OPTIONS=--max-old-space-size=MEGABYTES",
   });
+}
+
+let objectsUntilCheck = OBJECTS_PER_HEAP_CHECK;
+
+/** For code that makes an object for each piece, rank or value. It checks the heap now and then. */
+export function countObjects(count = 1): void {
+  objectsUntilCheck -= count;
+  if (objectsUntilCheck > 0) return;
+  objectsUntilCheck = OBJECTS_PER_HEAP_CHECK;
+  assertHeapLeft();
 }

@@ -1,6 +1,7 @@
 import { constants } from "node:os";
-import { RestitchError } from "../errors.ts";
-import { printable, say } from "./output.ts";
+import { type ErrorDetails, RestitchError } from "../errors.ts";
+import type { CommonFlags } from "./arguments.ts";
+import { print, printable, say } from "./output.ts";
 
 /** The command did its job, and found damage or a difference. */
 export const EXIT_FOUND = 1;
@@ -24,11 +25,21 @@ export function interruptSignal(): AbortSignal {
   return controller.signal;
 }
 
-export function reportFailure(error: unknown, verbose: boolean): void {
-  const isExpected = error instanceof RestitchError || error instanceof Interrupted;
-  const message = printable(error instanceof Error ? error.message : String(error));
-  say(`restitch: ${message}${isExpected || verbose ? "" : ". This may be a bug; --verbose shows where"}`);
+/** Says why the command failed and sets the exit code. With `json`, stdout gets the error too. */
+export function reportFailure(error: unknown, { json, verbose }: CommonFlags = {}): void {
+  const message = error instanceof Error ? error.message : String(error);
+  const known = error instanceof RestitchError ? error : undefined;
+  const code = error instanceof Interrupted ? "interrupted" : (known?.code ?? "internal");
+  say(
+    `restitch: ${printable(message)}${code !== "internal" || verbose ? "" : ". This may be a bug; --verbose shows where"}`,
+  );
   for (let cause = error; verbose && cause instanceof Error; cause = cause.cause)
     say((cause.stack ?? "").replace(cause.message, printable));
+  if (json) printErrorJson(code, message, known);
   process.exitCode = error instanceof Interrupted ? error.exitCode : EXIT_FAILED;
+}
+
+export function printErrorJson(code: string, message: string, { file, tensor, hint }: ErrorDetails = {}): void {
+  const error = { code, message, file: file ?? null, tensor: tensor ?? null, hint: hint ?? null };
+  print(JSON.stringify({ error }, null, 2));
 }

@@ -1,5 +1,5 @@
 import type { PyValue } from "../encodings/pickle/values.ts";
-import { MAX_REPEATS, overLimit } from "../limits.ts";
+import { countObjects, MAX_REPEATS, overLimit } from "../limits.ts";
 import { setProperty, toPlain } from "../state/plain.ts";
 import { print } from "./output.ts";
 
@@ -15,6 +15,7 @@ function jsonSafe(root: unknown): unknown {
     if (typeof value === "bigint" || (typeof value === "number" && !Number.isFinite(value))) return String(value);
     if (typeof value !== "object" || value === null) return value;
     if (value instanceof Uint8Array) return { __class__: "bytes", hex: Buffer.from(value).toString("hex") };
+    countObjects();
     hasCycle ||= ancestors.has(value);
     if (ancestors.has(value)) return "<cycle>";
     // Plain sharing was measured when the file was read. The paths through cycles can be far more.

@@ -1,11 +1,14 @@
 #!/usr/bin/env node
 import { createRequire } from "node:module";
 import { Command, CommanderError } from "commander";
+import { withDetails } from "../errors.ts";
 import { spellOptionsWith } from "../option-names.ts";
 import { asFlag } from "./arguments.ts";
 import { COMMANDS } from "./commands.ts";
-import { EXIT_FAILED, reportFailure } from "./exit.ts";
+import { EXIT_FAILED, printErrorJson, reportFailure } from "./exit.ts";
 import { say } from "./output.ts";
+
+const USAGE_HINT = "--help shows the usage";
 
 spellOptionsWith(asFlag);
 
@@ -16,7 +19,7 @@ const program = new Command("restitch")
   .version(version)
   .exitOverride()
   .configureOutput({ outputError: (message) => say(message.trimEnd()) })
-  .showHelpAfterError("(--help shows the usage)");
+  .showHelpAfterError(`(${USAGE_HINT})`);
 
 for (const define of COMMANDS) {
   define(program)
@@ -24,13 +27,28 @@ for (const define of COMMANDS) {
     .option("--verbose", "print everything that was left out, and stack traces");
 }
 
+// Known without the parser, which may be what fails.
+const flags = { json: process.argv.includes("--json"), verbose: process.argv.includes("--verbose") };
+
 // A reader such as `head` may close the pipe early, which is no failure of ours.
 process.stdout.on("error", (error: NodeJS.ErrnoException) => {
-  if (error.code !== "EPIPE") reportFailure(error, false);
+  if (error.code !== "EPIPE") reportFailure(withDetails(error, { file: "standard output" }));
+  process.exit();
+});
+
+// A message that cannot be written must neither stop the job nor change its exit code.
+process.stderr.on("error", () => {});
+
+// Node would exit with 1, which means that damage was found.
+process.on("uncaughtException", (error) => {
+  reportFailure(error, flags);
   process.exit();
 });
 
 program.parseAsync().catch((error) => {
-  if (error instanceof CommanderError) process.exitCode = error.exitCode === 0 ? 0 : EXIT_FAILED;
-  else reportFailure(error, process.argv.includes("--verbose"));
+  if (!(error instanceof CommanderError)) reportFailure(error, flags);
+  else if (error.exitCode !== 0) {
+    if (flags.json) printErrorJson("usage", error.message.replace(/^error: /, ""), { hint: USAGE_HINT });
+    process.exitCode = EXIT_FAILED;
+  }
 });

@@ -9,7 +9,9 @@ function defused(text: string): string {
 }
 
 export function print(text: string): void {
-  process.stdout.write(`${defused(text)}\n`);
+  process.stdout.write(defused(text));
+  // Node ignores a write to a file that a full disk cuts short. This second one then fails.
+  process.stdout.write("\n");
 }
 
 export function say(text: string): void {

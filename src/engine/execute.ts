@@ -76,7 +76,7 @@ export async function execute(
   const jobBytes = [...slots.values()].reduce((sum, tensor) => sum + tensor.byteLength, 0);
   // Workers start first, since they can do that while the containers are opened.
   const wanted = threadCount(options, jobBytes) - (options.background ? 0 : 1);
-  const threads = Array.from({ length: wanted }, Thread.borrow).filter((thread) => thread !== undefined);
+  const threads = Thread.borrow(wanted);
   const job = new Job(plan, createSink, options);
   try {
     const tensors = await storedTensors(slots);

@@ -1,3 +1,4 @@
+import { countObjects } from "../limits.ts";
 import { exactCover } from "../tensor/cover.ts";
 import { type ByteSource, rootOf } from "../tensor/source.ts";
 import { Tensor, tensorOver } from "../tensor/tensor.ts";
@@ -49,6 +50,7 @@ function segmentLength(segment: Segment): number {
 }
 
 export function totalLength(segments: readonly Segment[]): number {
+  countObjects(segments.length);
   return segments.reduce((sum, segment) => sum + segmentLength(segment), 0);
 }
 
@@ -65,6 +67,7 @@ export function planFiles(files: readonly OutputFile[], origin?: string): Plan {
 }
 
 function proveWhole(tensor: Tensor, name: string, origin: string | undefined): Tensor {
+  countObjects();
   const pieces = exactCover(tensor, name, origin);
   for (const piece of pieces) {
     const root = rootOf(piece.source);

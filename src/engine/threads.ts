@@ -1,11 +1,16 @@
 import { Worker } from "node:worker_threads";
 import { fromErrorRecord, RestitchError } from "../errors.ts";
+import { spareAddressSpace } from "./address-space.ts";
 import type { ArenaLayout } from "./budget.ts";
 import type { Outcome, Program } from "./program.ts";
 import type { Request } from "./worker.ts";
 
 /** Named through dist/, so that it is found when this module runs from source too. */
 const WORKER_FILE = new URL("../../dist/bin/worker.cjs", import.meta.url);
+
+/** The addresses that a worker reserves: for compiled code, a heap, a stack and the C library's arena. */
+const THREAD_ADDRESS_BYTES = 2 ** 28;
+const RESOURCE_LIMITS = { maxYoungGenerationSizeMb: 4, codeRangeSizeMb: 32 };
 
 /** Threads between jobs. They do not keep the process alive. */
 const idle: Thread[] = [];
@@ -19,19 +24,21 @@ export class Thread {
   #failure: RestitchError | undefined;
   #used: ArenaLayout | undefined;
 
-  /** Gives `undefined` where the system allows no more threads; a job can do without. */
-  static borrow(): Thread | undefined {
+  /** Gives fewer than `wanted` where the system allows no more threads; a job can do without. */
+  static borrow(wanted: number): Thread[] {
+    const threads = idle.splice(Math.max(0, idle.length - wanted));
+    const count = Math.min(wanted, threads.length + Math.floor(spareAddressSpace() / THREAD_ADDRESS_BYTES));
     try {
-      const thread = idle.pop() ?? new Thread();
-      thread.#worker.ref();
-      return thread;
+      while (threads.length < count) threads.push(new Thread());
     } catch {
-      return undefined;
+      // The limit on processes is reached.
     }
+    for (const thread of threads) thread.#worker.ref();
+    return threads;
   }
 
   private constructor() {
-    this.#worker = new Worker(WORKER_FILE, { execArgv: [], resourceLimits: { maxYoungGenerationSizeMb: 4 } });
+    this.#worker = new Worker(WORKER_FILE, { execArgv: [], resourceLimits: RESOURCE_LIMITS });
     this.ready = new Promise((resolve) => {
       const fail = (cause: unknown): void => {
         this.#failure ??= new RestitchError("io", `a worker thread stopped (${cause})`, { cause });

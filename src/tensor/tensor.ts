@@ -1,4 +1,4 @@
-import { MAX_AXES, overLimit } from "../limits.ts";
+import { countObjects, MAX_AXES, overLimit } from "../limits.ts";
 import { type Box, intersect, rowMajorStrides, type Shape, sameShape, volume } from "./box.ts";
 import { type DType, itemSize } from "./dtype.ts";
 import { converted, type Source, type View } from "./source.ts";
@@ -17,6 +17,7 @@ export class Tensor {
 
   constructor(dtype: DType, shape: Shape, pieces: readonly Piece[]) {
     if (shape.length > MAX_AXES) throw overLimit(`a tensor has ${shape.length} axes, and the most is ${MAX_AXES}`);
+    countObjects(1 + pieces.length);
     this.dtype = dtype;
     this.shape = shape;
     this.pieces = pieces;
@@ -43,6 +44,7 @@ export function symbolic(name: string, dtype: DType, shape: Shape): Tensor {
 
 /** The part of `piece` inside `box`, which must lie within it. */
 export function crop(piece: Piece, { offset, size }: Box): Piece {
+  countObjects();
   let start = piece.start;
   for (let axis = 0; axis < offset.length; axis++) start += (offset[axis] - piece.offset[axis]) * piece.strides[axis];
   return { offset, size, source: piece.source, start, strides: piece.strides };

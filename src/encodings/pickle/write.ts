@@ -1,5 +1,5 @@
 import { RestitchError } from "../../errors.ts";
-import { MAX_NESTING } from "../../limits.ts";
+import { countObjects, MAX_NESTING } from "../../limits.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { Op } from "./opcodes.ts";
 import { encodeText, protocol2Name } from "./spelling.ts";
@@ -73,6 +73,7 @@ class Writer {
   }
 
   #compound(value: string | Uint8Array | PyValue[] | PyDict | PyTuple | PyObject | PyPersistentId | Tensor): void {
+    countObjects();
     if (++this.#depth > MAX_NESTING)
       throw new RestitchError("unsupported", `a value is nested over ${MAX_NESTING} deep`);
     if (typeof value === "string") {

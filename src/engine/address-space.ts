@@ -1,0 +1,20 @@
+// Under `ulimit -v`, V8 ends the process when it cannot reserve addresses. So room is looked for first.
+import fs from "node:fs";
+
+/** Left for the calling thread's heap, buffers and helper threads to grow into. */
+const RESERVE_BYTES = 2 ** 30;
+
+let limit: number | undefined;
+
+/** The bytes of address space that the process can spare. */
+export function spareAddressSpace(): number {
+  limit ??= procFigure("limits", /^Max address space +(\d+)/m) ?? Number.POSITIVE_INFINITY;
+  if (limit === Number.POSITIVE_INFINITY) return limit;
+  return Math.max(0, limit - RESERVE_BYTES - 1024 * (procFigure("status", /^VmSize:\s+(\d+)/m) ?? 0));
+}
+
+function procFigure(name: string, pattern: RegExp): number | undefined {
+  const file = `/proc/self/${name}`;
+  const figure = fs.existsSync(file) ? pattern.exec(fs.readFileSync(file, "utf8"))?.[1] : undefined;
+  return figure === undefined ? undefined : Number(figure);
+}
