@@ -50,7 +50,7 @@ function segmentLength(segment: Segment): number {
 }
 
 export function totalLength(segments: readonly Segment[]): number {
-  countObjects(segments.length);
+  countObjects(1 + segments.length);
   return segments.reduce((sum, segment) => sum + segmentLength(segment), 0);
 }
 

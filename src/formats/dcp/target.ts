@@ -1,5 +1,4 @@
 import { copiedFile, type OutputFile } from "../../engine/plan.ts";
-import { RestitchError } from "../../errors.ts";
 import { gatherModelFiles, keepModelFiles, readConfig } from "../../models/model-files.ts";
 import { restoreTies } from "../../models/ties.ts";
 import { modelWeights } from "../../models/weights.ts";
@@ -8,7 +7,7 @@ import type { Snapshot } from "../../state/snapshot.ts";
 import { assertNotForeign } from "../../state/tensors-only.ts";
 import { split } from "../../tensor/compose.ts";
 import { exactCover } from "../../tensor/cover.ts";
-import { shardLengths } from "../../tensor/layouts/rows.ts";
+import { assertRankCount, shardLengths } from "../../tensor/layouts/rows.ts";
 import { stepFolderName, TRACKER_FILE } from "../run-folder.ts";
 import type { Output, WriteContext, Writer } from "../writer.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile, type Item } from "./write.ts";
@@ -16,8 +15,7 @@ import { dataFileName, dcpDataFile, dcpIndexFile, type Item } from "./write.ts";
 export const writeDcp: Writer = async (snapshot, context) => {
   const { options, report } = context;
   const ranks = options.ranks ?? snapshot.ranks ?? 1;
-  if (!Number.isInteger(ranks) || ranks < 1)
-    throw new RestitchError("invalid", `ranks must be a whole number from 1, not ${ranks}`);
+  assertRankCount(ranks);
   if (options.release) return writeRelease(snapshot, context, ranks);
 
   const sideFiles = await gatherModelFiles(snapshot, options.config);
@@ -59,7 +57,7 @@ function dcpFiles(entries: readonly Entry[], ranks: number, origin: string): Out
     // Proved here, so that an error gives the region in the global tensor and not in a shard.
     exactCover(tensor, name, origin);
     const hasRows = tensor.shape.length > 0 && tensor.count > 0;
-    const lengths = hasRows ? shardLengths(tensor.shape[0], ranks).filter((length) => length > 0) : [];
+    const lengths = hasRows ? shardLengths(tensor.shape[0], ranks) : [];
     for (const [rank, value] of (hasRows ? split(tensor, 0, lengths) : [tensor]).entries()) {
       const offset = tensor.shape.map((_, axis) => (axis === 0 && hasRows ? rank * lengths[0] : 0));
       items[rank].push({ kind: "chunk", name, path, value, offset, wholeShape: tensor.shape });

@@ -8,7 +8,7 @@ import { nest } from "../../state/tree.ts";
 import { split } from "../../tensor/compose.ts";
 import { exactCover } from "../../tensor/cover.ts";
 import { isNarrowFloat } from "../../tensor/dtype.ts";
-import { shardLengths } from "../../tensor/layouts/rows.ts";
+import { assertRankCount, shardLengths } from "../../tensor/layouts/rows.ts";
 import { piecesIn, Tensor } from "../../tensor/tensor.ts";
 import type { Writer } from "../writer.ts";
 import { internalNames } from "./arrays.ts";
@@ -42,8 +42,7 @@ export const writePaddleFile: Writer = async (snapshot, { options, report }) => 
 export const writePaddleFolder: Writer = async (snapshot, { options, report }) => {
   const { origin } = snapshot;
   const ranks = options.ranks ?? snapshot.ranks ?? 1;
-  if (!Number.isInteger(ranks) || ranks < 1)
-    throw new RestitchError("invalid", `ranks must be a whole number from 1, not ${ranks}`);
+  assertRankCount(ranks);
   const entries = tensorsOnly(snapshot.entries, report, origin);
   if (entries.length === 0) throw new RestitchError("invalid", "there are no tensors to write", { file: origin });
   assertDistinctNames(entries, origin);
@@ -53,7 +52,7 @@ export const writePaddleFolder: Writer = async (snapshot, { options, report }) =
     // Proved here, so that an error gives the region in the global tensor and not in a shard.
     exactCover(tensor, name, origin);
     const { dtype, shape } = tensor;
-    const lengths = tensor.count > 0 ? shardLengths(shape[0] ?? 0, ranks).filter((length) => length > 0) : [];
+    const lengths = tensor.count > 0 ? shardLengths(shape[0] ?? 0, ranks) : [];
     // A copy, since tied tensors are one object and each must have its own name.
     const shards = lengths.length > 0 ? split(tensor, 0, lengths) : [new Tensor(dtype, shape, piecesIn(tensor))];
     const pieces = shards.map((shard, rank) => {
