@@ -17,7 +17,7 @@ import { digest } from "../save/capture.ts";
 import { planDelivery } from "./deliver.ts";
 import type { DistributedOptimizerState } from "./distributed-state.ts";
 import { flatLayoutOf, gatherBuffers, nameFlatState } from "./flat-file.ts";
-import { duringLoans, Loan } from "./lending.ts";
+import { duringLoans, Loan } from "./remote-memory.ts";
 import { type NamedState, proveNames } from "./naming.ts";
 
 export async function gatherToFile(

@@ -15,7 +15,7 @@ import { narrow, reshape } from "../../tensor/compose.ts";
 import type { TypedArray } from "../../tensor/data.ts";
 import { type Tensor, tensorOver } from "../../tensor/tensor.ts";
 import type { DistributedOptimizerState, OptimizerBucket } from "./distributed-state.ts";
-import type { Loan } from "./lending.ts";
+import type { Loan } from "./remote-memory.ts";
 import { formatNames, type NamedState, parseNames } from "./naming.ts";
 import { bufferDType, type MegatronParameter } from "./parameters.ts";
 

@@ -25,7 +25,7 @@ import type { DistributedOptimizerState } from "./distributed-state.ts";
 import { flatArgsOf, flatLayoutOf, gatherBuffers, type MemoryOf } from "./flat-file.ts";
 import type { Grid } from "./grid.ts";
 import { formatShare, ownershipOf } from "./layer-wise-file.ts";
-import { duringLoans, Loan } from "./lending.ts";
+import { duringLoans, Loan } from "./remote-memory.ts";
 import { chainedOptimizers, isForExperts, type Parts, partsOf } from "./parts.ts";
 
 const ORDERED_DICT = new PyGlobal("collections", "OrderedDict");
