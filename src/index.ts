@@ -55,11 +55,8 @@ export { type MeshLayout, type MeshPlacement, meshBox } from "./tensor/layouts/m
 export type { ByteReader, FileAddress, MemoryAddress } from "./tensor/source.ts";
 export { Checkpointer, type CheckpointerOptions, type PendingSave, type SaveOptions } from "./training/checkpointer.ts";
 export type { ExtraStateReport, LoadOptions, LoadResult } from "./training/load/options.ts";
-export {
-  type DistributedOptimizerOptions,
-  DistributedOptimizerState,
-  type OptimizerBucket,
-} from "./training/megatron/distributed-state.ts";
+export { DistributedOptimizerState } from "./training/megatron/distributed-state.ts";
+export type { DistributedOptimizerOptions, OptimizerBucket } from "./training/megatron/flat-state.ts";
 export type { Parallelism } from "./training/megatron/grid.ts";
 export {
   type ChainedOptimizer,

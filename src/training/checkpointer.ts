@@ -5,6 +5,7 @@ import { type Resources, threadCount } from "../engine/budget.ts";
 import { RestitchError } from "../errors.ts";
 import { type Iteration, iterationOf } from "../formats/run-folder.ts";
 import { readRunFolder } from "../formats/run-steps.ts";
+import { option } from "../option-names.ts";
 import { hasSteps } from "../runs/find-step.ts";
 import { assertRetention, type Retention, removeOldSteps } from "../runs/retention.ts";
 import { assertAllowKinds } from "../state/allow.ts";
@@ -81,7 +82,10 @@ export class Checkpointer implements AsyncDisposable {
   constructor(path: string, options: CheckpointerOptions = {}) {
     assertRetention(options);
     threadCount(options, 0);
-    this.#format = formatOf(options);
+    const { format = "dcp" } = options;
+    if (!Object.hasOwn(STEP_FORMATS, format))
+      throw new RestitchError("invalid", `format is "dcp" or "megatron-torch", not ${format}`);
+    this.#format = STEP_FORMATS[format](options);
     this.#path = path;
     this.#options = { ...options };
   }
@@ -222,12 +226,13 @@ export class Checkpointer implements AsyncDisposable {
   }
 }
 
-function formatOf({ format = "dcp", parallelism, group }: CheckpointerOptions): StepFormat {
-  if (format === "megatron-torch") return megatronTorchFormat(parallelism ?? {}, group ?? { rank: 0, size: 1 });
-  if (format !== "dcp") throw new RestitchError("invalid", `format is "dcp" or "megatron-torch", not ${format}`);
-  if (parallelism) throw new RestitchError("invalid", 'parallelism goes with format: "megatron-torch"');
-  return dcpFormat();
-}
+const STEP_FORMATS: Record<string, (options: CheckpointerOptions) => StepFormat> = {
+  dcp({ parallelism }) {
+    if (parallelism) throw new RestitchError("invalid", `parallelism goes with ${option("format", "megatron-torch")}`);
+    return dcpFormat();
+  },
+  "megatron-torch": ({ parallelism = {}, group = { rank: 0, size: 1 } }) => megatronTorchFormat(parallelism, group),
+};
 
 /** Whether `place` is the run folder, or a step in it. */
 function isPartOf(run: Place, place: Place): boolean {

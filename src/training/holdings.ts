@@ -1,5 +1,6 @@
 // What ranks hold, as the plain data that they send to the rank that plans.
 import { type ErrorCode, RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import { type Box, formatShape, type Shape, sameShape } from "../tensor/box.ts";
 import { type DType, isFloat } from "../tensor/dtype.ts";
 import type { TensorLeaf } from "./state/leaves.ts";
@@ -38,12 +39,21 @@ export class Problems {
     this.#found.push({ tensor, reason, code, hint });
   }
 
+  addMissing(name: string): void {
+    this.add(
+      name,
+      "the checkpoint does not have it",
+      "not-found",
+      `Pass ${option("strict", false)} to load what there is`,
+    );
+  }
+
   /** Whether a tensor of type `found` can fill one of type `wanted`. If not, that is a problem. */
   fits(name: string, found: TensorType, wanted: TensorType, cast: boolean): boolean {
     const castable = isFloat(found.dtype) && isFloat(wanted.dtype);
     const sameSize = sameShape(found.shape, wanted.shape);
     if (sameSize && (found.dtype === wanted.dtype || (cast && castable))) return true;
-    const hint = sameSize && castable ? "Pass cast: true to convert it" : undefined;
+    const hint = sameSize && castable ? `Pass ${option("cast", true)} to convert it` : undefined;
     this.add(name, `the source has ${formatType(found)}, and the state wants ${formatType(wanted)}`, "invalid", hint);
     return false;
   }

@@ -27,3 +27,17 @@ export async function agreeOnRoot<T, Result>(
   const values = await group.gather(value);
   return group.broadcast(await onRoot(group, name, () => decide(values as T[])));
 }
+
+/** Each key to which two ranks give different values, with the first two that do. */
+export function disagreements(byRank: readonly Iterable<readonly [string, unknown]>[]): Map<string, string> {
+  const first = new Map<string, { rank: number; value: unknown }>();
+  const found = new Map<string, string>();
+  for (const [rank, values] of byRank.entries()) {
+    for (const [key, value] of values) {
+      const known = first.get(key) ?? { rank, value };
+      first.set(key, known);
+      if (known.value !== value && !found.has(key)) found.set(key, `ranks ${known.rank} and ${rank}`);
+    }
+  }
+  return found;
+}

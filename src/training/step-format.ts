@@ -8,10 +8,10 @@ import type { LoadResult, LoadSettings } from "./load/options.ts";
 import { Capturer } from "./save/capture.ts";
 import type { StepFiles } from "./save/commit.ts";
 import { dcpStep } from "./save/dcp-step.ts";
-import type { State } from "./state/leaves.ts";
+import { leavesOf, type State } from "./state/leaves.ts";
 
 export interface StepFormat {
-  /** Opens a step, to tell whether it is whole. */
+  /** Opens a step, to tell whether it is complete. */
   readonly open: typeof openSnapshot;
   /** Gives what declares this rank's files. With `copy` they do not refer to the state, and last until the next call. */
   capture(group: ProcessGroup, state: State, iteration: Iteration, copy: boolean): Promise<() => StepFiles<unknown>>;
@@ -24,11 +24,11 @@ export function dcpFormat(): StepFormat {
   return {
     open: openSnapshot,
     async capture(group, state, iteration, copy) {
-      const capture = await capturer.capture(group, state, iteration, copy);
+      const capture = await capturer.capture(group, (only) => leavesOf(state, only), iteration, copy);
       return () => dcpStep(capture, group);
     },
     async load(group, place, state, options) {
-      const { result, loaded } = await load(group, place, state, options);
+      const { result, loaded } = await load(group, place, (only) => leavesOf(state, only), options);
       capturer.loaded = loaded;
       return result;
     },

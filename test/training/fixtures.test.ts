@@ -1,7 +1,7 @@
 import fs from "node:fs";
 import { describe, expect, test } from "vitest";
 import { convert, open, reshard } from "../../src/index.ts";
-import { expectObjects, fixture, fixtureNames, sha256 } from "../support/fixtures.ts";
+import { describeTensors, expectObjects, fixture, fixtureNames, pick, sha256 } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 import { job, joinedBytes, rowsOf } from "./support.ts";
 
@@ -106,6 +106,37 @@ describe("other formats", () => {
     expect(tensors).not.toHaveProperty(["lm_head.weight"]);
     const all = { ...tensors, "lm_head.weight": tensors["model.embed_tokens.weight"] };
     await expectLoads(source, 2, { tensors: renamed(all, (key) => `model.${key}`) });
+  });
+
+  test.each(["all", "first"])(
+    "published experts load fused, as transformers holds them, read by %s",
+    async (readers) => {
+      const { source, folder, tensors } = fixture("dcp/fsdp2-qwen3-moe-fused");
+      const published = `${scratch()}/hf`;
+      await convert(source, published, { to: "hf", config: `${folder}/config.json`, sync: false });
+      const fused = { tensors: pick(tensors, (name) => name.startsWith("model.")) };
+      await expect(expectLoads(published, 1, fused)).rejects.toThrow(/gate_up_proj/);
+      await expectLoads(published, 2, fused, { names: "transformers", readers });
+    },
+  );
+
+  test("Megatron's names load as those of transformers", async () => {
+    const { source, folder } = fixture("megatron/hf-pair-llama");
+    const tensors = renamed(await describeTensors(`${folder}/hf`), (name) => `model.${name}`);
+    await expectLoads(source, 2, { tensors }, { names: "transformers", config: `${folder}/hf`, finetune: true });
+  });
+
+  test("rules rename a weight, and its optimizer state follows", async () => {
+    const stateOf = (name, value) => ({
+      model: { [name]: Float32Array.of(value) },
+      optimizer: { state: { [name]: { exp_avg: Float32Array.of(2 * value) } } },
+    });
+    await job(1, scratch(), async (checkpointer) => {
+      await checkpointer.save(stateOf("a.weight", 3), { iteration: 1 });
+      const state = stateOf("b.weight", 0);
+      await checkpointer.load(state, { rules: [{ rename: "a.*", to: "b.*" }] });
+      expect(state).toEqual(stateOf("b.weight", 3));
+    });
   });
 
   test.each(["safetensors", "torch"])("model and optimizer load from one %s file", async (to) => {

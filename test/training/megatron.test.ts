@@ -569,7 +569,7 @@ describe("the megatron-torch format", () => {
   });
 
   test("bad options are refused at once", () => {
-    expect(() => new Checkpointer("run", { parallelism: { tp: 2 } })).toThrow(/goes with format/);
+    expect(() => new Checkpointer("run", { parallelism: { tp: 2 } })).toThrow(/goes with `format/);
     expect(() => new Checkpointer("run", { format: "megatron" })).toThrow(/format is "dcp" or/);
     expect(() => new Checkpointer("run", { format: "megatron-torch", parallelism: { tp: 2 } })).toThrow(
       /1 ranks do not divide/,

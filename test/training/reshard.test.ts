@@ -115,7 +115,7 @@ describe("what cannot be right is one error, on every rank, before anything move
     ["a larger target", halves, { w: whole([5]) }, "has float32 [4], and the state wants float32 [5]"],
     ["a smaller target", halves, { w: whole([3]) }, "wants float32 [3]"],
     ["another number of axes", halves, { w: whole([4, 1]) }, "wants float32 [4, 1]"],
-    ["another dtype", halves, { w: whole([4], Float64Array) }, "Pass cast: true"],
+    ["another dtype", halves, { w: whole([4], Float64Array) }, "Pass `cast: true`"],
     ["a partial overlap", (rank) => ({ w: part(rank, rank + 3) }), { w: whole([4]) }, "overlap in [1:3]"],
     ["several problems", halves, { w: whole([5]), x: whole([1]), y: whole([1]) }, /\[5\].*"x": no rank's source.*"y"/s],
     ["an empty source", () => ({}), { w: whole([4]) }, "no rank's source has it"],

@@ -27,7 +27,7 @@ test.each([
   [() => shard(new Float32Array(3), { shape: [2, 3], range: [4, 7] }), "range [4, 7) is not inside"],
   [() => shard(new Float32Array(1), { shape: [2], dtype: "bfloat16" }), "held in a Uint16Array, not a Float32Array"],
   [() => shard([1, 2], { shape: [2] }), "must be a typed array"],
-  [() => joinShards([1, 2].map((n) => shard(new Int8Array(n), { shape: [n] }))), "same dtype and whole shape"],
+  [() => joinShards([1, 2].map((n) => shard(new Int8Array(n), { shape: [n] }))), "same dtype and global shape"],
   [() => meshBox([4], { mesh: [2], placements: [{ shard: 1 }], rank: 0 }), "has no axis 1"],
   [() => meshBox([4], { mesh: [2], placements: ["replicate"], rank: 2 }), "has no rank 2"],
 ])("a wrong layout is refused: %#", (make, message) => expect(make).toThrow(message));

@@ -13,10 +13,10 @@ import type { Place } from "../../storage/place.ts";
 import { Problems } from "../holdings.ts";
 import { onRoot } from "../root.ts";
 import { Restorer } from "../state/from-python.ts";
-import { type Cell, EXTRA_STATE, isEmptyContainer, type Leaves, leavesOf, type State } from "../state/leaves.ts";
+import { type Cell, EXTRA_STATE, isEmptyContainer, type LeafReader, type Leaves } from "../state/leaves.ts";
 import { withChecksums } from "./checksums.ts";
 import { assertNothingDropped } from "./dropped.ts";
-import type { ExtraStateReport, LoadOptions, LoadResult, LoadSettings } from "./options.ts";
+import { type ExtraStateReport, isModelOnly, type LoadOptions, type LoadResult, type LoadSettings } from "./options.ts";
 import {
   assertReadable,
   type Delivery,
@@ -26,6 +26,7 @@ import {
   relayValues,
   type View,
 } from "./sources.ts";
+import { hasTransforms, transformed } from "./transform.ts";
 import { openVisible } from "./visible.ts";
 import { type Agreement, matchAll, type Outline, outlineOf } from "./wanted.ts";
 
@@ -35,18 +36,25 @@ export interface Loaded {
   readonly loaded: Map<string, PyValue>;
 }
 
-export async function load(group: ProcessGroup, place: Place, state: State, options: LoadSettings): Promise<Loaded> {
-  const snapshot = await openOnReaders(group, place, options);
+export async function load(
+  group: ProcessGroup,
+  place: Place,
+  read: LeafReader,
+  options: LoadSettings,
+): Promise<Loaded> {
+  const stored = await openOnReaders(group, place, options);
+  const snapshot = hasTransforms(options)
+    ? await group.collectively("renaming the checkpoint", () => stored && transformed(stored, options))
+    : stored;
   const { rank: reporter, ...outline } = await outlineOf(group, snapshot);
   outline.iteration ??= options.assumedIteration;
-  const modelOnly = outline.iteration === "release" || options.finetune;
-  const leaves = await group.collectively("reading the state", () => {
-    const found = leavesOf(state, modelOnly ? "model" : undefined);
-    if (!modelOnly || "model" in state || found.tensors.length + found.values.length > 0) return found;
+  const modelOnly = isModelOnly(outline.iteration, options);
+  const leaves = await group.collectively("reading the state", () => read(modelOnly ? "model" : undefined));
+  const agreement = await matchAll(group, snapshot, reporter, leaves, options);
+  if (modelOnly && agreement.wanted.size === 0) {
     const why = options.finetune ? "finetune loads only a model" : "a release holds only a model";
     throw new RestitchError("invalid", `${why}, and the state has no \`model\``, { file: outline.origin });
-  });
-  const agreement = await matchAll(group, snapshot, reporter, leaves, options);
+  }
   if (options.strict ?? true) {
     const all = await group.gather(leaves.collections, reporter);
     await group.collectively("matching the state", () => {
@@ -153,9 +161,7 @@ async function prepareValues(
     byCell.set(assign, other);
     if (!isDeepStrictEqual(other.value, value)) problems.add(name, `it differs from ${other.name}, now in its group`);
   }
-  for (const name of strict ? restorer.missing : []) {
-    problems.add(name, "the checkpoint does not have it", "not-found", "Pass strict: false to load what there is");
-  }
+  for (const name of strict ? restorer.missing : []) problems.addMissing(name);
   problems.throwIfAny(origin);
 }
 

@@ -16,7 +16,8 @@ import { Tensor } from "../../tensor/tensor.ts";
 import { formatType, Problems, type TensorType } from "../holdings.ts";
 
 /** A tensor of some type, or a plain value. An empty object is `optional`: it takes whatever values lie below it. */
-export type Wanted = ReadonlyMap<string, TensorType | "value" | "optional">;
+export type WantedKind = TensorType | "value" | "optional";
+export type Wanted = ReadonlyMap<string, WantedKind>;
 
 export interface Found {
   readonly value: PyValue;
@@ -62,25 +63,17 @@ export async function match(
       checkKind(name, entry, type, cast, problems);
       result.found.set(name, entry);
     } else if (inner?.some(isTensorEntry)) {
-      // They would arrive whole on every rank. And passing over them would resume an optimizer without its moments.
+      // Every rank would get them unsharded. And skipping them would resume an optimizer without its moments.
       result.missing.push(name);
-      const hint = "Allocate them before the load";
-      if (strict)
-        problems.add(
-          name,
-          `the checkpoint has tensors here, such as ${inner.find(isTensorEntry)?.name}`,
-          "invalid",
-          hint,
-        );
+      const reason = `the checkpoint has tensors here, such as ${inner.find(isTensorEntry)?.name}`;
+      if (strict) problems.add(name, reason, "invalid", "Allocate them before the load");
     } else if (inner) {
       for (const each of inner) used.add(each.name);
       const value = nest(inner.map((each) => ({ ...each, path: pathWithout(each.path, name.length + 1) })));
       result.found.set(name, { value, damage: inner.find(({ damage }) => damage)?.damage });
     } else if (type !== "optional") {
       result.missing.push(name);
-      if (strict && !isExcused(name)) {
-        problems.add(name, "the checkpoint does not have it", "not-found", "Pass strict: false to load what there is");
-      }
+      if (strict && !isExcused(name)) problems.addMissing(name);
     }
   }
   problems.throwIfAny(snapshot.origin);
@@ -122,7 +115,7 @@ async function catalogOf(snapshot: Snapshot, stored: Entry[], wanted: Wanted): P
   const weights = stored.filter(isWeight);
   const isNested = weights.some(({ path }) => path.length > 1 && path[0] === "model");
   const asked = [...wanted.keys()].filter((name) => name.startsWith("model."));
-  const isExact = asked.every((name) => catalog.has(name)) && snapshot.format !== "hf";
+  const isExact = asked.every((name) => catalog.has(name)) && snapshot.naming !== "hf";
   if (weights.length > 0 && asked.length > 0 && !isNested && !isExact) {
     const report = new Report();
     const config = await readConfig(snapshot.sideFiles);

@@ -1,15 +1,17 @@
 import type { Resources } from "../../engine/budget.ts";
 import type { Iteration } from "../../formats/run-folder.ts";
+import type { Naming } from "../../models/naming.ts";
+import type { RuleOptions } from "../../rules/rule.ts";
 import type { AllowKind } from "../../state/allow.ts";
 import type { Communicator } from "../reshard/communicator.ts";
 
 /** Options of {@link Checkpointer.load}. Every rank passes the same. */
-export interface LoadOptions {
+export interface LoadOptions extends RuleOptions {
   /** Load from this file, folder or run folder, in any format that `open` reads, rather than from the run. */
   from?: string;
   /** Which step of the run. By default, the one its tracker names. */
   iteration?: number | "release";
-  /** If the tracker's step is unfinished, load the newest whole one rather than throw. */
+  /** If the tracker's step is not complete, load the newest that is, rather than throw. */
   fallback?: boolean;
   /** Load `model` alone and report iteration 0, as for a release, to start a new run from these weights. */
   finetune?: boolean;
@@ -18,6 +20,10 @@ export interface LoadOptions {
    * weight or for an entry of one of its Maps and arrays. The default is true.
    */
   strict?: boolean;
+  /** The names that the state gives a known model family's weights, such as `transformers` for fused experts. */
+  names?: Naming;
+  /** A Hugging Face `config.json`, or a folder with one, for a change of names where the checkpoint has none. */
+  config?: string;
   /** Convert between floating dtypes, where a difference is otherwise an error. */
   cast?: boolean;
   /** Lossy results to accept. With `overflow`, a cast may turn a value that is too large into infinity. */
@@ -40,6 +46,10 @@ export interface LoadOptions {
 export interface LoadSettings extends LoadOptions, Resources {
   /** The step that it is, where its folder's name does not say. */
   assumedIteration?: Iteration;
+}
+
+export function isModelOnly(iteration: Iteration | undefined, { finetune }: LoadOptions): boolean {
+  return iteration === "release" || finetune === true;
 }
 
 /** How the ranks' own state fared. It cannot be resharded, so on another number of ranks some does not follow. */

@@ -65,12 +65,16 @@ export function readOwn(
     return value;
   };
   const reads = leaves.tensors.flatMap(({ name, dtype, parts }) => {
-    const whole = stored(name);
-    if (!(whole instanceof Tensor)) return [];
+    const global = stored(name);
+    if (!(global instanceof Tensor)) return [];
     const near = new Map(parts.map((part) => [part, [] as Piece[]]));
-    for (const [part, piece] of overlaps(parts, exactCover(whole, name, origin))) near.get(part)?.push(piece);
+    for (const [part, piece] of overlaps(parts, exactCover(global, name, origin))) near.get(part)?.push(piece);
     return Array.from(near, ([part, pieces]) => {
-      return { name, tensor: cast(slice(new Tensor(whole.dtype, whole.shape, pieces), part), dtype), into: part.data };
+      return {
+        name,
+        tensor: cast(slice(new Tensor(global.dtype, global.shape, pieces), part), dtype),
+        into: part.memory,
+      };
     });
   });
   return {

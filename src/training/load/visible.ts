@@ -9,6 +9,7 @@ import type { Snapshot } from "../../state/snapshot.ts";
 import { memoryBytes, readAll } from "../../storage/bytes.ts";
 import { Place } from "../../storage/place.ts";
 import type { FileInfo, Storage } from "../../storage/storage.ts";
+import { disagreements } from "../root.ts";
 
 const isIndex = (name: string): boolean =>
   name === TRACKER_FILE || /\.metadata$|\.index\.json$|^config\.json$/.test(name);
@@ -54,18 +55,13 @@ async function withAllIndexes(group: ProcessGroup, folder: Place): Promise<Place
     return found;
   });
   const seen = await group.allGather(Array.from(own, ([name, bytes]) => [name, bytes && crc32(bytes)] as const));
-  const first = new Map<string, { rank: number; crc: number | undefined }>();
-  for (const [rank, names] of seen.entries()) {
-    for (const [name, crc] of names) {
-      const known = first.get(name) ?? { rank, crc };
-      first.set(name, known);
-      if (known.crc === crc) continue;
-      const hint = "Their folders may hold different saves";
-      throw new RestitchError("damaged", `it differs between ranks ${known.rank} and ${rank}`, { file: name, hint });
-    }
+  for (const [file, ranks] of disagreements(seen)) {
+    const hint = "Their folders may hold different saves";
+    throw new RestitchError("damaged", `it differs between ${ranks}`, { file, hint });
   }
+  const holders = new Map(seen.flatMap((names, rank) => names.map(([name, crc]) => [name, { rank, crc }])));
   const added = new Map<string, Uint8Array | undefined>();
-  for (const [name, { rank, crc }] of first) {
+  for (const [name, { rank, crc }] of holders) {
     const bytes = crc === undefined ? undefined : await group.broadcast(own.get(name), rank);
     if (!own.has(name)) added.set(name, bytes);
   }

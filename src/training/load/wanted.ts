@@ -6,7 +6,7 @@ import type { Snapshot } from "../../state/snapshot.ts";
 import { collect, Problems } from "../holdings.ts";
 import { agreeOnRoot } from "../root.ts";
 import { isEmptyContainer, type Leaves } from "../state/leaves.ts";
-import { match, type Wanted } from "./match.ts";
+import { match, type Wanted, type WantedKind } from "./match.ts";
 import { proveValues } from "./prove.ts";
 import type { View } from "./sources.ts";
 
@@ -32,6 +32,10 @@ export async function outlineOf(group: ProcessGroup, snapshot: Snapshot | undefi
   return agreeOnRoot(group, "opening the checkpoint", own, (all) => all.find(Boolean) as Outline);
 }
 
+export function wantedValues(values: Leaves["values"]): [string, WantedKind][] {
+  return values.map(({ name, value }) => [name, isEmptyContainer(value) ? "optional" : "value"]);
+}
+
 /** Matches all ranks' names at once, so that every rank gets one verdict. */
 export async function matchAll(
   group: ProcessGroup,
@@ -42,7 +46,7 @@ export async function matchAll(
 ): Promise<Agreement> {
   const own = {
     tensors: tensors.map(({ name, dtype, shape }) => ({ name, dtype, shape, boxes: [] })),
-    values: values.map(({ name, value }) => [name, isEmptyContainer(value) ? "optional" : "value"] as const),
+    values: wantedValues(values),
   };
   const wanted = await agreeOnRoot(group, "comparing the ranks' states", own, (all): Wanted => {
     const problems = new Problems();
@@ -58,7 +62,7 @@ export async function matchAll(
     for (const [outer, kind] of plain) {
       if (kind === "optional" && names.some((name) => name.startsWith(`${outer}.`))) plain.delete(outer);
     }
-    return new Map<string, NonNullable<ReturnType<Wanted["get"]>>>([...types, ...plain]);
+    return new Map<string, WantedKind>([...types, ...plain]);
   });
   const matched = await group.collectively("matching the state", () => snapshot && match(wanted, snapshot, options));
   const verdict = await group.broadcast(

@@ -3,7 +3,7 @@ import type { ProcessGroup } from "../../comm/process-group.ts";
 import { Problems } from "../holdings.ts";
 import { Move, type MoveOptions } from "../reshard/move.ts";
 import { agreeOnRoot } from "../root.ts";
-import type { TensorLeaf } from "../state/leaves.ts";
+import { type TensorLeaf, tensorLeaf } from "../state/leaves.ts";
 import { shard } from "../state/shard.ts";
 import type { NamedState } from "./naming.ts";
 import { keyOf, type MegatronParameter, type OwnedState, type StateTypes } from "./parameters.ts";
@@ -30,7 +30,7 @@ export async function planDelivery(
   const leaves = owned.flatMap(({ parameter, start, length, state: arrays, types }) =>
     Object.entries(arrays).map(([state, data]): TensorLeaf => {
       const layout = { shape: parameter.shape, dtype: types[state], range: [start, start + length] } as const;
-      return { ...shard(data, layout), name: nameOf(parameter, state), path: [] };
+      return tensorLeaf(shard(data, layout), [nameOf(parameter, state)]);
     }),
   );
   const own = { stored: [...sources.keys()], wanted: leaves.map(({ name }) => name) };
@@ -38,8 +38,7 @@ export async function planDelivery(
     const [stored, wanted] = [new Set(all.flatMap((it) => it.stored)), new Set(all.flatMap((it) => it.wanted))];
     const missing = [...wanted].filter((name) => !stored.has(name));
     const problems = new Problems();
-    for (const name of (options.strict ?? true) ? missing : [])
-      problems.add(name, "the checkpoint does not have it", "not-found");
+    for (const name of (options.strict ?? true) ? missing : []) problems.addMissing(name);
     problems.throwIfAny(options.origin);
     return { missing, unused: [...stored].filter((name) => !wanted.has(name)) };
   });

@@ -1,10 +1,10 @@
 import { singleRank } from "../../comm/local.ts";
-import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { Resources } from "../../engine/budget.ts";
 import { RestitchError } from "../../errors.ts";
 import { layOutBuckets, ownedRanges } from "../../formats/megatron/buckets.ts";
-import { type FloatDType, isFloat } from "../../tensor/dtype.ts";
+import { isFloat } from "../../tensor/dtype.ts";
 import { gatherToFile, scatterFromFile } from "./dp-zero.ts";
+import type { DistributedOptimizerOptions, FlatState, OptimizerBucket } from "./flat-state.ts";
 import {
   ADAM_STATES,
   allocate,
@@ -16,44 +16,6 @@ import {
   type OwnedState,
   withCount,
 } from "./parameters.ts";
-
-/** Options of a {@link DistributedOptimizerState}. All its ranks pass the same. */
-export interface DistributedOptimizerOptions {
-  /** The data-parallel ranks, context-parallel ones included. By default, this one alone. */
-  group?: ProcessGroup;
-  /** The dtype of each state, by name. By default `param` (the master weight), `exp_avg` and `exp_avg_sq` in float32. */
-  states?: Readonly<Record<string, FloatDType>>;
-  /** Each group's options, such as `lr` and `step`. A `Checkpointer` saves and fills these very objects. */
-  paramGroups?: Record<string, unknown>[];
-  /**
-   * A float16 job's loss scaler: Megatron's `scale`, `growth_tracker` and `hysteresis_tracker`. A `Checkpointer` saves
-   * and fills this very object. By default it holds what a load finds.
-   */
-  gradScaler?: Record<string, unknown>;
-  /** The first chunk closes a bucket once it spans this many elements. By default it never does. */
-  bucketSize?: number;
-  /** Parameters start at multiples of this. The default is 64. */
-  alignment?: number;
-  /** Buckets end at a multiple of both this and the number of ranks. The default is 128. */
-  endAlignment?: number;
-  /** The dtype that gradients are reduced in, by which Megatron looks up a buffer. The default is float32. */
-  gradientDType?: FloatDType;
-}
-
-/** A stretch of a flat buffer, of which each rank keeps an equal slice. */
-export interface OptimizerBucket {
-  /** The number of its buffer. There is one for each chunk and dtype. */
-  readonly buffer: number;
-  /** Where it begins in the buffer. */
-  readonly start: number;
-  /** Its length with the gaps between parameters, and without the padding at its end. This much is saved. */
-  readonly length: number;
-  readonly paddedLength: number;
-  /** Each with its first element's place in the bucket. */
-  readonly members: readonly { readonly parameter: MegatronParameter; readonly start: number }[];
-  /** This rank's slice of each state, of which `owned` holds views. */
-  readonly slice: OwnedState["state"];
-}
 
 /**
  * The state of Megatron's distributed optimizer: parameters lie in flat buckets, and each data-parallel rank keeps an
@@ -116,7 +78,7 @@ function intoBuffers(parameters: readonly MegatronParameter[]): MegatronParamete
   return [...buffers.values()];
 }
 
-function assertUsable({ parameters, options }: DistributedOptimizerState): void {
+function assertUsable({ parameters, options }: FlatState): void {
   assertParameters(parameters);
   assertStateTypes(options.states);
   for (const name of ["bucketSize", "alignment", "endAlignment"] as const) {

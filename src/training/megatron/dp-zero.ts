@@ -15,33 +15,29 @@ import { withChecksums } from "../load/checksums.ts";
 import { agreeOnRoot, onRoot } from "../root.ts";
 import { digest } from "../save/capture.ts";
 import { planDelivery } from "./deliver.ts";
-import type { DistributedOptimizerState } from "./distributed-state.ts";
 import { flatLayoutOf, gatherBuffers, nameFlatState } from "./flat-file.ts";
-import { duringLoans, Loan } from "./remote-memory.ts";
+import type { FlatState } from "./flat-state.ts";
 import { type NamedState, proveNames } from "./naming.ts";
+import { RemoteMemory, whileServing } from "./remote-memory.ts";
 
-export async function gatherToFile(
-  optimizer: DistributedOptimizerState,
-  path: string,
-  options: Resources,
-): Promise<void> {
+export async function gatherToFile(optimizer: FlatState, path: string, options: Resources): Promise<void> {
   const { group } = optimizer.options;
   await agreeOnRoot(group, "comparing the ranks' buckets", digest(flatLayoutOf(optimizer)), (all) => {
     const odd = all.findIndex((layout) => layout !== all[0]);
     if (odd >= 0) throw new RestitchError("invalid", `ranks 0 and ${odd} differ in their parameters or options`);
   });
-  const loan = new Loan(group);
-  const entry = gatherBuffers(optimizer, loan, (array) => array);
+  const remote = new RemoteMemory(group);
+  const entry = gatherBuffers(optimizer, remote, (array) => array);
   // Sharing the outcome afterwards keeps the group usable if the write fails.
   const [outcome] = await Promise.allSettled([
-    duringLoans([loan], async () => entry && writeWhole(path, entry, options)),
+    whileServing([remote], async () => entry && writeAtomically(path, entry, options)),
   ]);
   await group.collectively("gathering the optimizer state", () => {
     if (outcome.status === "rejected") throw withDetails(outcome.reason, { file: path });
   });
 }
 
-async function writeWhole(path: string, value: PyValue, options: Resources): Promise<void> {
+async function writeAtomically(path: string, value: PyValue, options: Resources): Promise<void> {
   const target = await locate(path);
   if ((await target.stat())?.kind === "folder") throw new RestitchError("exists", "it is a folder, and not a file");
   const plan = planFiles([{ name: target.name, segments: torchArchive(value, () => target.name) }]);
@@ -57,7 +53,7 @@ async function writeWhole(path: string, value: PyValue, options: Resources): Pro
 }
 
 export async function scatterFromFile(
-  optimizer: DistributedOptimizerState,
+  optimizer: FlatState,
   path: string,
   resources: Resources,
 ): Promise<{ warnings: string[] }> {
@@ -74,7 +70,7 @@ export async function scatterFromFile(
 }
 
 async function readNamed(
-  optimizer: DistributedOptimizerState,
+  optimizer: FlatState,
   options: Resources & { origin: string },
 ): Promise<{ found: NamedState[]; warnings: string[] }> {
   const file = await locate(options.origin);

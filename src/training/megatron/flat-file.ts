@@ -12,26 +12,22 @@ import { JoinedTensor } from "../../formats/torch/write.ts";
 import type { MemoryRange } from "../../storage/bytes.ts";
 import { volume } from "../../tensor/box.ts";
 import { narrow, reshape } from "../../tensor/compose.ts";
-import type { TypedArray } from "../../tensor/data.ts";
 import { type Tensor, tensorOver } from "../../tensor/tensor.ts";
-import type { DistributedOptimizerState, OptimizerBucket } from "./distributed-state.ts";
-import type { Loan } from "./remote-memory.ts";
+import type { FlatState, OptimizerBucket } from "./flat-state.ts";
 import { formatNames, type NamedState, parseNames } from "./naming.ts";
 import { bufferDType, type MegatronParameter } from "./parameters.ts";
+import type { RemoteMemory } from "./remote-memory.ts";
 
 /** Gives the memory to save for an array: the array, or a copy of it. */
-export type MemoryOf = (array: TypedArray) => MemoryRange;
+export type MemoryOf = (array: MemoryRange) => MemoryRange;
 
 /** What all ranks of an optimizer must agree on for their slices to fit together. */
-export function flatLayoutOf({
-  parameters,
-  options: { group, paramGroups, gradScaler, ...rules },
-}: DistributedOptimizerState): string {
+export function flatLayoutOf({ parameters, options: { group, paramGroups, gradScaler, ...rules } }: FlatState): string {
   return JSON.stringify([parameters.map((it) => [it.name, it.shape, it.dtype, it.chunk ?? 0, !it.tied]), rules]);
 }
 
 /** The fields of `args` from which a reader works out the buffers. */
-export function flatArgsOf({ parameters, options }: DistributedOptimizerState): Record<string, PyValue> {
+export function flatArgsOf({ parameters, options }: FlatState): Record<string, PyValue> {
   const isBucketed = Number.isFinite(options.bucketSize);
   return {
     use_distributed_optimizer: true,
@@ -44,15 +40,15 @@ export function flatArgsOf({ parameters, options }: DistributedOptimizerState): 
   };
 }
 
-/** Lends this rank's slices. Rank 0 gets the entry, whose arrays are read from the ranks as it is written. */
-export function gatherBuffers(optimizer: DistributedOptimizerState, loan: Loan, memoryOf: MemoryOf): PyDict | null {
+/** Shares this rank's slices. Rank 0 gets the entry, whose arrays are read from the ranks as it is written. */
+export function gatherBuffers(optimizer: FlatState, remote: RemoteMemory, memoryOf: MemoryOf): PyDict | null {
   const { group, states, gradientDType } = optimizer.options;
   const byBuffer: OptimizerBucket[][] = [];
   for (const bucket of optimizer.buckets) byBuffer[bucket.buffer] = [...(byBuffer[bucket.buffer] ?? []), bucket];
   const buffers = byBuffer.map((buckets): FlatBuffer => {
     const arrays = Object.entries(states).map(([name, dtype]) => {
       const parts = buckets.flatMap(({ slice: { [name]: slice }, length }) =>
-        loan.lend(memoryOf(slice)).flatMap((bytes, rank): Slot[] => {
+        remote.share(memoryOf(slice)).flatMap((bytes, rank): Slot[] => {
           const count = Math.min(slice.length, length - rank * slice.length);
           const source = { kind: "stored", dtype, bytes, position: 0, length: bytes.size } as const;
           return count > 0 ? [{ name, tensor: tensorOver(source, [count]) }] : [];
@@ -73,7 +69,7 @@ export function gatherBuffers(optimizer: DistributedOptimizerState, loan: Loan, 
  */
 export function nameFlatState(
   buffers: readonly FlatBuffer[],
-  optimizer: DistributedOptimizerState,
+  optimizer: FlatState,
   saved: { args: Args; pp: number } = { args: new Args(), pp: 0 },
 ): NamedState[] {
   if (buffers.every(({ names }) => names !== undefined)) return buffers.flatMap(cutByRecord);

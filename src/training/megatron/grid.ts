@@ -58,7 +58,7 @@ export class Grid {
   }
 
   /** A rank's place among those that hold the same dense parameters, or the same experts. */
-  seat(expertParallel = false, rank = this.rank, dp = this.degrees.dp): Seat {
+  groupRank(expertParallel = false, rank = this.rank, dp = this.degrees.dp): Seat {
     if (!expertParallel) return { rank: rank.dp, ranks: dp };
     return { rank: rank.expertDp, ranks: expertDataParallelism({ ...this.degrees, dp }) };
   }

@@ -45,7 +45,7 @@ export function formatShare(state: LayerWiseOptimizerState, options: readonly Py
   });
 }
 
-/** The state in the file that the rank in these seats wrote. */
+/** The state in the file that the rank with these group ranks wrote. */
 export function nameShare(file: PyValue, state: LayerWiseOptimizerState, dense: Seat, expert: Seat): NamedState[] {
   const chain = chainOf(file);
   const inferred = chain.some((optimizer) => lookup(optimizer, NAMES_KEY) === undefined);

@@ -79,13 +79,13 @@ export function statesOfGroups({ optimizers }: LayerWiseOptimizerState): StateTy
   return optimizers.flatMap(({ states, paramGroups }) => paramGroups.map(() => states));
 }
 
-const seatIn = ({ rank, size }: ProcessGroup): Seat => ({ rank, ranks: size });
+const rankIn = ({ rank, size }: ProcessGroup): Seat => ({ rank, ranks: size });
 
-/** What the rank in these seats, by default this one, owns of each group. */
+/** What the rank with these group ranks, by default this one, owns of each group. */
 export function deal(
   state: LayerWiseOptimizerState,
-  dense = seatIn(state.options.group),
-  expert = seatIn(state.options.expertGroup),
+  dense = rankIn(state.options.group),
+  expert = rankIn(state.options.expertGroup),
 ): MegatronParameter[][] {
   const groups = groupsOf(state).map(({ params }) =>
     params.map((parameter) => ({ ...withCount(parameter), expertParallel: parameter.expertParallel })),

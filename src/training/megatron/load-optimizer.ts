@@ -4,6 +4,7 @@ import { lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pic
 import { RestitchError } from "../../errors.ts";
 import { DISTRIB_OPTIM_FILE } from "../../formats/megatron/distrib-optim.ts";
 import { chainOf, layerWiseFileName } from "../../formats/megatron/indexed-optim.ts";
+import { option } from "../../option-names.ts";
 import type { LoadSettings } from "../load/options.ts";
 import type { Move } from "../reshard/move.ts";
 import { planOnRoot } from "../root.ts";
@@ -67,7 +68,7 @@ async function read(
   if (!strict) return undefined;
   throw new RestitchError("not-found", `it has no ${name} to fill the optimizer from`, {
     file: source.folder.path,
-    hint: "Leave `optimizer` out of the state, or pass finetune: true",
+    hint: `Leave the optimizer out of the state, or pass ${option("finetune", true)}`,
   });
 }
 

@@ -16,12 +16,13 @@ import { Tensor } from "../../tensor/tensor.ts";
 import { Problems } from "../holdings.ts";
 import { assertNothingDropped } from "../load/dropped.ts";
 import { finishLoad, type Loaded } from "../load/load.ts";
-import { match, type Wanted } from "../load/match.ts";
-import type { LoadOptions, LoadSettings } from "../load/options.ts";
+import { match, type Wanted, type WantedKind } from "../load/match.ts";
+import { isModelOnly, type LoadOptions, type LoadSettings } from "../load/options.ts";
 import { type Delivery, readOwn } from "../load/sources.ts";
-import type { Outline } from "../load/wanted.ts";
+import { hasTransforms } from "../load/transform.ts";
+import { type Outline, wantedValues } from "../load/wanted.ts";
 import { agreeOnRoot, onRoot } from "../root.ts";
-import { isEmptyContainer, type State } from "../state/leaves.ts";
+import type { State } from "../state/leaves.ts";
 import type { Grid } from "./grid.ts";
 import { planOptimizerLoad } from "./load-optimizer.ts";
 import { openRankFolders } from "./open-step.ts";
@@ -42,11 +43,11 @@ export async function loadRank(
   const { below, ...outline } = await group.broadcast(chosen);
   outline.iteration ??= options.assumedIteration;
   const step = new Place(place.storage, place.path + below);
-  const modelOnly = outline.iteration === "release" || options.finetune === true;
+  const modelOnly = isModelOnly(outline.iteration, options);
 
   const { parts, folder, modelFile, ...own } = await group.collectively("matching the state", async () => {
     const parts = partsOf(state, grid, modelOnly ? [] : undefined);
-    const listing = await step.list();
+    const listing = (await step.stat())?.kind === "folder" ? await step.list() : new Map();
     assertSameFolders(
       [...listing.keys()].filter((name) => RANK_FOLDER.test(name)),
       grid,
@@ -87,9 +88,9 @@ export async function loadRank(
 async function chooseStep(place: Place, options: LoadOptions): Promise<Omit<Outline, "rank"> & { below: string }> {
   if ((options.readers ?? "all") !== "all")
     throw new RestitchError("unsupported", `in the megatron-torch format, readers cannot be "${options.readers}"`);
-  const { format, origin, iteration, warnings = [] } = await findStep(place, options, openRankFolders);
-  if (format !== "megatron-torch")
-    throw new RestitchError("invalid", `its format is ${format}`, { file: origin, hint: CONVERT_FIRST });
+  if (hasTransforms(options))
+    throw new RestitchError("unsupported", "rank folders are loaded under their own names", { hint: CONVERT_FIRST });
+  const { origin, iteration, warnings = [] } = await findStep(place, options, openRankFolders);
   return { below: origin.slice(place.path.length), origin, iteration, warnings };
 }
 
@@ -122,10 +123,10 @@ async function readModelFile(
   { chunks, leaves, others, distributed, layerWise }: Parts,
   options: LoadSettings,
 ): Promise<{ delivery: Delivery; missing: string[]; unused: string[] }> {
-  const wanted: Wanted = new Map([
+  const wanted: Wanted = new Map<string, WantedKind>([
     ...leaves.tensors.map((leaf) => [leaf.name, leaf] as const),
-    ...leaves.values.map(({ name, value }) => [name, isEmptyContainer(value) ? "optional" : "value"] as const),
-  ] as [string, NonNullable<ReturnType<Wanted["get"]>>][]);
+    ...wantedValues(leaves.values),
+  ]);
   const entries = chunks
     .flatMap((key) =>
       Array.from(entriesOf(modelFile.get(key)) ?? [], ([name, value]) => {
@@ -149,7 +150,7 @@ async function readModelFile(
       values.set(name, attributesOf(new Args(value).with(grid.args(chunks.length)).toNamespace()) ?? null);
     else if (value !== undefined) values.set(name, value);
     else if (options.strict === false) missing.push(name);
-    else problems.add(name, "the checkpoint does not have it", "not-found", "Pass strict: false to load what there is");
+    else problems.addMissing(name);
   }
   problems.throwIfAny(stored.origin);
   const taken = [

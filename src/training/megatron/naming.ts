@@ -1,4 +1,4 @@
-// Whose state is whose. Our own files record the names. Megatron's do not, so theirs are worked out and then proved.
+// Names the parameters of stored optimizer state. Our files record them; for Megatron's they are inferred, then checked.
 import { entriesOf, lookup, type PyValue } from "../../encodings/pickle/values.ts";
 import type { ReadOptions } from "../../engine/read.ts";
 import { RestitchError } from "../../errors.ts";

@@ -11,7 +11,7 @@ import type { Snapshot } from "../../state/snapshot.ts";
 /** Throws if a file that its `args` imply is absent. */
 export const openRankFolders: typeof openSnapshot = async (place, options) => {
   const snapshot = await openSnapshot(place, { ...options, raw: true });
-  if (snapshot.format === "megatron-torch") assertNoFileMissing(snapshot);
+  assertNoFileMissing(snapshot);
   return snapshot;
 };
 

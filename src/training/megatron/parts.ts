@@ -55,7 +55,7 @@ export function partsOf(state: State, grid: Grid, keep?: readonly string[]): Par
     distributed: distributed.filter(({ parameters }) => parameters.length > 0),
     layerWise: layerWise?.optimizers.length ? layerWise : undefined,
   };
-  assertSeated(parts, grid);
+  assertGroupsFitGrid(parts, grid);
   const groups = parts.layerWise
     ? groupsOf(parts.layerWise)
     : parts.distributed.flatMap((it) => it.options.paramGroups);
@@ -75,13 +75,13 @@ export function isForExperts({ parameters }: DistributedOptimizerState): boolean
 }
 
 /** An optimizer on other ranks than the grid's would be saved under another's name. */
-function assertSeated({ distributed, layerWise }: Omit<Parts, "groups">, grid: Grid): void {
-  const seats = distributed.map((it) => ({ group: it.options.group, forExperts: isForExperts(it) }));
-  if (layerWise) seats.push({ group: layerWise.options.group, forExperts: false });
+function assertGroupsFitGrid({ distributed, layerWise }: Omit<Parts, "groups">, grid: Grid): void {
+  const groups = distributed.map((it) => ({ group: it.options.group, forExperts: isForExperts(it) }));
+  if (layerWise) groups.push({ group: layerWise.options.group, forExperts: false });
   if (layerWise && groupsOf(layerWise).some(({ params }) => params.some((it) => it.expertParallel)))
-    seats.push({ group: layerWise.options.expertGroup, forExperts: true });
-  for (const { group, forExperts } of seats) {
-    const { rank, ranks } = grid.seat(forExperts);
+    groups.push({ group: layerWise.options.expertGroup, forExperts: true });
+  for (const { group, forExperts } of groups) {
+    const { rank, ranks } = grid.groupRank(forExperts);
     if (group.rank === rank && group.size === ranks) continue;
     const among = `the ranks with its ${forExperts ? "experts" : "weights"}`;
     const reason = `it is rank ${group.rank} of ${group.size} in its optimizer's group, and ${rank} of ${ranks} among ${among}`;

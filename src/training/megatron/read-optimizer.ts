@@ -74,7 +74,7 @@ export async function readLayerWise(
   const shares = await mapConcurrently(writers, (writer) =>
     reading(folder.child(layerWiseFileName(writer.dp)), async (file) => {
       assertSameChain(chainOf(file).length, state.optimizers.length);
-      const found = nameShare(file, state, grid.seat(false, writer, dp), grid.seat(true, writer, dp));
+      const found = nameShare(file, state, grid.groupRank(false, writer, dp), grid.groupRank(true, writer, dp));
       return { found, steps: await stepsIn(file) };
     }),
   );

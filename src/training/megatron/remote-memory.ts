@@ -3,10 +3,10 @@ import type { ProcessGroup } from "../../comm/process-group.ts";
 import { type MemoryRange, memoryBytes } from "../../storage/bytes.ts";
 import type { ByteSource } from "../../tensor/source.ts";
 
-/** A request is the number of a range, a position in it and a length. This one ends the loan. */
+/** A request is the number of a range, a position in it and a length. This one ends the reading. */
 const DONE = [-1, 0, 0];
 
-export class Loan {
+export class RemoteMemory {
   readonly #group: ProcessGroup;
   readonly #ranges: MemoryRange[] = [];
   /** A group takes one call at a time, and the engine reads ahead. */
@@ -16,8 +16,8 @@ export class Loan {
     this.#group = group;
   }
 
-  /** All ranks lend ranges of the same lengths, in the same order. Gives rank 0 each rank's. */
-  lend(range: MemoryRange): ByteSource[] {
+  /** All ranks share ranges of the same lengths, in the same order. Gives rank 0 each rank's. */
+  share(range: MemoryRange): ByteSource[] {
     const index = this.#ranges.push(range) - 1;
     return Array.from({ length: this.#group.rank === 0 ? this.#group.size : 0 }, (_, rank): ByteSource => {
       if (rank === 0) return memoryBytes(range);
@@ -62,11 +62,11 @@ function encode(request: number[]): Uint8Array {
   return new Uint8Array(Float64Array.from(request).buffer);
 }
 
-/** Runs this rank's `work` while the loans, each on a group of its own, are open. They end however the work does. */
-export async function duringLoans<T>(loans: readonly Loan[], work: () => Promise<T>): Promise<T> {
+/** Runs this rank's `work` while it serves its memory, to each group apart. Serving ends however the work does. */
+export async function whileServing<T>(memories: readonly RemoteMemory[], work: () => Promise<T>): Promise<T> {
   const working = work();
-  const ending = working.catch(() => {}).then(() => Promise.all(loans.map((loan) => loan.end())));
-  const outcomes = await Promise.allSettled([working, ending, ...loans.map((loan) => loan.serve())]);
+  const ending = working.catch(() => {}).then(() => Promise.all(memories.map((memory) => memory.end())));
+  const outcomes = await Promise.allSettled([working, ending, ...memories.map((memory) => memory.serve())]);
   for (const outcome of outcomes) if (outcome.status === "rejected") throw outcome.reason;
   return working;
 }

@@ -10,9 +10,9 @@ import { layerWiseFileName } from "../../formats/megatron/indexed-optim.ts";
 import type { Iteration } from "../../formats/run-folder.ts";
 import { torchArchive } from "../../formats/torch/write.ts";
 import { nameOf } from "../../state/entry.ts";
-import type { TypedArray } from "../../tensor/data.ts";
+import type { MemoryRange } from "../../storage/bytes.ts";
 import { Tensor } from "../../tensor/tensor.ts";
-import { agreeOnRoot } from "../root.ts";
+import { agreeOnRoot, disagreements } from "../root.ts";
 import { assertIteration, assertSameIteration, digest } from "../save/capture.ts";
 import type { StepFiles } from "../save/commit.ts";
 import { extraStateFiles } from "../save/dcp-step.ts";
@@ -25,8 +25,8 @@ import type { DistributedOptimizerState } from "./distributed-state.ts";
 import { flatArgsOf, flatLayoutOf, gatherBuffers, type MemoryOf } from "./flat-file.ts";
 import type { Grid } from "./grid.ts";
 import { formatShare, ownershipOf } from "./layer-wise-file.ts";
-import { duringLoans, Loan } from "./remote-memory.ts";
 import { chainedOptimizers, isForExperts, type Parts, partsOf } from "./parts.ts";
+import { RemoteMemory, whileServing } from "./remote-memory.ts";
 
 const ORDERED_DICT = new PyGlobal("collections", "OrderedDict");
 
@@ -50,7 +50,7 @@ export const SCALER_KEY = "grad_scaler";
 
 export async function captureRank(state: State, iteration: Iteration, context: SaveContext): Promise<StepFiles<null>> {
   const { group, grid, sharers, loaded } = context;
-  const loans = { dense: new Loan(sharers.dense), expert: new Loan(sharers.expert) };
+  const remote = { dense: new RemoteMemory(sharers.dense), expert: new RemoteMemory(sharers.expert) };
   const { parts, files, replicas } = await group.collectively("reading the state", () => {
     assertIteration(iteration);
     const parts = partsOf(state, grid, iteration === "release" ? ["args"] : undefined);
@@ -72,7 +72,7 @@ export async function captureRank(state: State, iteration: Iteration, context: S
       contents.set(layerWiseFileName(grid.rank.dp), optimizer);
     } else if (parts.distributed.length > 0) {
       const gathered = parts.distributed.map((it) =>
-        gatherBuffers(it, loans[isForExperts(it) ? "expert" : "dense"], memoryOf),
+        gatherBuffers(it, remote[isForExperts(it) ? "expert" : "dense"], memoryOf),
       );
       if (grid.isFirst) contents.set(DISTRIB_OPTIM_FILE, chained(gathered));
       optimizer = withScalers(
@@ -96,26 +96,26 @@ export async function captureRank(state: State, iteration: Iteration, context: S
   await agreeOnRoot(group, "starting a save", summarize(parts, grid, iteration), assertAlike);
   const hint = "Keep state that is shared out in a DistributedOptimizerState or a LayerWiseOptimizerState";
   await context.replicas.assertAlike(group, replicas, hint);
-  return { files, share: null, finalFiles: () => [], around: (write) => duringLoans(Object.values(loans), write) };
+  return { files, share: null, finalFiles: () => [], around: (write) => whileServing(Object.values(remote), write) };
 }
 
 /** An optimizer of neither class is saved by the first of the ranks that share a folder. */
 function plainOptimizer({ others }: Parts, grid: Grid): Replica[] {
   const optimizer = others.find(({ name }) => name === "optimizer");
   if (!optimizer || grid.ranksOfFolder().length === 1) return [];
-  return leavesOf({ chain: optimizer.value }).tensors.flatMap(({ path, dtype, parts }) => {
+  return leavesOf({ chain: optimizer.value }).tensors.flatMap(({ path, parts }) => {
     const name = nameOf(["optimizer", ...path.slice(1)]);
-    return parts.map(({ data, size }) => ({
+    return parts.map(({ tensor }) => ({
       name,
       key: `${grid.folder} ${name}`,
-      tensor: tensorIn(data, dtype, size),
+      tensor,
     }));
   });
 }
 
 /** A chain of one is saved as that one. */
-function chained(links: PyValue[]): PyValue {
-  return links.length === 1 ? links[0] : links;
+function chained(optimizers: PyValue[]): PyValue {
+  return optimizers.length === 1 ? optimizers[0] : optimizers;
 }
 
 /** Megatron takes the scale only as a tensor. */
@@ -133,8 +133,8 @@ function settingsOf(optimizer: DistributedOptimizerState, options: PyDict[]): Py
 
 function takeMemory({ leaves, distributed, layerWise }: Parts, { grid, pool }: SaveContext): MemoryOf {
   if (!pool) return (array) => array;
-  const arrays: TypedArray[] = [
-    ...(grid.isFirst ? leaves.tensors : []).flatMap(({ parts }) => parts.map(({ data }) => data)),
+  const arrays: MemoryRange[] = [
+    ...(grid.isFirst ? leaves.tensors : []).flatMap(({ parts }) => parts.map(({ memory }) => memory)),
     ...distributed.flatMap(({ buckets }) => buckets.flatMap(({ slice }) => Object.values(slice))),
     ...(layerWise?.owned ?? []).flatMap(({ state }) => Object.values(state)),
   ];
@@ -147,7 +147,7 @@ function modelsOf({ chunks, leaves }: Parts, memoryOf: MemoryOf, convert: (leaf:
   const add = ([chunk, ...path]: ValueLeaf["path"], value: PyValue): unknown =>
     path.length > 0 && models.get(chunk as string)?.entries.set(nameOf(path), value);
   for (const { path, dtype, shape, parts } of leaves.tensors)
-    add(path, parts.length > 0 ? tensorIn(memoryOf(parts[0].data), dtype, shape) : new Tensor(dtype, shape, []));
+    add(path, parts.length > 0 ? tensorIn(memoryOf(parts[0].memory), dtype, shape) : new Tensor(dtype, shape, []));
   for (const leaf of leaves.values) add(leaf.path, convert(leaf));
   return models;
 }
@@ -195,13 +195,7 @@ function summarize({ distributed, layerWise, leaves }: Parts, grid: Grid, iterat
 
 function assertAlike(all: Summary[]): void {
   assertSameIteration(all);
-  const first = new Map<string, { rank: number; layout: string }>();
-  for (const [rank, { layouts }] of all.entries()) {
-    for (const [what, layout] of layouts) {
-      const known = first.get(what) ?? { rank, layout };
-      first.set(what, known);
-      if (known.layout !== layout)
-        throw new RestitchError("invalid", `ranks ${known.rank} and ${rank} differ in ${what}`);
-    }
+  for (const [what, ranks] of disagreements(all.map(({ layouts }) => layouts))) {
+    throw new RestitchError("invalid", `${ranks} differ in ${what}`);
   }
 }

@@ -8,11 +8,11 @@ import { type Box, rowMajorStrides, volume } from "../../tensor/box.ts";
 import { type DType, itemSize } from "../../tensor/dtype.ts";
 import { assemble, slice } from "../../tensor/primitives.ts";
 import { rootOf } from "../../tensor/source.ts";
-import { cast, type Piece, Tensor } from "../../tensor/tensor.ts";
+import { cast, type Piece, piecesIn, Tensor } from "../../tensor/tensor.ts";
 import { type Holding, holdingOf } from "../holdings.ts";
 import { planOnRoot } from "../root.ts";
-import type { TensorLeaf } from "../state/leaves.ts";
-import { type ShardPart, tensorIn } from "../state/shard.ts";
+import type { LocalPart, TensorLeaf } from "../state/leaves.ts";
+import { tensorIn } from "../state/shard.ts";
 import { type Communicator, type ReshardBatch, transferBy } from "./communicator.ts";
 import { type Fill, planMoves, type RankPlan, type RankSides, type Send, shifted } from "./plan.ts";
 
@@ -32,7 +32,7 @@ export class Move {
   readonly #options: MoveOptions;
   #buffer = new Uint8Array(0);
 
-  /** Each source has the whole tensor's shape, and the pieces that this rank can read. */
+  /** Each source has the global shape, and the pieces that this rank can read. */
   static async agree(
     group: ProcessGroup,
     sides: { sources: ReadonlyMap<string, Tensor>; targets: readonly TensorLeaf[]; lost?: RankSides["lost"] },
@@ -74,7 +74,7 @@ export class Move {
   }
 
   /** The target box that a fill lies in. */
-  targetOf({ name, index }: Fill): ShardPart {
+  targetOf({ name, index }: Fill): LocalPart {
     return (this.#targets.get(name) as TensorLeaf).parts[index];
   }
 
@@ -131,8 +131,8 @@ export class Move {
   }
 
   #source(name: string, index: number, box: Box, dtype: DType): Tensor {
-    const whole = this.#sources.get(name) as Tensor;
-    return cast(slice(new Tensor(whole.dtype, whole.shape, [whole.pieces[index]]), box), dtype);
+    const source = this.#sources.get(name) as Tensor;
+    return cast(slice(new Tensor(source.dtype, source.shape, [piecesIn(source)[index]]), box), dtype);
   }
 }
 
@@ -140,17 +140,23 @@ function bytesIn({ size }: Box, dtype: DType): number {
   return volume(size) * itemSize(dtype);
 }
 
-function memoryOf(fill: Fill, { offset, size, data }: ShardPart): MemoryRange {
+function memoryOf(fill: Fill, { offset, size, memory }: LocalPart): MemoryRange {
   const first = rowMajorStrides(size).reduce(
     (sum, stride, axis) => sum + stride * (fill.offset[axis] - offset[axis]),
     0,
   );
-  const byteOffset = data.byteOffset + first * itemSize(fill.dtype);
-  return { buffer: data.buffer, byteOffset, byteLength: bytesIn(fill, fill.dtype) };
+  const byteOffset = memory.byteOffset + first * itemSize(fill.dtype);
+  return { buffer: memory.buffer, byteOffset, byteLength: bytesIn(fill, fill.dtype) };
 }
 
-function holdingOfSource([name, { dtype, shape, pieces }]: [string, Tensor]): Holding {
-  return { name, dtype, shape, boxes: pieces.map((it) => ({ offset: it.offset, size: it.size, file: fileOf(it) })) };
+function holdingOfSource([name, source]: [string, Tensor]): Holding {
+  const { dtype, shape } = source;
+  return {
+    name,
+    dtype,
+    shape,
+    boxes: piecesIn(source).map((it) => ({ offset: it.offset, size: it.size, file: fileOf(it) })),
+  };
 }
 
 function fileOf({ source }: Piece): string | undefined {

@@ -95,8 +95,8 @@ class Planner {
     );
     const available = replicated(source);
     for (const [band, held, shared] of overlaps(bands, available)) band.parts.push([held, shared]);
-    // A source that is not whole will do, as long as it is whole where it is wanted.
-    const isWhole = !findCoverFault(source.shape, available);
+    // A source with gaps will do, as long as it has none where it is wanted.
+    const isComplete = !findCoverFault(source.shape, available);
     const byRank = new Map<Replicated, Map<number, HeldBox>>();
     const copyOn = (held: Replicated, rank: number): HeldBox | undefined => {
       if (held.replicas.length === 1) return held.replicas[0].rank === rank ? held.replicas[0] : undefined;
@@ -105,7 +105,7 @@ class Planner {
     };
     for (const band of bands) {
       const inside = (): Box[] => band.parts.map(([, part]) => shifted(part, band.offset, -1));
-      const fault = isWhole ? undefined : findCoverFault(band.size, inside());
+      const fault = isComplete ? undefined : findCoverFault(band.size, inside());
       if (fault) return { kind: fault.kind, region: shifted(fault.region, band.offset, 1) };
       this.#addBand(name, target.dtype, band, copyOn);
     }

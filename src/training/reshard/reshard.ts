@@ -7,13 +7,11 @@ import { type AllowKind, assertAllowKinds } from "../../state/allow.ts";
 import { locate } from "../../storage/locate.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import { assemble } from "../../tensor/primitives.ts";
-import type { Tensor } from "../../tensor/tensor.ts";
 import { withChecksums } from "../load/checksums.ts";
 import { assertReadable, planFromFiles } from "../load/sources.ts";
 import { openVisible } from "../load/visible.ts";
 import { matchAll, outlineOf } from "../load/wanted.ts";
 import { leavesOf, type State, type TensorLeaf } from "../state/leaves.ts";
-import { tensorIn } from "../state/shard.ts";
 import type { Communicator } from "./communicator.ts";
 import { Move } from "./move.ts";
 import { shifted } from "./plan.ts";
@@ -36,7 +34,7 @@ export interface ReadItem {
   readonly tensor: string;
   /** The target's dtype. */
   readonly dtype: DType;
-  /** Where the box begins in the whole tensor. */
+  /** Where the box begins in the global tensor. */
   readonly offset: readonly number[];
   /** Its length on each axis. */
   readonly size: readonly number[];
@@ -120,7 +118,7 @@ async function fromMemory(
   const sources = await group.collectively("reading the source", () => {
     const { tensors } = leavesOf(source);
     assertApart(tensors, targets);
-    return new Map(tensors.map((leaf) => [leaf.name, heldPart(leaf)]));
+    return new Map(tensors.map((leaf) => [leaf.name, assemble(leaf.dtype, leaf.shape, leaf.parts)]));
   });
   return Move.agree(group, { sources, targets }, options);
 }
@@ -139,18 +137,13 @@ async function fromFiles(
   return move;
 }
 
-function heldPart({ dtype, shape, parts }: TensorLeaf): Tensor {
-  const placements = parts.map(({ offset, size, data }) => ({ offset, tensor: tensorIn(data, dtype, size) }));
-  return assemble(dtype, shape, placements);
-}
-
 /** An early batch would overwrite what a later one reads. The same box in the same place is left as it is. */
 function assertApart(sources: readonly TensorLeaf[], targets: readonly TensorLeaf[]): void {
   const byBuffer = new Map<ArrayBufferLike, { side: number; name: string; id: string; start: number; end: number }[]>();
   for (const [side, leaves] of [sources, targets].entries()) {
     for (const { name, dtype, parts } of leaves) {
-      for (const { offset, size, data } of parts) {
-        const { buffer, byteOffset: start, byteLength } = data;
+      for (const { offset, size, memory } of parts) {
+        const { buffer, byteOffset: start, byteLength } = memory;
         if (!byBuffer.has(buffer)) byBuffer.set(buffer, []);
         const id = [name, dtype, offset, size, start].join(" ");
         byBuffer.get(buffer)?.push({ side, name, id, start, end: start + byteLength });

@@ -9,17 +9,17 @@ import type { Item } from "../../formats/dcp/write.ts";
 import type { Iteration } from "../../formats/run-folder.ts";
 import { entryAt } from "../../state/entry.ts";
 import { withRoles } from "../../state/roles.ts";
-import type { MemoryRange } from "../../storage/bytes.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { holdingOf, Problems } from "../holdings.ts";
-import { agreeOnRoot, planOnRoot } from "../root.ts";
+import { agreeOnRoot, disagreements, planOnRoot } from "../root.ts";
 import {
   EXTRA_STATE,
   isEmptyContainer,
+  type LeafReader,
   type Leaves,
-  leavesOf,
-  type State,
+  type LocalPart,
   type TensorLeaf,
+  tensorLeaf,
   type ValueLeaf,
 } from "../state/leaves.ts";
 import { shard, tensorIn } from "../state/shard.ts";
@@ -54,10 +54,10 @@ export class Capturer {
   #plan: { layout: string; duty: Duty } | undefined;
 
   /** With `copy`, the result no longer refers to the state, and is good until the next call. */
-  async capture(group: ProcessGroup, state: State, iteration: Iteration, copy: boolean): Promise<Capture> {
+  async capture(group: ProcessGroup, read: LeafReader, iteration: Iteration, copy: boolean): Promise<Capture> {
     const { leaves, values, extraState } = await group.collectively("reading the state", () => {
       assertIteration(iteration);
-      const leaves = withStepTensors(leavesOf(state, iteration === "release" ? "model" : undefined));
+      const leaves = withStepTensors(read(iteration === "release" ? "model" : undefined));
       if (group.size > 1) assertNotMisspelt(leaves);
       // As in torch, an empty object leaves no trace: on another rank it may well have entries.
       const values = leaves.values.filter(({ value }) => !isEmptyContainer(value));
@@ -74,10 +74,12 @@ export class Capturer {
     await this.#replicas.assertAlike(group, optimizerReplicas(leaves, duty), "Declare a rank's part with shard()");
 
     const chunks = leaves.tensors.flatMap((leaf) => ownParts(leaf, duty).map((part) => ({ leaf, ...part })));
-    const own = chunks.map(({ data }): MemoryRange => data);
-    const memory = copy ? await group.collectively("copying the state", () => this.#pool.copy(own)) : own;
-    const items = chunks.map(({ leaf: { name, path, dtype, shape }, offset, size }, index): Item => {
-      return { kind: "chunk", name, path, offset, wholeShape: shape, value: tensorIn(memory[index], dtype, size) };
+    const copies =
+      copy &&
+      (await group.collectively("copying the state", () => this.#pool.copy(chunks.map(({ memory }) => memory))));
+    const items = chunks.map(({ leaf: { name, path, dtype, shape }, offset, size, tensor }, index): Item => {
+      const value = copies ? tensorIn(copies[index], dtype, size) : tensor;
+      return { kind: "chunk", name, path, offset, wholeShape: shape, value };
     });
     for (const name of duty.values) {
       const { path, value } = values.get(name) as ValueLeaf & { value: PyValue };
@@ -131,15 +133,8 @@ function compareSummaries(all: Summary[]): { changed: boolean; alike: boolean } 
 /** Only one rank's value is written, so another that differs would be lost. */
 function assertValuesAgree(byRank: Map<string, string>[]): void {
   const problems = new Problems();
-  const first = new Map<string, { rank: number; digest: string; disputed?: true }>();
-  for (const [rank, digests] of byRank.entries()) {
-    for (const [name, digest] of digests) {
-      const known = first.get(name) ?? { rank, digest };
-      first.set(name, known);
-      if (known.digest === digest || known.disputed) continue;
-      known.disputed = true;
-      problems.add(name, `it differs between ranks ${known.rank} and ${rank}`, "invalid", "Put it in extraState");
-    }
+  for (const [name, ranks] of disagreements(byRank)) {
+    problems.add(name, `it differs between ${ranks}`, "invalid", "Put it in extraState");
   }
   problems.throwIfAny();
 }
@@ -155,9 +150,10 @@ function assertNotMisspelt({ tensors }: Leaves): void {
 function withStepTensors(leaves: Leaves): Leaves {
   const isStep = ({ name, value }: ValueLeaf): boolean =>
     typeof value === "number" && /^optimizer\.state\..+\.step$/.test(name);
-  const steps = leaves.values.filter(isStep).map(({ name, path, value }) => {
-    return { ...shard(Float32Array.of(value as number), { shape: [] }), name, path };
-  });
+  const steps = leaves.values.filter(isStep).map(({ name, path, value }) => ({
+    ...tensorLeaf(shard(Float32Array.of(value as number), { shape: [] }), path),
+    name,
+  }));
   return { ...leaves, tensors: [...leaves.tensors, ...steps], values: leaves.values.filter((leaf) => !isStep(leaf)) };
 }
 
@@ -167,16 +163,17 @@ function optimizerReplicas({ tensors }: Leaves, { replicated }: Duty): Replica[]
   const entries = withRoles(shared.map(({ path, dtype, shape }) => entryAt(path, new Tensor(dtype, shape, []))));
   return shared
     .filter((_, at) => entries[at].role?.kind === "optimizer")
-    .flatMap(({ name, dtype, parts }) =>
+    .flatMap(({ name, parts }) =>
       (replicated.get(name) ?? []).map((index) => {
-        const { offset, size, data } = parts[index];
-        return { name, key: `${name} ${offset} ${size}`, tensor: tensorIn(data, dtype, size) };
+        const { offset, size, tensor } = parts[index];
+        return { name, key: `${name} ${offset} ${size}`, tensor };
       }),
     );
 }
 
-function ownParts({ name, shape, parts }: TensorLeaf, { boxes }: Duty): TensorLeaf["parts"] {
+function ownParts({ name, dtype, shape, parts }: TensorLeaf, { boxes }: Duty): LocalPart[] {
   const indexes = boxes.get(name);
-  if (indexes?.length === 0) return [{ offset: shape.map(() => 0), size: shape, data: NO_MEMORY }];
+  if (indexes?.length === 0)
+    return [{ offset: shape.map(() => 0), size: shape, tensor: tensorIn(NO_MEMORY, dtype, shape), memory: NO_MEMORY }];
   return indexes?.map((index) => parts[index]) ?? [];
 }

@@ -1,4 +1,4 @@
-// How ranks put one step into a run folder, whatever its format: whole and durable, or not at all.
+// How ranks put one step into a run folder, whatever its format: complete and durable, or not at all.
 import { randomBytes } from "node:crypto";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { type ExecuteOptions, execute } from "../../engine/execute.ts";
@@ -16,7 +16,7 @@ export interface StepFiles<Share> {
   readonly files: readonly OutputFile[];
   /** Plain data about them, for rank 0. */
   readonly share: Share;
-  /** Called on rank 0 once all ranks have written. The last file is the one that makes the step look whole. */
+  /** Called on rank 0 once all ranks have written. The last file is the one that makes the step look complete. */
   finalFiles(shares: Share[]): OutputFile[];
   /** Wraps the writing of `files`, where other ranks have a part in it. */
   around?<T>(write: () => Promise<T>): Promise<T>;

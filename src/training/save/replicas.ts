@@ -5,17 +5,11 @@ import { shiftCrc } from "../../engine/crc-combine.ts";
 import type { Slot } from "../../engine/plan.ts";
 import { stream } from "../../engine/read.ts";
 import { Problems } from "../holdings.ts";
-import { agreeOnRoot } from "../root.ts";
+import { agreeOnRoot, disagreements } from "../root.ts";
 
 /** This rank's copy of something that other ranks hold under the same `key`. */
 export interface Replica extends Slot {
   readonly key: string;
-}
-
-interface Summed {
-  readonly name: string;
-  readonly key: string;
-  readonly crc: number;
 }
 
 const crcOfZeros = (length: number): number => ~shiftCrc(-1, length) >>> 0;
@@ -32,29 +26,21 @@ export class ReplicaCheck {
     await group.collectively("reading the optimizer state", () =>
       stream(due, (at) => ({ update: (bytes) => Object.assign(sums[at], { crc: crc32(bytes, sums[at].crc) }) })),
     );
-    await agreeOnRoot(group, "comparing the ranks' optimizer state", sums, (all) => assertSameSums(all, hint));
+    await agreeOnRoot(group, "comparing the ranks' optimizer state", sums, (all) => {
+      const names = new Map(all.flat().map(({ key, name }) => [key, name]));
+      const problems = new Problems();
+      for (const [key, ranks] of disagreements(all.map((own) => own.map(({ key, crc }) => [key, crc])))) {
+        problems.add(
+          names.get(key) ?? key,
+          `it differs between ${ranks}, and only one would be saved`,
+          "invalid",
+          hint,
+        );
+      }
+      problems.throwIfAny();
+    });
     for (const [at, { key, tensor }] of due.entries()) {
       if (sums[at].crc !== crcOfZeros(tensor.byteLength)) this.#compared.add(key);
     }
   }
-}
-
-function assertSameSums(byRank: Summed[][], hint: string): void {
-  const first = new Map<string, { rank: number; crc: number }>();
-  const [problems, disputed] = [new Problems(), new Set<string>()];
-  for (const [rank, sums] of byRank.entries()) {
-    for (const { name, key, crc } of sums) {
-      const known = first.get(key) ?? { rank, crc };
-      first.set(key, known);
-      if (known.crc === crc || disputed.has(name)) continue;
-      disputed.add(name);
-      problems.add(
-        name,
-        `it differs between ranks ${known.rank} and ${rank}, and only one would be saved`,
-        "invalid",
-        hint,
-      );
-    }
-  }
-  problems.throwIfAny();
 }

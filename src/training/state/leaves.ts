@@ -2,7 +2,10 @@
 import { RestitchError, withDetails } from "../../errors.ts";
 import { nameOf, type Path } from "../../state/entry.ts";
 import { setProperty } from "../../state/plain.ts";
-import { asShard, isTensorValue, type Shard } from "./shard.ts";
+import type { MemoryRange } from "../../storage/bytes.ts";
+import type { Box } from "../../tensor/box.ts";
+import type { Tensor } from "../../tensor/tensor.ts";
+import { asShard, isTensorValue, type Shard, tensorIn } from "./shard.ts";
 
 /** An object that describes its own state, as a PyTorch module or optimizer does. */
 export interface Stateful {
@@ -29,9 +32,16 @@ export interface ValueLeaf extends Cell {
   readonly path: Path;
 }
 
-export interface TensorLeaf extends Shard {
+/** A box of a tensor that this rank holds. A save reads `tensor`, and a load fills `memory`, which it lies in. */
+export interface LocalPart extends Box {
+  readonly tensor: Tensor;
+  readonly memory: MemoryRange;
+}
+
+export interface TensorLeaf extends Pick<Shard, "dtype" | "shape"> {
   readonly name: string;
   readonly path: Path;
+  readonly parts: readonly LocalPart[];
 }
 
 /** A Map or an array of objects, which may have had more members when it was saved. */
@@ -48,6 +58,9 @@ export interface Leaves {
   /** Hands each stateful object its filled state, the innermost first. */
   readonly finishers: (() => unknown)[];
 }
+
+/** All that saving and loading know of a state. With `only`, other keys at the top are left out. */
+export type LeafReader = (only?: string) => Leaves;
 
 export const EXTRA_STATE = "extraState";
 const MAX_DEPTH = 200;
@@ -104,10 +117,17 @@ export function leavesOf(state: State, only?: string): Leaves {
   return leaves;
 }
 
-function tensorLeaf(value: Parameters<typeof asShard>[0], path: Path): TensorLeaf {
+export function tensorLeaf(value: Parameters<typeof asShard>[0], path: Path): TensorLeaf {
   const name = nameOf(path);
   try {
-    return { ...asShard(value), name, path };
+    const { dtype, shape, parts } = asShard(value);
+    const local = parts.map(({ offset, size, data }) => ({
+      offset,
+      size,
+      tensor: tensorIn(data, dtype, size),
+      memory: data,
+    }));
+    return { name, path, dtype, shape, parts: local };
   } catch (error) {
     throw withDetails(error, { tensor: name });
   }

@@ -1,4 +1,4 @@
-// The tensors of a running job: whole ones, and this rank's parts of larger ones.
+// The tensors of a running job: unsharded ones, and this rank's parts of larger ones.
 import { RestitchError } from "../../errors.ts";
 import { type MemoryRange, memoryBytes } from "../../storage/bytes.ts";
 import { type Box, fitsIn, formatBox, formatShape, isShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
@@ -8,7 +8,7 @@ import { type Tensor, tensorOver } from "../../tensor/tensor.ts";
 
 /** Where an array's elements belong in a tensor that is spread over ranks. */
 export interface ShardLayout {
-  /** The shape of the whole tensor. */
+  /** The global shape. */
   readonly shape: readonly number[];
   /** By default, that of the array. Give it for types that JavaScript lacks, such as `bfloat16` in a `Uint16Array`. */
   readonly dtype?: DType;
@@ -31,7 +31,7 @@ export interface Shard {
   /** Tells a shard from other state. */
   readonly [Symbol.toStringTag]: "Shard";
   readonly dtype: DType;
-  /** The shape of the whole tensor. */
+  /** The global shape. */
   readonly shape: readonly number[];
   /** None of them is empty. A flat range is a few. */
   readonly parts: readonly ShardPart[];
@@ -95,7 +95,7 @@ export function shard(data: TypedArray, layout: ShardLayout): Shard {
 export function joinShards(shards: readonly Shard[]): Shard {
   const [first] = shards;
   if (!first || shards.some(({ dtype, shape }) => dtype !== first.dtype || !sameShape(shape, first.shape))) {
-    throw new RestitchError("invalid", "only one or more shards of the same dtype and whole shape can be joined");
+    throw new RestitchError("invalid", "only one or more shards of the same dtype and global shape can be joined");
   }
   return { ...first, parts: shards.flatMap(({ parts }) => parts) };
 }

@@ -18,7 +18,7 @@ import { Tensor } from "../../tensor/tensor.ts";
 import { assertShallow, isPlainObject, isStateful } from "./leaves.ts";
 import { asShard, isTensorValue, type Shard, tensorIn } from "./shard.ts";
 
-/** The settings of torch's optimizers, schedulers and gradient scaler that are floats even when they are whole. */
+/** The settings of torch's optimizers, schedulers and gradient scaler that are floats even with no fraction. */
 const FLOAT_KEY =
   /(^|[._])(lrs?|learning_rate|betas?\d?|eps|decay|momentum|dampening|alpha|rho|gamma|lambd|etas|eta_min|factor|scale|loss)$/;
 const TUPLE_KEY = /(^|\.)(betas|etas|step_sizes)$/;
@@ -46,7 +46,7 @@ export function toPython(value: unknown, path: Path, loaded?: PyValue): PyValue 
   if (value === null || typeof value === "string") return value;
   assertShallow(path.length);
   if (isStateful(value)) return toPython(value.stateDict(), path, loaded);
-  if (isTensorValue(value)) return copyOfWhole(asShard(value), path);
+  if (isTensorValue(value)) return copyOfUnsharded(asShard(value), path);
   if (Buffer.isBuffer(value)) return new Uint8Array(value);
   if (Array.isArray(value)) {
     const before = itemsOf(loaded);
@@ -78,7 +78,7 @@ function isUnchanged(value: unknown, loaded: PyValue | undefined): boolean {
   );
 }
 
-function copyOfWhole({ dtype, shape, parts }: Shard, path: Path): Tensor {
+function copyOfUnsharded({ dtype, shape, parts }: Shard, path: Path): Tensor {
   if (volume(shape) === 0) return new Tensor(dtype, shape, []);
   if (parts.length !== 1 || !sameShape(parts[0].size, shape)) {
     throw new RestitchError("invalid", "a shard cannot be part of one rank's own state", { tensor: nameOf(path) });
