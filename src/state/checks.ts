@@ -11,6 +11,8 @@ import { crop, type Piece, Tensor } from "../tensor/tensor.ts";
 export interface ValueCheck {
   /** The names of the entries that cannot be trusted until it has passed. */
   readonly guards: readonly string[];
+  /** More such names, in a set that many checks share. */
+  readonly alsoGuards?: ReadonlySet<string>;
   /** Two tensors of one shape whose values must be equal. A check without them is known to fail. */
   readonly equal?: readonly [Tensor, Tensor];
   /** `where` is such as "at [3, 0]". */
@@ -26,7 +28,9 @@ export function checksOf(
 ): ValueCheck[] {
   if (!checks) return [];
   const names = new Set(entries.map(({ name }) => name));
-  return checks.filter(({ guards }) => guards.some((name) => names.has(name)));
+  const shared = [...new Set(checks.map(({ alsoGuards }) => alsoGuards))];
+  const needed = new Set(shared.filter((set) => set && entries.some(({ name }) => set.has(name))));
+  return checks.filter(({ guards, alsoGuards }) => needed.has(alsoGuards) || guards.some((name) => names.has(name)));
 }
 
 /** Runs checks on all threads and in fixed memory, and gives an error for each that fails. None passes twice. */

@@ -27,8 +27,9 @@ export async function applyRules(snapshot: Snapshot, options: RuleOptions, conte
   if (result.entries.length === 0) throw new RestitchError("invalid", "the rules leave nothing to write");
   // Checks guard entries by name, and what a rule made may come from any of them.
   const names = new Map(snapshot.entries.map(({ name, value }) => [name, value]));
-  const made = result.entries.filter(({ name, value }) => names.get(name) !== value).map(({ name }) => name);
-  return { ...result, checks: snapshot.checks?.map((check) => ({ ...check, guards: [...check.guards, ...made] })) };
+  const made = result.entries.filter(({ name, value }) => names.get(name) !== value);
+  const alsoGuards = new Set(made.map(({ name }) => name));
+  return { ...result, checks: snapshot.checks?.map((check) => ({ ...check, alsoGuards })) };
 }
 
 async function loadRules({ rules, reverse }: RuleOptions): Promise<CompiledRule[]> {
