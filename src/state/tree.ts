@@ -3,7 +3,7 @@ import { entriesOf, type PyDict, PyObject, PyTuple, type PyValue } from "../enco
 import { RestitchError } from "../errors.ts";
 import { FREE_EXPANSION, MAX_ENTRIES, MAX_REPEATS, MAX_STATE_DEPTH, overLimit } from "../limits.ts";
 import { Tensor } from "../tensor/tensor.ts";
-import { type Entry, entryAt, type Path, type PathStep } from "./entry.ts";
+import { type Entry, entryAt, nameOf, type Path, type PathStep } from "./entry.ts";
 
 const LONG_NAME = 1024;
 
@@ -55,6 +55,34 @@ export function flatten(root: PyValue, prefix: Path = []): Entry[] {
   };
   visit(root, prefix);
   return entries;
+}
+
+/** Joins the entries below each container of `tree` for which `isOneValue` holds into one entry. */
+export function joinContainers(
+  entries: readonly Entry[],
+  tree: PyValue | undefined,
+  isOneValue: (container: PyValue) => boolean,
+): Entry[] {
+  const joined = new Map<string, { path: Path; container: PyValue; parts: Entry[] }>();
+  const kept = entries.flatMap((entry): (Entry | string)[] => {
+    let container = tree;
+    for (const [depth, step] of entry.path.entries()) {
+      if (container === undefined) break;
+      if (depth > 0 && isOneValue(container)) {
+        const path = entry.path.slice(0, depth);
+        const part = { ...entry, path: entry.path.slice(depth) };
+        if (joined.get(nameOf(path))?.parts.push(part)) return [];
+        joined.set(nameOf(path), { path, container, parts: [part] });
+        return [nameOf(path)];
+      }
+      container = childOf(entriesOf(container) ?? sequenceOf(container), step);
+    }
+    return [entry];
+  });
+  return kept.flatMap((entry) => {
+    const group = typeof entry === "string" ? joined.get(entry) : undefined;
+    return group ? entryAt(group.path, nest(group.parts, group.container)) : (entry as Entry);
+  });
 }
 
 /** A container under construction. */

@@ -155,7 +155,7 @@ export async function isFromTorch(index: ByteSource): Promise<boolean> {
 }
 
 /** The one form that every torch from 2.1 on loads. */
-export function pickleIndex(entries: readonly IndexEntry[]): Buffer {
+export function pickleIndex(entries: readonly IndexEntry[], extras: PyDict = new Map()): Buffer {
   const [described, paths, stored]: PyDict[] = [new Map(), new Map(), new Map()];
   const store = (key: Record<string, PyValue>, place: ItemPlace | undefined): void => {
     if (!place) return;
@@ -182,6 +182,11 @@ export function pickleIndex(entries: readonly IndexEntry[]): Buffer {
     );
   }
   return pickle(
-    instance(metadataClass("Metadata"), { state_dict_metadata: described, planner_data: paths, storage_data: stored }),
+    instance(metadataClass("Metadata"), {
+      state_dict_metadata: described,
+      planner_data: paths,
+      storage_data: stored,
+      ...Object.fromEntries(extras),
+    }),
   );
 }

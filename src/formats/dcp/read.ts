@@ -12,6 +12,7 @@ import { type Piece, Tensor } from "../../tensor/tensor.ts";
 import { missingRanks } from "../missing-ranks.ts";
 import { INDEX_FILE, type Index, type IndexEntry, type ItemPlace, parseIndex } from "./index-file.ts";
 import { ItemReader } from "./items.ts";
+import { withOriginalKeys } from "./nesting.ts";
 
 const RANK_INDEX_FILE = /^__(\d+)\.metadata$/;
 const DATA_FILE = /^__(\d+)_\d+\.distcp$/;
@@ -84,7 +85,8 @@ export async function readDcp(
     };
   });
   const lastRank = [...listing.keys()].reduce((last, name) => Math.max(last, rankOfDataFile(name) ?? -1), -1);
-  return { entries, ranks: lastRank < 0 ? undefined : lastRank + 1, extras: indexes[0].extras };
+  const { extras } = indexes[0];
+  return { entries: withOriginalKeys(entries, extras), ranks: lastRank < 0 ? undefined : lastRank + 1, extras };
 }
 
 /** A save without collectives leaves an index for each rank. */

@@ -1,4 +1,4 @@
-import type { PyValue } from "../../encodings/pickle/values.ts";
+import type { PyDict, PyValue } from "../../encodings/pickle/values.ts";
 import { type OutputFile, type Segment, totalLength } from "../../engine/plan.ts";
 import { type Path, stepName } from "../../state/entry.ts";
 import type { Shape } from "../../tensor/box.ts";
@@ -45,7 +45,11 @@ export function dcpDataFile(file: string, items: readonly Item[]): DataFile {
 }
 
 /** The index over the data files' shares. `order` lists the names as they should be listed. */
-export function dcpIndexFile(shares: Iterable<readonly IndexEntry[]>, order: Iterable<string> = []): OutputFile {
+export function dcpIndexFile(
+  shares: Iterable<readonly IndexEntry[]>,
+  order: Iterable<string> = [],
+  extras?: PyDict,
+): OutputFile {
   const entries = new Map<string, IndexEntry | undefined>(Array.from(order, (name) => [name, undefined]));
   for (const share of shares) {
     for (const entry of share) {
@@ -54,5 +58,13 @@ export function dcpIndexFile(shares: Iterable<readonly IndexEntry[]>, order: Ite
       else entries.set(entry.name, entry.kind === "tensor" ? { ...entry, chunks: [...entry.chunks] } : entry);
     }
   }
-  return { name: INDEX_FILE, segments: [pickleIndex([...entries.values()].filter((entry) => entry !== undefined))] };
+  return {
+    name: INDEX_FILE,
+    segments: [
+      pickleIndex(
+        [...entries.values()].filter((entry) => entry !== undefined),
+        extras,
+      ),
+    ],
+  };
 }
