@@ -43,6 +43,7 @@ function withConvertOptions(command: Command): Command {
         .join(", ")}`,
     )
     .addOption(iterationOption())
+    .option("--source-ranks <n>", "how many ranks saved the source, where its files do not say", parseCount)
     .optionsGroup("Choosing and changing:")
     .option("--include <pattern>", "take only the names that match; may be repeated", collect)
     .option("--exclude <pattern>", "leave out the names that match; may be repeated", collect)
@@ -55,7 +56,8 @@ function withConvertOptions(command: Command): Command {
     .option("--dequantize", "multiply float8 weights by their scales")
     .option("--allow <kind>", `accept a lossy output; may be repeated: ${ALLOW_KINDS.join(", ")}`, collect)
     .optionsGroup("For one format:")
-    .option("--config <path>", "a config.json, or a folder with it and the tokenizer")
+    .option("--config <path>", "a config.json, or its folder; a tokenizer there is taken if the source has none")
+    .option("--tokenizer <folder>", "take this tokenizer in place of the source's")
     .option("--names <naming>", "dcp, torch, safetensors, deepspeed: hf, transformers, megatron or torchtitan")
     .option("--max-shard-size <size>", "hf: the largest file (default: 5GB)", parseSize)
     .option("--ranks <n>", "dcp, paddle: cut tensors by rows for this many ranks (default: as the source)", parseCount)

@@ -24,6 +24,8 @@ export interface Requirements {
   readonly naming?: Naming;
   /** Whether, with these options, it holds nothing but weights. */
   readonly weightsOnly?: (options: FormatOptions) => boolean;
+  /** Whether it must know which weights were trained, even where their optimizer state is left out. */
+  readonly needsTrained?: boolean;
   /** Whether it keeps a float32 master beside each trained weight. */
   readonly hasMasters?: boolean;
   /** The names of objects that describe the model, which it needs even where only weights are asked for. */
@@ -32,6 +34,8 @@ export interface Requirements {
   readonly torchStateDict?: boolean;
   /** Whether a Linear weight is `[in, out]`, where torch has `[out, in]`. */
   readonly transposedLinear?: boolean;
+  /** Whether it only holds tensors, and says nothing of whose model they are for. */
+  readonly isPlainFile?: boolean;
 }
 
 /** How a format is written. */

@@ -10,7 +10,7 @@ export interface FormatOptions {
   ranks?: number;
   /** For `dcp`: write a run folder whose `release` step holds the weights alone, nested under `model`. */
   release?: boolean;
-  /** A Hugging Face `config.json`, or a folder with one, where the source has none. A tokenizer beside it comes too. */
+  /** A Hugging Face `config.json`, or a folder with one. A tokenizer beside it comes too, if the source has none. */
   config?: string;
   /**
    * For formats that take any names: give a known model family's weights and optimizer state these. By default names

@@ -1,25 +1,52 @@
 // Signs that weights are not those of the config beside them. transformers loads what fits, and makes up the rest.
+
 import { option } from "../option-names.ts";
 import type { Report } from "../state/report.ts";
-import type { JsonObject } from "../storage/json.ts";
+import { isJsonObject, type JsonObject } from "../storage/json.ts";
+import { lacksHead } from "./ties.ts";
 import { type Weights, withoutWrappers } from "./weights.ts";
 
-const LAYER = /^(?:model\.layers|transformer\.h)\.(\d+)\./;
+const LAYER = /^(?:(?:model\.)?(?:language_model\.)?(?:model\.)?layers|(?:transformer\.)?h)\.(\d+)\./;
 
-export function warnOfMisfit(weights: Weights, config: JsonObject | undefined, report: Report): void {
+/** `unsaved` names the weights for which the source has no values. */
+export function checkFit(
+  weights: Weights,
+  config: JsonObject | undefined,
+  unsaved: readonly string[],
+  report: Report,
+): void {
+  const refuse = (reason: string, hint: string): void => report.refuseUnlessAllowed("misfit", reason, { hint });
+  if (unsaved.length > 0) {
+    const reason = `no values were saved for ${unsaved.length} weights, such as ${unsaved[0]}, so transformers would make them up`;
+    refuse(reason, "Freeze the parameters that no optimizer holds, and save again");
+  }
   if (!config) return;
-  const prefix = strayPrefix(weights, ["model.", "lm_head.", `${config.model_type}.`]);
+  // A model's own code may look for any names.
+  const prefix = !config.auto_map && strayPrefix(weights, ["model.", "lm_head.", `${config.model_type}.`]);
   if (prefix) {
-    report.warn(
-      `every name begins with "${prefix}", where transformers will not look: pass ${option("stripPrefix", prefix)}`,
-    );
+    const reason = `every name begins with "${prefix}", where transformers would not look`;
+    refuse(reason, `Pass ${option("stripPrefix", prefix)}`);
   }
-  const wanted = config.num_hidden_layers ?? config.n_layer;
-  const layers = new Set([...weights.keys()].flatMap((name) => LAYER.exec(name)?.[1] ?? []));
-  if (typeof wanted === "number" && layers.size > 0 && layers.size !== wanted) {
-    const outcome = layers.size < wanted ? "make up the missing ones" : "ignore the extra ones";
-    report.warn(`the config has ${wanted} layers and the weights ${layers.size}, so transformers will ${outcome}`);
+  const otherLayers = layerMisfit(weights, config);
+  if (otherLayers) refuse(otherLayers, `Give the model's own config to ${option("config")}`);
+  if (lacksHead(weights, config)) {
+    const reason = "there is no lm_head.weight and the config does not tie it, so transformers would make one up";
+    refuse(reason, 'If the head was tied in training, set "tie_word_embeddings": true in the config');
   }
+}
+
+function layerMisfit(weights: Weights, config: JsonObject): string | undefined {
+  const text = isJsonObject(config.text_config) ? config.text_config : config;
+  // A config with both `num_layers` and `num_hidden_layers` counts the halves of each layer in the second.
+  const wanted = text.num_hidden_layers === undefined ? text.n_layer : (text.num_layers ?? text.num_hidden_layers);
+  const layers = new Set([...weights.keys()].flatMap((name) => LAYER.exec(name)?.[1] ?? []).map(Number));
+  if (typeof wanted !== "number" || layers.size === 0) return undefined;
+  // Layers for multi-token prediction are numbered on from the last, and only servers load them.
+  const predicting = Number(text.num_nextn_predict_layers ?? text.num_mtp_layers ?? text.mtp_num_hidden_layers ?? 0);
+  const isShort = [...layers].filter((layer) => layer < wanted).length < wanted;
+  if (!isShort && Math.max(...layers) < wanted + predicting) return undefined;
+  const outcome = isShort ? "make up the missing ones" : "ignore the extra ones";
+  return `the config has ${wanted} layers and the weights ${layers.size}, so transformers would ${outcome}`;
 }
 
 /** What a trainer that holds the model as an attribute put before its `roots`, as the source spells it. */

@@ -1,17 +1,18 @@
 // The files that make weights a model: its config, its tokenizer and any code of its own.
 
 import type { Report } from "../state/report.ts";
-import { openSideFiles } from "../state/side-files.ts";
-import type { Snapshot } from "../state/snapshot.ts";
 import { type JsonObject, parseJsonObject } from "../storage/json.ts";
-import { locate } from "../storage/locate.ts";
 import { readText } from "../storage/place.ts";
 import type { ByteSource } from "../tensor/source.ts";
+import { findModelCode } from "./model-code.ts";
 
 export const CONFIG_FILE = "config.json";
+export const ADAPTER_CONFIG_FILE = "adapter_config.json";
 
 const TOKENIZER_FILE =
   /^(tokenizer.*\.(json|model.*)|(special_tokens_map|added_tokens|tekken|normalizer)\.json|vocab\.(json|txt)|merges\.txt|chat_template\.\w+|.*\.(model|tiktoken|spm))$/;
+const TOKENIZER_SETTINGS = /^(tokenizer_config|special_tokens_map|added_tokens|normalizer|chat_template)\./;
+const CHAT_TEMPLATE = /^chat_template\./;
 const CONFIG_FILES = /^(config|(generation|adapter|quantize|quantization|\w*processor)_config)\.json$/;
 const MODEL_CODE = /^(modeling|configuration|tokenization|(image_|video_)?processing)_\w+\.py$/;
 
@@ -25,25 +26,36 @@ export function isModelFile(name: string): boolean {
   return isTokenizerFile(name) || CONFIG_FILES.test(name) || MODEL_CODE.test(name);
 }
 
-/** The snapshot's side files, overlaid with the config at `configPath` and the model files beside it. */
-export async function gatherModelFiles({ sideFiles }: Snapshot, configPath: string | undefined): Promise<ModelFiles> {
-  if (configPath === undefined) return sideFiles;
-  const place = await locate(configPath);
-  const isFolder = (await place.stat())?.kind === "folder";
-  const config = await (isFolder ? place.child(CONFIG_FILE) : place).open();
-  const folder = isFolder ? place : place.parent;
-  return new Map([
-    ...sideFiles,
-    ...(await openSideFiles(folder, await folder.list(), isModelFile)),
-    [CONFIG_FILE, config],
-  ]);
+/** `files`, with the tokenizer among `other` in place of their own, if there is one. */
+export async function withTokenizerOf(files: ModelFiles, other: ModelFiles): Promise<ModelFiles> {
+  const given = new Map([...other].filter(([name]) => isTokenizerFile(name)));
+  const settings = given.get("tokenizer_config.json");
+  const hasTemplate =
+    [...given.keys()].some((name) => CHAT_TEMPLATE.test(name)) ||
+    (settings !== undefined && /"chat_template"\s*:\s*["[]/.test(await readText(settings)));
+  // Files of two tokenizers must not mix: one's tokenizer.json would hide the other's tokenizer.model. Settings that
+  // come without a vocabulary are laid over the one that is there.
+  const isReplaced = hasVocabulary(given)
+    ? isTokenizerFile
+    : (name: string): boolean => hasTemplate && CHAT_TEMPLATE.test(name);
+  return new Map([...[...files].filter(([name]) => !isReplaced(name)), ...given]);
+}
+
+export function hasVocabulary(files: ModelFiles): boolean {
+  return [...files.keys()].some((name) => isTokenizerFile(name) && !TOKENIZER_SETTINGS.test(name));
+}
+
+/** For outputs that hold every side file. */
+export async function withModelCode(files: ModelFiles, report: Report): Promise<ModelFiles> {
+  return new Map([...files, ...(await findModelCode(files, report))]);
 }
 
 /** For outputs that hold a model and no training state. A licence and a model card stay with their model. */
-export function keepModelFiles(files: ModelFiles, report: Report): ModelFiles {
-  const kept = new Map(files);
+export async function keepModelFiles(files: ModelFiles, report: Report): Promise<ModelFiles> {
+  const code = await findModelCode(files, report);
+  const kept = new Map([...files, ...code]);
   for (const name of files.keys()) {
-    if (isModelFile(name) || /^(LICENSE|NOTICE|README)(\.\w+)?$/.test(name)) continue;
+    if (isModelFile(name) || code.has(name) || /^(LICENSE|NOTICE|README)(\.\w+)?$/.test(name)) continue;
     report.omitFile(name, "not part of the model");
     kept.delete(name);
   }

@@ -9,7 +9,8 @@ import type { Report } from "../state/report.ts";
 import { isJsonObject, type JsonObject } from "../storage/json.ts";
 import type { Weights } from "./weights.ts";
 
-const EMBEDDING = /(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|backbone\.embeddings)\.weight$/;
+export const EMBEDDING =
+  /(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|backbone\.embeddings)\.weight$/;
 const HEADS = ["lm_head.weight", "embed_out.weight"];
 /** Where the head is not `lm_head`, by `model_type`. */
 const OTHER_HEADS = new Map([
@@ -24,6 +25,7 @@ const EMBEDDING_BY_LAYERS = [
 const SHARED = /^(model\.)?shared\.weight$/;
 /** These tie unless their config says otherwise. For other types silence is not enough to drop or invent a weight. */
 const TIED_BY_DEFAULT = /^(gpt2|gpt_neo|gpt_bigcode|gemma\w*|t5|bart|bloom|opt|cohere2?|falcon|mpt|starcoder2)$/;
+const UNTIED_BY_DEFAULT = /^(llama|mistral|mixtral|qwen[23](_moe)?|phi3?|olmo[23e]?|deepseek_v[23]|gpt_neox)$/;
 const HAS_HEAD = /ForCausalLM|LMHead|ForConditionalGeneration/;
 
 interface Tie {
@@ -32,10 +34,13 @@ interface Tie {
   readonly aliases: string[];
 }
 
-function isTied(config: JsonObject): boolean {
+function statedTie(config: JsonObject): unknown {
   const text = isJsonObject(config.text_config) ? config.text_config : {};
-  const stated = config.tie_word_embeddings ?? text.tie_word_embeddings;
-  return Boolean(stated ?? TIED_BY_DEFAULT.test(String(config.model_type)));
+  return config.tie_word_embeddings ?? text.tie_word_embeddings;
+}
+
+function isTied(config: JsonObject): boolean {
+  return Boolean(statedTie(config) ?? TIED_BY_DEFAULT.test(String(config.model_type)));
 }
 
 function findTie(weights: Weights, config: JsonObject | undefined): Tie | undefined {
@@ -54,6 +59,15 @@ function findTie(weights: Weights, config: JsonObject | undefined): Tie | undefi
   return { owner: weights.get(owners[0]) as TensorEntry, aliases: [...stacks, ...(hasHead ? [head] : [])] };
 }
 
+/** Whether the config's model has a head of its own, and no weight could be that head. */
+export function lacksHead(weights: Weights, config: JsonObject): boolean {
+  const isUntied =
+    statedTie(config) === undefined ? UNTIED_BY_DEFAULT.test(String(config.model_type)) : !isTied(config);
+  const couldBeHead = (name: string): boolean =>
+    /head|output|_out\b|logit|unembed|predictions/.test(name.replace(/\.\d+\..*/, ""));
+  return isUntied && HAS_HEAD.test(String(config.architectures)) && ![...weights.keys()].some(couldBeHead);
+}
+
 /** Drops the aliases of weights that the config ties, having checked that they are equal. */
 export async function dropTies(
   weights: Weights,
@@ -63,17 +77,7 @@ export async function dropTies(
 ): Promise<Weights> {
   const tie = findTie(weights, config);
   const kept = new Map(weights);
-  if (!tie) {
-    const lacksHead =
-      HAS_HEAD.test(String(config?.architectures)) &&
-      ![...weights.keys()].some((name) => /head|output|embed_out/.test(name));
-    if (lacksHead && config?.tie_word_embeddings === false) {
-      report.warn(
-        "there is no lm_head.weight and the config does not tie it, so transformers will make up a random one",
-      );
-    }
-    return kept;
-  }
+  if (!tie) return kept;
   for (const name of tie.aliases) {
     const alias = weights.get(name);
     if (!alias) continue;

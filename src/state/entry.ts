@@ -15,7 +15,7 @@ export type Path = readonly PathStep[];
 /** What an entry is for. Jobs go by this rather than by names, which differ between frameworks. */
 export type Role =
   /** The model's own tensor, buffers included. `parameter` is its name in the model. */
-  | { readonly kind: "weight"; readonly parameter: string }
+  | { readonly kind: "weight"; readonly parameter: string; readonly hasOptimizerState?: boolean }
   /** Optimizer state. `state` is such as `exp_avg` or `step`, and `param` for a float32 master. */
   | { readonly kind: "optimizer"; readonly parameter?: string; readonly state?: string }
   | { readonly kind: "other" };

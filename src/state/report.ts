@@ -1,3 +1,4 @@
+import type { PyValue } from "../encodings/pickle/values.ts";
 import { type ErrorDetails, RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import { type AllowKind, assertAllowKinds } from "./allow.ts";
@@ -14,6 +15,8 @@ export interface Omission {
 /** What a job tells its user, besides its result. */
 export class Report {
   readonly omitted: Omission[] = [];
+  /** What the entries among them held. */
+  readonly omittedValues: PyValue[] = [];
   readonly warnings: string[] = [];
   readonly allowed: readonly AllowKind[];
 
@@ -32,6 +35,7 @@ export class Report {
   }
 
   omit(entry: Entry, reason: string): void {
+    this.omittedValues.push(entry.value);
     this.omitted.push({ name: entry.name, kind: isTensorEntry(entry) ? "tensor" : "object", reason });
   }
 

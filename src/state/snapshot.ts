@@ -42,14 +42,20 @@ export interface Snapshot {
   readonly sideFiles: ReadonlyMap<string, ByteSource>;
   /** What the writer of a safetensors file noted in its header, such as a LoRA's training settings. */
   readonly notes?: ReadonlyMap<string, string>;
+  /** Weights that it lists and has no values for. They have no entries. */
+  readonly unsavedWeights?: readonly string[];
   readonly optimizer?: OptimizerSettings;
   /** What only values can prove. A job runs those that guard the entries it reads. */
   readonly checks?: readonly ValueCheck[];
   readonly evidence?: Evidence;
   /** How many ranks wrote it. */
   readonly ranks?: number;
+  /** Set where shapes are only as large as the shards found, so that missing last ranks would leave no hole. */
+  readonly mayLackLastRanks?: boolean;
   /** Which step of a run folder it is. */
   readonly iteration?: number | "release";
+  /** The warnings that tell of stored tensors which could not be read. A conversion does not pass over these. */
+  readonly losses?: readonly string[];
   /** What a user should know about how it was read. */
   readonly warnings?: readonly string[];
 }

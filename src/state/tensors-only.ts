@@ -17,7 +17,11 @@ export function tensorsOnly(entries: readonly Entry[], report: Report, origin: s
 }
 
 function hidesTensors(entry: Entry): boolean {
-  return !isTensorEntry(entry) && [...reachableFrom(entry.value)].some((value) => value instanceof Tensor);
+  return !isTensorEntry(entry) && tensorsIn(entry.value).length > 0;
+}
+
+export function tensorsIn(value: PyValue): Tensor[] {
+  return value instanceof Tensor ? [value] : [...reachableFrom(value)].filter((it) => it instanceof Tensor);
 }
 
 /** Why a checkpoint may seem to have no tensors, as after `torch.save(model)`. */

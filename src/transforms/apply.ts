@@ -1,4 +1,5 @@
 // Every change between reading a checkpoint and writing or loading it, in order. The larger ones load only when run.
+
 import { withDetails } from "../errors.ts";
 import type { Requirements } from "../formats/format.ts";
 import type { FormatOptions, WriteContext } from "../formats/writer.ts";
@@ -9,12 +10,19 @@ import { reasonNotWeight } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { castWeights, withMasters } from "./cast-weights.ts";
-import { warnOfOrientation } from "./orientation.ts";
+import { withGivenConfig, withGivenTokenizer, withoutTokenizer } from "./given-files.ts";
+import { assertNothingLost } from "./lost.ts";
+import { checkOrientation } from "./orientation.ts";
+import { assertAllRanks } from "./rank-count.ts";
 import { chooseRenaming } from "./rename.ts";
-import { type Selection, select, stripPrefix } from "./select.ts";
+import { type Selection, select, stripPrefix, withTrainedMarked } from "./select.ts";
 
 /** Options that change what a checkpoint holds. */
 export interface TransformOptions extends Selection, RuleOptions, FormatOptions {
+  /** A folder whose tokenizer replaces the source's, or `false` to leave the tokenizer behind. */
+  tokenizer?: string | boolean;
+  /** How many ranks saved the source, which `HuggingFaceStorageWriter` does not record. Another count is an error. */
+  sourceRanks?: number;
   /** Remove this from the names that begin with it. */
   stripPrefix?: string;
   /** Round floating weights to this dtype, as torch does. Optimizer state is never cast. */
@@ -45,37 +53,44 @@ export async function applyTransforms(
   context: TransformContext,
 ): Promise<Snapshot> {
   const { options, report } = context;
-  const editsConfig = options.mergeLora || options.dequantize;
+  const { config, tokenizer } = options;
   const hasRules = options.rules !== undefined || options.reverse === true;
   const needed = (it: Snapshot): Snapshot => withoutUnwantedState(it, target.weightsOnly?.(options), report);
 
-  let snapshot = select(source, options, report, target.needs);
+  for (const loss of source.losses ?? []) report.refuseUnlessAllowed("misfit", loss, { file: source.origin });
+  let snapshot = select(target.needsTrained ? withTrainedMarked(source) : source, options, report, target.needs);
   await context.checkSelected?.(snapshot.entries);
-  if (editsConfig)
-    snapshot = await (await import("../formats/peft/config.ts")).withGivenConfig(snapshot, options.config);
+  if (config !== undefined) snapshot = await withGivenConfig(snapshot, config, tokenizer, report);
+  await assertAllRanks(source, snapshot, options.sourceRanks);
   if (options.dequantize) {
     snapshot = await (await import("./dequantize.ts")).dequantize(snapshot, source.entries, options.dtype, report);
   }
   if (options.mergeLora) snapshot = await (await import("./merge-lora.ts")).mergeLora(snapshot, options, report);
+  if (typeof tokenizer === "string") snapshot = await withGivenTokenizer(snapshot, tokenizer);
+  if (tokenizer === false) snapshot = withoutTokenizer(snapshot, report);
   if (options.dtype !== undefined) {
     snapshot = castWeights(target.hasMasters ? withMasters(snapshot) : snapshot, options.dtype, source.entries, report);
   }
   if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);
   if (hasRules) snapshot = await (await import("./rewrite.ts")).applyRules(needed(snapshot), options, context);
-  else warnOfOrientation(snapshot, target, report);
+  else checkOrientation(snapshot, target, report);
   if (target.naming && snapshot.entries.some(({ name }) => PEFT_MARK.test(name))) {
     snapshot = await (await import("./merge-lora.ts")).withoutAdapter(snapshot, report);
   }
-  const renaming = chooseRenaming(snapshot, source, target, withoutUsedConfig(options), hasRules);
-  if (!renaming) return snapshot;
-  return (await import("./rename-model.ts")).renameModel(needed(snapshot), renaming, context).catch((error) => {
-    throw withDetails(error, { file: source.origin });
-  });
+  const renaming = chooseRenaming(snapshot, source, target, options, hasRules);
+  if (renaming) {
+    const { renameModel } = await import("./rename-model.ts");
+    snapshot = await renameModel(needed(snapshot), renaming, context).catch((error) => {
+      throw withDetails(error, { file: source.origin });
+    });
+  }
+  assertNothingLost(source, snapshot, report);
+  return snapshot;
 }
 
-/** Merging and dequantizing edit the given config, so whatever follows must take the snapshot's. */
+/** The config is in the snapshot by the time that a writer runs. */
 export function withoutUsedConfig(options: TransformOptions): TransformOptions {
-  return options.mergeLora || options.dequantize ? { ...options, config: undefined } : options;
+  return { ...options, config: undefined };
 }
 
 /** Optimizer state that will not be written must not stand in the way of a rule. */

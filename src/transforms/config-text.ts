@@ -1,6 +1,7 @@
 // Edits to a config's text. Parsing and printing it again would turn `10000.0` into an integer.
 
 import { CONFIG_FILE } from "../models/model-files.ts";
+import { sideFileFolders } from "../state/side-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { memoryBytes } from "../storage/bytes.ts";
 import { readText } from "../storage/place.ts";
@@ -44,5 +45,7 @@ export async function withEditedConfig(snapshot: Snapshot, edit: (text: string) 
   const config = snapshot.sideFiles.get(CONFIG_FILE);
   if (!config) return snapshot;
   const edited = memoryBytes(Buffer.from(edit(await readText(config))), config.name);
+  const folder = sideFileFolders.get(config);
+  if (folder) sideFileFolders.set(edited, folder);
   return { ...snapshot, sideFiles: new Map([...snapshot.sideFiles, [CONFIG_FILE, edited]]) };
 }

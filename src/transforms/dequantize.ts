@@ -48,9 +48,13 @@ export async function dequantize(
   }
   if (scales.size === 0) report.warn(`${option("dequantize")} found no float8 weights with scales`);
 
+  const selected = new Set(snapshot.entries.map(({ name }) => name));
+  const unapplied = new Set([...scales].filter(([weight]) => !selected.has(weight)).map(([, { name }]) => name));
   const isUnused = ({ name }: Entry): boolean => scales.size > 0 && ACTIVATION_SCALE.test(name);
   const entries = report
-    .keep(snapshot.entries, (entry) => isUnused(entry) && "a scale for float8 activations")
+    .keep(snapshot.entries, (entry) =>
+      unapplied.has(entry.name) ? "its weight is left out" : isUnused(entry) && "a scale for float8 activations",
+    )
     .filter(({ name }) => !applied.has(name))
     .map((entry) => {
       if (!isTensorEntry(entry) || !isNarrowFloat(entry.value.dtype) || entry.role?.kind === "optimizer") return entry;

@@ -2,10 +2,10 @@
 
 import { RestitchError } from "../errors.ts";
 import { openSnapshot } from "../formats/open.ts";
-import { ADAPTER_CONFIG_FILE, readAdapterConfig } from "../formats/peft/config.ts";
+import { adapterConfigFile, readAdapterConfig } from "../formats/peft/config.ts";
 import { type Adapter, alignNames, applyAdapter } from "../formats/peft/merge.ts";
 import { EMBEDDING_OR_HEAD, isAdapterName, sortWeights, unwrappedName } from "../formats/peft/names.ts";
-import { isTokenizerFile, readConfig } from "../models/model-files.ts";
+import { ADAPTER_CONFIG_FILE, readConfig, withTokenizerOf } from "../models/model-files.ts";
 import { restoreTies, tiedNames } from "../models/ties.ts";
 import { modelWeights, type Weights } from "../models/weights.ts";
 import { option } from "../option-names.ts";
@@ -17,11 +17,12 @@ import type { Snapshot } from "../state/snapshot.ts";
 import type { JsonObject } from "../storage/json.ts";
 import { locate } from "../storage/locate.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
+import { Footprint } from "../tensor/footprint.ts";
 import { sameElements } from "../tensor/tensor.ts";
 import { withEditedConfig, withKey } from "./config-text.ts";
 
-/** These move a part of the base's weights into the adapter as it is made, so it fits only what they left. */
-const REWRITES_BASE = /^(pissa|olora|corda|loftq|lora_ga)/i;
+/** These leave the base's weights alone. Others, such as PiSSA, move a part of them into the adapter. */
+const HARMLESS_INIT = /^(true|false|gaussian|eva|orthogonal|mica|nora)$/i;
 
 interface MergeOptions {
   mergeLora?: boolean | string;
@@ -42,23 +43,21 @@ export async function mergeLora(snapshot: Snapshot, options: MergeOptions, repor
     : snapshot;
   if (isSeparate) await assertChecksPass(checksOf(holder.checks, holder.entries.filter(isWeight)));
   const adapter = await adapterIn(holder, isSeparate ? snapshot : undefined);
-  for (const [name, entry] of inside.rest)
-    if (inside.trained.has(name)) report.omit(entry, "replaced by its trained copy");
 
   const model = await readConfig(snapshot.sideFiles);
   const nameInBase = alignNames(inside.rest, adapter);
   const base = restoreTies(inside.rest, model, new Report());
   const tied = tiedNames(base, model);
   const merged = applyAdapter(base, adapter, nameInBase, { model, dtype: options.dtype, tied }, report);
+  const kept = new Footprint(Array.from(merged.values(), ({ value }) => value));
+  for (const entry of inside.rest.values())
+    if (entry.value.count > 0 && !kept.meets(entry.value)) report.omit(entry, "replaced by its trained copy");
   const edits = settleEmbeddings(base, merged, model, tied, adapter, report);
   if (!edits.has("tie_word_embeddings"))
     for (const name of base.keys()) if (!inside.rest.has(name)) merged.delete(name);
 
   // An adapter that added tokens has the tokenizer that knows them. Its config would make transformers look for it again.
-  const sideFiles = new Map([
-    ...snapshot.sideFiles,
-    ...[...holder.sideFiles].filter(([name]) => isTokenizerFile(name)),
-  ]);
+  const sideFiles = new Map(await withTokenizerOf(snapshot.sideFiles, isSeparate ? holder.sideFiles : new Map()));
   sideFiles.delete(ADAPTER_CONFIG_FILE);
   return withEditedConfig({ ...withWeights(snapshot, merged), sideFiles }, (text) =>
     [...edits].reduce((edited, [key, value]) => withKey(edited, key, value), text),
@@ -68,9 +67,7 @@ export async function mergeLora(snapshot: Snapshot, options: MergeOptions, repor
 /** `base` is given where the adapter was saved apart from it. */
 async function adapterIn(holder: Snapshot, base: Snapshot | undefined): Promise<Adapter> {
   const { origin } = holder;
-  const configured = holder.sideFiles.has(ADAPTER_CONFIG_FILE)
-    ? holder
-    : base?.sideFiles.has(ADAPTER_CONFIG_FILE) && base;
+  const configured = [holder, base].find((it) => it && adapterConfigFile(it));
   // A config names its variant better than tensors can.
   const known = configured ? await readAdapterConfig(configured) : undefined;
   const { factors, trained, rest } = sortWeights(modelWeights(holder, new Report()), origin);
@@ -85,11 +82,11 @@ async function adapterIn(holder: Snapshot, base: Snapshot | undefined): Promise<
     throw new RestitchError("invalid", "it holds an adapter, and no base model", { file: origin, hint });
   }
   const config = known ?? (await readAdapterConfig(holder));
-  const init = String(config.json.init_lora_weights);
-  if (base && REWRITES_BASE.test(init)) {
+  const init = String(config.json.init_lora_weights ?? true);
+  if (base && !HARMLESS_INIT.test(init)) {
     throw new RestitchError(
       "unsupported",
-      `init_lora_weights = "${init}" changes the base model, which merging cannot repeat`,
+      `init_lora_weights = "${init}" may have changed the base model, which merging cannot repeat`,
       {
         file: config.file,
         hint: "Have peft save it as a plain LoRA, with path_initial_model_for_weight_conversion",

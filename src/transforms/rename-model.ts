@@ -7,7 +7,7 @@ import { familyOf, type Model, modelOfConfig, TRY_RULES } from "../models/config
 import { Fields } from "../models/fields.ts";
 import { assertTranslatable, identify } from "../models/identify.ts";
 import { readArgs, unrestoredFlags, vocabularyOf, writeArgs } from "../models/megatron/args.ts";
-import { CONFIG_FILE, gatherModelFiles, readConfig } from "../models/model-files.ts";
+import { CONFIG_FILE, readConfig } from "../models/model-files.ts";
 import type { Naming } from "../models/naming.ts";
 import { translate, translateExperts } from "../models/translate.ts";
 import { modelWeights } from "../models/weights.ts";
@@ -26,24 +26,21 @@ import { type RewriteContext, settle } from "./rewrite.ts";
 export interface Renaming {
   readonly from: Naming;
   readonly to: Naming;
-  /** The `--config` path. */
-  readonly config?: string;
   /** The source's `args`, which a selection of weights leaves out. */
   readonly args?: Entry;
   /** Whether to arrange Megatron's state as torch's `get_state_dict` does. */
   readonly forTorch: boolean;
 }
 
-export async function renameModel(source: Snapshot, renaming: Renaming, context: RewriteContext): Promise<Snapshot> {
+export async function renameModel(snapshot: Snapshot, renaming: Renaming, context: RewriteContext): Promise<Snapshot> {
   const { from, to } = renaming;
-  const sideFiles = await gatherModelFiles(source, renaming.config);
+  const { sideFiles } = snapshot;
   const config = await readConfig(sideFiles);
-  const file = sideFiles.get(CONFIG_FILE)?.name ?? source.origin;
-  const snapshot = { ...source, sideFiles };
+  const file = sideFiles.get(CONFIG_FILE)?.name ?? snapshot.origin;
 
   if (isHuggingFace(from) && isHuggingFace(to)) return regroupExperts(snapshot, config, file, renaming, context);
   if (from === to && renaming.args) {
-    describeNemoModel(fieldsOf(renaming.args, source.origin), context.report);
+    describeNemoModel(fieldsOf(renaming.args, snapshot.origin), context.report);
     return snapshot;
   }
   if (from === to)

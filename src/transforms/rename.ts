@@ -32,7 +32,7 @@ export function chooseRenaming(
       ? !(from === "hf" && hasExperts) && !(from === "megatron" && !hasOwnArgs)
       : from === "hf" && to === "transformers" && !hasExperts;
   if (to === undefined || isDone) return undefined;
-  return { from, to, config: options.config, args, forTorch: target.torchStateDict === true };
+  return { from, to, args, forTorch: target.torchStateDict === true };
 }
 
 /** What the source's format settles. A published model with code of its own may use any names. */

@@ -1,6 +1,7 @@
 // Chooses entries by name, and strips a prefix from their names.
 
 import { RestitchError } from "../errors.ts";
+import { withoutWrappers } from "../models/weights.ts";
 import { option } from "../option-names.ts";
 import { type Entry, isTensorEntry, pathWithout } from "../state/entry.ts";
 import { globMatcher, matching } from "../state/patterns.ts";
@@ -28,9 +29,21 @@ export function weightTest(entries: readonly Entry[]): (entry: Entry) => boolean
     isWeight(entry) || (isTensorEntry(entry) && (isFloat(entry.value.dtype) || isNarrowFloat(entry.value.dtype)));
 }
 
+/** Notes on each weight whether it has optimizer state, before a selection drops that. */
+export function withTrainedMarked(snapshot: Snapshot): Snapshot {
+  const trained = new Set(
+    snapshot.entries.map(({ role }) => role?.kind === "optimizer" && role.parameter && withoutWrappers(role.parameter)),
+  );
+  const entries = snapshot.entries.map(({ role, ...entry }) => ({
+    ...entry,
+    role: role?.kind === "weight" ? { ...role, hasOptimizerState: trained.has(withoutWrappers(role.parameter)) } : role,
+  }));
+  return { ...snapshot, entries };
+}
+
 export function select(
   snapshot: Snapshot,
-  { include = [], exclude = [], weightsOnly }: Selection,
+  { include = [], exclude = [], weightsOnly, dequantize }: Selection & { dequantize?: boolean },
   report: Report,
   needed: readonly string[] = [],
 ): Snapshot {
@@ -53,7 +66,11 @@ export function select(
   );
   const kept = new Set(scales.size > 0 ? entries : []);
   const unscaled = [...kept].find(({ name }) => scales.has(name) && !kept.has(scales.get(name) as Entry));
-  if (unscaled) report.warn(`the scales of float8 weights such as ${unscaled.name} were excluded`);
+  if (unscaled && !dequantize) {
+    const hint = `Keep the scale, or apply it with ${option("dequantize")}`;
+    const details = { file: snapshot.origin, tensor: unscaled.name, hint };
+    report.refuseUnlessAllowed("misfit", "its scale is excluded, and float8 values mean nothing without it", details);
+  }
   // With the model left out, what was chosen instead (its moving average, say) is the model.
   if (!entries.some(isWeight))
     entries = withRoles(entries.map((it) => (it.role?.kind === "other" ? { ...it, role: undefined } : it)));
@@ -85,7 +102,7 @@ export function stripPrefix(snapshot: Snapshot, prefix: string): Snapshot {
       ...entry,
       name,
       path: pathWithout(entry.path, found.length),
-      role: cutsParameter ? { kind: "weight", parameter: name } : entry.role,
+      role: cutsParameter ? { ...entry.role, parameter: name } : entry.role,
     };
   });
   return { ...snapshot, entries, tree: undefined };

@@ -280,14 +280,14 @@ const DRIFTED = { model: { w: WEIGHT }, optimizer: { state: { w: { param: MASTER
 test.each([
   ["placeholder", "a.safetensors", {}, UNGATHERED],
   ["placeholder", "a.pdparams", {}, UNGATHERED],
-  ["placeholder", "paddle", { to: "paddle", ranks: 2 }, UNGATHERED],
+  ["placeholder", "paddle", { to: "paddle", ranks: 2, allow: ["untransposed"] }, UNGATHERED],
   ["masters", "a.safetensors", {}, DRIFTED],
   ["masters", "dcp", { to: "dcp", ranks: 2 }, DRIFTED],
   ["masters", "a.pdparams", {}, { "fc.weight": WEIGHT, master_weights: { "fc.weight": MASTER } }],
   [
     "masters",
     "paddle",
-    { to: "paddle", ranks: 2 },
+    { to: "paddle", ranks: 2, allow: ["untransposed"] },
     { "fc.weight": WEIGHT, "fc.weight.w_0": MASTER, "fc.weight.moment1_0": MOMENT },
   ],
 ])("%s: carried into %s with checks off", async (kind, name, options, state) => {

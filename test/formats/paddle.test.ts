@@ -146,7 +146,7 @@ describe("a distributed folder", () => {
   test.each([
     ["shape", (piece) => ({ ...piece, size: [7, 1], offset: [0, 0], globalShape: [7, 1] }), /says float32 \[7, 1\]/],
     ["dtype", (piece) => ({ ...piece, dtype: "int32" }), /says int32/],
-    ["whole shape", (piece) => ({ ...piece, globalShape: [9] }), /no stored piece covers \[7:9\]/],
+    ["global shape", (piece) => ({ ...piece, globalShape: [9] }), /no stored piece covers \[7:9\]/],
     ["offset", (piece) => ({ ...piece, offset: [1] }), /\[1:8\] is no part of \[7\]/],
   ])("is refused if its metadata has another %s than its data", async (_, change, message) => {
     const folder = copyOfFixture("paddle/splits");
@@ -157,10 +157,11 @@ describe("a distributed folder", () => {
     });
   });
 
-  test("warns of tensors that its metadata does not list", async () => {
+  test("opens with a warning, and does not convert, if its metadata does not list all tensors", async () => {
     const folder = copyOfFixture("paddle/splits");
     rewriteMetadata(folder, (it) => (it.name === "scalar" ? [] : it));
     expect((await open(folder)).warnings).toEqual([expect.stringMatching(/does not list.*scalar/)]);
+    expect((await refusal(convert(folder, path.join(scratch(), "out.safetensors")))).message).toMatch(/scalar.*misfit/);
   });
 
   test("with several ids lets one be chosen", async () => {
@@ -224,14 +225,19 @@ describe("writing", () => {
     ["float8_e4m3fn", "out.pdparams"],
   ])("refuses %s in %s, which Paddle would misread", async (dtype, name) => {
     const source = await saveTorch(path.join(scratch(), "in.pt"), { w: zeros([2], dtype) });
-    const error = await refusal(convert(source, path.join(scratch(), name), { to: "paddle" }));
+    const error = await refusal(convert(source, path.join(scratch(), name), { to: "paddle", allow: ["untransposed"] }));
     expect(error).toMatchObject({ code: "unsupported", tensor: "w" });
   });
 
   test("transposes nothing by guess, and says so", async () => {
     const source = await saveTorch(path.join(scratch(), "in.pt"), { "linear.weight": counting([2, 3]) });
     const output = path.join(scratch(), "out.pdparams");
-    expect((await convert(source, output, { sync })).warnings).toEqual([expect.stringMatching(/\[in, out\]/)]);
+    expect((await refusal(convert(source, output))).message).toMatch(/\[in, out\].*rules.*untransposed/);
+    await convert(source, output, { sync, allow: ["untransposed"] });
     expect(await describeTensors(output)).toEqual(await describeTensors(source));
+    for (const to of ["hf", "dcp"] as const)
+      expect((await refusal(convert(output, path.join(scratch(), "out"), { to }))).hint).toContain("untransposed");
+    const merged = await convert(output, path.join(scratch(), "merged.safetensors"), { sync });
+    expect(merged.warnings).toEqual([expect.stringMatching(/\[in, out\]/)]);
   });
 });

@@ -50,14 +50,18 @@ test.each([
 ])("load_state_dict reads %s, cut for %i ranks", async (name, ranks) => {
   const { source, tensors } = fixture(name);
   const output = path.join(scratch(), "checkpoint");
-  await convert(source, output, { to: "paddle", ranks });
+  await convert(source, output, { to: "paddle", ranks, allow: ["untransposed"] });
   expect((await paddle.call("load_folder", { path: output, tensors })).tensors).toEqual(tensors);
 });
 
 test("each rank of a job finds its rows in its own file", async () => {
   const folder = scratch();
   await paddle.call("train", { steps: 1, save: `${folder}/model` });
-  await convert(`${folder}/model.pdparams`, `${folder}/checkpoint`, { to: "paddle", ranks: 2 });
+  await convert(`${folder}/model.pdparams`, `${folder}/checkpoint`, {
+    to: "paddle",
+    ranks: 2,
+    allow: ["untransposed"],
+  });
   await expect(
     paddle.call("load_rows", { path: `${folder}/checkpoint`, source: `${folder}/model.pdparams`, ranks: 2 }),
   ).resolves.toBeNull();

@@ -63,21 +63,11 @@ describe("to hf", () => {
   ])("names the flag that removes a trainer's own prefix %s", async (prefix, ...names) => {
     const source = await torchFile({ state_dict: Object.fromEntries(names.map((it) => [prefix + it, counting([2])])) });
     const options = { to: "hf", config: configFile({ model_type: "bert" }) };
-    const { warnings } = await converted(source, "hf", options);
-    const stripPrefix = /--strip-prefix (.*)/.exec(warnings.join("\n"))[1];
+    const { hint } = await refusal(converted(source, "hf", options));
+    const stripPrefix = /stripPrefix: "(.*?)"/.exec(hint)[1];
     const mended = await converted(source, "hf", { ...options, stripPrefix });
     expect(await namesIn(mended.output)).toEqual(names.map((name) => name.replace("_orig_mod.", "")));
     expect(mended.warnings).toEqual([]);
-  });
-
-  test.each([
-    [1, [expect.stringContaining("ignore the extra")]],
-    [2, []],
-    [3, [expect.stringContaining("make up the missing")]],
-  ])("holds two layers against a config with %i", async (num_hidden_layers, warnings) => {
-    const source = await torchFile({ "model.layers.0.w": counting([2]), "model.layers.1.w": counting([2]) });
-    const config = configFile({ num_hidden_layers });
-    expect(await converted(source, "hf", { to: "hf", config })).toMatchObject({ warnings });
   });
 
   test.each([
@@ -184,9 +174,10 @@ test("float8 weights with scales are not cast, even if the scales are left out",
     "a.weight_scale_inv": counting([1, 1]),
   });
   for (const exclude of [[], ["*scale*"]]) {
-    const { message } = await refusal(converted(source, "out.pt", { dtype: "bfloat16", exclude }));
+    const { message } = await refusal(converted(source, "out.pt", { dtype: "bfloat16", exclude, allow: ["misfit"] }));
     expect(message).toMatch(/"a.weight": .*"a.weight_scale_inv"/);
   }
+  expect((await refusal(converted(source, "out.pt", { exclude: ["*scale*"] }))).reason).toMatch(/scale is excluded/);
 });
 
 test.each(["hf", "safetensors"])("a module that was pickled whole is explained, to %s", async (to) => {
@@ -258,7 +249,7 @@ test("selection reports everything that it leaves out", async () => {
     { name: "rng", kind: "tensor", reason: "not included" },
     { name: "step", kind: "object", reason: "not a tensor" },
   ]);
-  expect(warnings).toEqual(["--exclude typo matches no name"]);
+  expect(warnings).toEqual(['`exclude: ["typo"]` matches no name']);
 });
 
 test("a safetensors file's own metadata is kept, or reported", async () => {

@@ -1,15 +1,17 @@
 import { copiedFile, type OutputFile } from "../../engine/plan.ts";
-import { gatherModelFiles, keepModelFiles, readConfig } from "../../models/model-files.ts";
+import { keepModelFiles, readConfig, withModelCode } from "../../models/model-files.ts";
 import { restoreTies } from "../../models/ties.ts";
 import { modelWeights } from "../../models/weights.ts";
 import { assertDistinctNames, type Entry, entryAt, isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { assertNotForeign } from "../../state/tensors-only.ts";
+import { joinContainers } from "../../state/tree.ts";
 import { split } from "../../tensor/compose.ts";
 import { exactCover } from "../../tensor/cover.ts";
 import { assertRankCount, shardLengths } from "../../tensor/layouts/rows.ts";
 import { stepFolderName, TRACKER_FILE } from "../run-folder.ts";
 import type { Output, WriteContext, Writer } from "../writer.ts";
+import { isOneObject, recordKeys } from "./nesting.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile, type Item } from "./write.ts";
 
 export const writeDcp: Writer = async (snapshot, context) => {
@@ -18,7 +20,7 @@ export const writeDcp: Writer = async (snapshot, context) => {
   assertRankCount(ranks);
   if (options.release) return writeRelease(snapshot, context, ranks);
 
-  const sideFiles = await gatherModelFiles(snapshot, options.config);
+  const sideFiles = await withModelCode(snapshot.sideFiles, report);
   const perRank = [...sideFiles.keys()].filter((name) => /_rank_\d+\./.test(name));
   if (perRank.length > 0 && ranks !== snapshot.ranks) {
     report.warn(
@@ -26,11 +28,12 @@ export const writeDcp: Writer = async (snapshot, context) => {
     );
   }
   const copies = Array.from(sideFiles, ([name, bytes]) => copiedFile(name, bytes));
-  return { kind: "folder", files: [...copies, ...dcpFiles(snapshot.entries, ranks, snapshot.origin)] };
+  const entries = joinContainers(snapshot.entries, snapshot.tree, isOneObject);
+  return { kind: "folder", files: [...copies, ...dcpFiles(entries, ranks, snapshot.origin)] };
 };
 
-async function writeRelease(snapshot: Snapshot, { options, report }: WriteContext, ranks: number): Promise<Output> {
-  const modelFiles = keepModelFiles(await gatherModelFiles(snapshot, options.config), report);
+async function writeRelease(snapshot: Snapshot, { report }: WriteContext, ranks: number): Promise<Output> {
+  const modelFiles = await keepModelFiles(snapshot.sideFiles, report);
   const weights = restoreTies(modelWeights(snapshot, report), await readConfig(modelFiles), report);
   const entries = Array.from(weights, ([name, { value }]) => entryAt(["model", name], value));
   const copies = Array.from(modelFiles, ([name, bytes]) => copiedFile(name, bytes));
@@ -64,5 +67,6 @@ function dcpFiles(entries: readonly Entry[], ranks: number, origin: string): Out
     }
   }
   const dataFiles = items.map((share, rank) => dcpDataFile(dataFileName(rank), share));
-  return [...dataFiles.map(({ file }) => file), dcpIndexFile(dataFiles.map(({ index }) => index))];
+  const shares = dataFiles.map(({ index }) => index);
+  return [...dataFiles.map(({ file }) => file), dcpIndexFile(shares, [], recordKeys(entries))];
 }

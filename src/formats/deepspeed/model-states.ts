@@ -127,14 +127,13 @@ export async function readWeights(
   source: RankFolder,
   states: ModelStates,
   { masters, ranks }: { masters: ReadonlyMap<string, Tensor>; ranks: number },
-  warnings: string[],
-): Promise<Map<string, PyValue>> {
+): Promise<{ weights: Map<string, PyValue>; unsaved: string[] }> {
   const module = new Map(Array.from(entriesOf(states.saved.get("module")) ?? [], ([key, it]) => [String(key), it]));
   const parameters = new Map([...(await readFrozen(source, states, ranks)), ...masters]);
   const owners = ownersOf(states, module, parameters);
   const buffers = new Set(itemsOf(states.saved.get("buffer_names")));
   const weights = new Map<string, PyValue>();
-  const lost: string[] = [];
+  const unsaved: string[] = [];
   for (const name of new Set([...module.keys(), ...parameters.keys(), ...owners.keys()])) {
     const owner = owners.get(name) ?? name;
     const parameter = parameters.get(name) ?? parameters.get(owner);
@@ -146,12 +145,10 @@ export async function readWeights(
       !buffers.has(name) &&
       !name.endsWith("_extra_state");
     if (parameter) weights.set(name, parameter);
-    else if (isPlaceholder) lost.push(name);
+    else if (isPlaceholder) unsaved.push(name);
     else if (stored !== undefined) weights.set(name, stored);
   }
-  if (lost.length > 0)
-    warnings.push(`DeepSpeed saved no values for ${lost.length} parameters that no optimizer held, such as ${lost[0]}`);
-  return weights;
+  return { weights, unsaved };
 }
 
 /** The owner of each alias. Old saves and other nodes' copies lack `shared_params`, but show ties by a shared storage. */

@@ -50,7 +50,11 @@ export async function readDeepSpeed(source: RankFolder): Promise<Snapshot> {
   if (isUniversal && model.isPartitioned && entriesOf(model.saved.get("module"))?.size === 0)
     throw new RestitchError("damaged", "the file is missing", { file: folder.child(MODEL_FILE).path });
   const trained = isUniversal ? await readUniversal(source, model) : await readNative(source, model, warnings);
-  const weights = await readWeights(source, model, trained, warnings);
+  const { weights, unsaved } = await readWeights(source, model, trained);
+  if (unsaved.length > 0)
+    warnings.push(
+      `DeepSpeed saved no values for ${unsaved.length} parameters that no optimizer held, such as ${unsaved[0]}`,
+    );
   const steps = [...trained.states.values()].map((state) => state.get("step") ?? null);
   const optimizer = { step: await commonStep(steps), groups: namedGroups(trained, model) };
   if (trained.states.size > 0 && optimizer.groups.length === 0)
@@ -67,6 +71,7 @@ export async function readDeepSpeed(source: RankFolder): Promise<Snapshot> {
     optimizer: optimizer.groups.length > 0 ? optimizer : undefined,
     checks: masterChecks(model, trained.masters, folder.path),
     ranks: trained.ranks,
+    unsavedWeights: unsaved,
     warnings,
   };
 }

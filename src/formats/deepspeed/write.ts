@@ -3,7 +3,7 @@
 import { dict, entriesOf, lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { copiedFile, type OutputFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
-import { gatherModelFiles } from "../../models/model-files.ts";
+import { withModelCode } from "../../models/model-files.ts";
 import { option } from "../../option-names.ts";
 import { findAliases } from "../../state/aliases.ts";
 import { type Parameter, parametersOf, readOptimizerSettings } from "../../state/optimizer.ts";
@@ -31,7 +31,7 @@ const DS_VERSION = "0.19.6";
 
 type Named<T> = ReadonlyMap<string, T>;
 
-export const writeDeepSpeed: Writer = async (snapshot, { options, report, reading }) => {
+export const writeDeepSpeed: Writer = async (snapshot, { report, reading }) => {
   const parameters = parametersOf(snapshot);
   const trained = new Map([...parameters].filter(([, { state }]) => state.size > 0));
   const { step, groups } = checked(await readOptimizerSettings(snapshot, reading), trained);
@@ -68,7 +68,7 @@ export const writeDeepSpeed: Writer = async (snapshot, { options, report, readin
 
   const tag = `global_step${numberOf(client.get("global_steps")) ?? step}_universal`;
   const files = [
-    ...Array.from(await gatherModelFiles(snapshot, options.config), ([name, bytes]) => copiedFile(name, bytes)),
+    ...Array.from(await withModelCode(snapshot.sideFiles, report), ([name, bytes]) => copiedFile(name, bytes)),
     ...[...trained].flatMap(([name, parameter]) => parameterFiles(name, parameter, step, report)),
     savedFile(`${UNIVERSAL_FOLDER}/${UNIVERSAL_OPTIMIZER_FILE}`, optimizerHeader(snapshot, { step, groups }, report)),
     // Stage 3 looks only for the first of these, and stages 1 and 2 only for the second.

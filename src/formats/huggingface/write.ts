@@ -1,14 +1,7 @@
 import { copiedFile, type OutputFile, type Slot, textFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
-import { warnOfMisfit } from "../../models/fit.ts";
-import {
-  CONFIG_FILE,
-  gatherModelFiles,
-  keepModelFiles,
-  type ModelFiles,
-  readConfig,
-  withConfigDtype,
-} from "../../models/model-files.ts";
+import { checkFit } from "../../models/fit.ts";
+import { CONFIG_FILE, keepModelFiles, type ModelFiles, readConfig, withConfigDtype } from "../../models/model-files.ts";
 import { dropTies } from "../../models/ties.ts";
 import { modelWeights } from "../../models/weights.ts";
 import { option } from "../../option-names.ts";
@@ -23,13 +16,13 @@ const DEFAULT_MAX_SHARD_SIZE = 5e9;
 export const writeHuggingFace: Writer = async (snapshot, { options, report, reading }) => {
   const { maxShardSize = DEFAULT_MAX_SHARD_SIZE } = options;
   if (!(maxShardSize > 0)) throw new RestitchError("invalid", `the shard size must be above 0, not ${maxShardSize}`);
-  const modelFiles = keepModelFiles(await gatherModelFiles(snapshot, options.config), report);
+  const modelFiles = await keepModelFiles(snapshot.sideFiles, report);
   const config = await readConfig(modelFiles);
   const isAdapter = !config && modelFiles.has("adapter_config.json");
   if (!config && !isAdapter)
     report.warn(`the source has no ${CONFIG_FILE}, which transformers needs: pass ${option("config")}`);
   const weights = await dropTies(modelWeights(snapshot, report), config, report, reading);
-  warnOfMisfit(weights, config, report);
+  checkFit(weights, config, snapshot.unsavedWeights ?? [], report);
   const slots = Array.from(weights, ([name, { value }]) => ({ name, tensor: value }));
   const files = isAdapter
     ? weightFiles("adapter_model", slots, Number.POSITIVE_INFINITY)

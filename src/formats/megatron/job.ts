@@ -3,7 +3,7 @@ import { entriesOf, float, numberOf, type PyDict, type PyValue } from "../../enc
 import { copiedFile, type OutputFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import type { Spec } from "../../models/blocks/module.ts";
-import { gatherModelFiles, keepModelFiles } from "../../models/model-files.ts";
+import { keepModelFiles } from "../../models/model-files.ts";
 import { type Entry, nameOf } from "../../state/entry.ts";
 import { parametersOf } from "../../state/optimizer.ts";
 import type { Report } from "../../state/report.ts";
@@ -101,7 +101,7 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   if (unwanted.length > 0) flags.push(`(and without ${unwanted.join(" ")})`);
   report.warn(`load it in Megatron with ${flags.join(" ")}`);
 
-  const modelFiles = keepModelFiles(await gatherModelFiles(snapshot, options.config), report);
+  const modelFiles = await keepModelFiles(snapshot.sideFiles, report);
   const output = (files: readonly OutputFile[]): Output => ({
     kind: "run",
     step: stepFolderName(iteration),

@@ -1,4 +1,5 @@
 import { RestitchError } from "../../errors.ts";
+import { option } from "../../option-names.ts";
 import { openSideFiles } from "../../state/side-files.ts";
 import { flatten } from "../../state/tree.ts";
 import type { Format } from "../format.ts";
@@ -33,9 +34,12 @@ const paddleFolderReader: FolderReader = {
     if (id === undefined)
       throw new RestitchError("not-found", `it has no save with id ${iteration}, only ${ids.join(", ")}`);
     const { readPaddleFolder } = await import("./read-folder.ts");
-    const { entries, ranks, warnings } = await readPaddleFolder(folder, listing, id, check);
+    const { entries, ranks, losses } = await readPaddleFolder(folder, listing, id, check);
+    const warnings = [...losses];
     if (ids.length > 1 && iteration === undefined)
-      warnings.push(`it holds saves with ids ${ids.join(", ")}, of which ${id} is read: --iteration chooses another`);
+      warnings.push(
+        `it holds saves with ids ${ids.join(", ")}, of which ${id} is read: ${option("iteration")} chooses another`,
+      );
     const isSideFile = (name: string): boolean => !isPaddleFile(name.replace(/\.lock$/, "")) && !name.startsWith(".");
     return {
       format: "paddle",
@@ -45,6 +49,7 @@ const paddleFolderReader: FolderReader = {
       sideFiles: await openSideFiles(folder, listing, isSideFile),
       ranks,
       iteration,
+      losses,
       warnings,
     };
   },

@@ -22,7 +22,7 @@ const STALE_HINT = "Paddle keeps the old metadata when it saves into a folder ag
 export interface PaddleFolder {
   readonly entries: Entry[];
   readonly ranks: number;
-  readonly warnings: string[];
+  readonly losses: string[];
 }
 
 /** A rank's arrays, or why they cannot be had. */
@@ -47,7 +47,7 @@ export async function readPaddleFolder(
   );
 
   const known = new Set(tensors.map(({ name }) => name));
-  const warnings = [...files].flatMap(([file, arrays]) => {
+  const losses = [...files].flatMap(([file, arrays]) => {
     const unlisted = arrays instanceof Map ? [...arrays.keys()].filter((key) => !known.has(String(key))) : [];
     if (unlisted.length === 0) return [];
     return `${file} holds what the metadata does not list, and that is left out: ${unlisted.join(", ")}. ${STALE_HINT}`;
@@ -57,7 +57,7 @@ export async function readPaddleFolder(
     return Number(ofId) === id ? Math.max(count, Number(rank) + 1) : count;
   }, 1);
   const entries = tensors.map((it) => ({ name: it.name, path: it.path, value: stitch(it, files, folder) }));
-  return { entries, ranks, warnings };
+  return { entries, ranks, losses };
 }
 
 async function readMetadata(

@@ -1,24 +1,24 @@
 import { RestitchError } from "../../errors.ts";
-import { CONFIG_FILE, gatherModelFiles, isModelFile } from "../../models/model-files.ts";
+import { ADAPTER_CONFIG_FILE } from "../../models/model-files.ts";
 import { option } from "../../option-names.ts";
-import { openSideFiles } from "../../state/side-files.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { isJsonObject, type JsonObject, parseJsonObject } from "../../storage/json.ts";
-import { locate } from "../../storage/locate.ts";
 import { readText } from "../../storage/place.ts";
+import type { ByteSource } from "../../tensor/source.ts";
 import type { Factors } from "./names.ts";
 
-export const ADAPTER_CONFIG_FILE = "adapter_config.json";
+/** verl keeps `r`, `lora_alpha` and `task_type` here, in place of an adapter's config. */
+const TRAINER_CONFIG_FILE = "lora_train_meta.json";
 
-/** With one of these, or any `use_` but `use_rslora`, an adapter is more than `W + s·BA`. */
+/** With one of these, or any `use_*` or `*_config` that is not known to be plain, an adapter is more than `W + s·BA`. */
 const VARIANT_KEYS = [
   "lora_bias",
   "target_parameters",
   "trainable_token_indices",
   "layer_replication",
   "alora_invocation_tokens",
-  "arrow_config",
 ];
+const PLAIN_KEY = /^(use_rslora|(megatron|runtime|loftq|eva|corda|astra|lora_ga)_config)$/;
 
 export interface AdapterConfig {
   readonly file: string;
@@ -26,34 +26,23 @@ export interface AdapterConfig {
   readonly json: JsonObject;
 }
 
-/** The snapshot with the files that `--config` names. Here that may be an adapter's config in place of a model's. */
-export async function withGivenConfig(snapshot: Snapshot, path: string | undefined): Promise<Snapshot> {
-  if (path === undefined) return snapshot;
-  const place = await locate(path);
-  const isFolder = (await place.stat())?.kind === "folder";
-  const isAdapter = isFolder
-    ? !(await place.child(CONFIG_FILE).stat()) && (await place.child(ADAPTER_CONFIG_FILE).stat())
-    : /"(lora_alpha|peft_type)"\s*:/.test(await place.readText());
-  if (!isAdapter) return { ...snapshot, sideFiles: await gatherModelFiles(snapshot, path) };
-  const folder = isFolder ? place : place.parent;
-  const beside = await openSideFiles(folder, await folder.list(), isModelFile);
-  if (!isFolder) beside.set(ADAPTER_CONFIG_FILE, await place.open());
-  return { ...snapshot, sideFiles: new Map([...snapshot.sideFiles, ...beside]) };
+export function adapterConfigFile({ sideFiles }: Snapshot): ByteSource | undefined {
+  return sideFiles.get(ADAPTER_CONFIG_FILE) ?? sideFiles.get(TRAINER_CONFIG_FILE);
 }
 
 /** Tensors do not show an adapter's alpha, and a wrong one gives a model that runs, so the config is required. */
-export async function readAdapterConfig({ sideFiles, origin }: Snapshot): Promise<AdapterConfig> {
-  const bytes = sideFiles.get(ADAPTER_CONFIG_FILE);
+export async function readAdapterConfig(snapshot: Snapshot): Promise<AdapterConfig> {
+  const bytes = adapterConfigFile(snapshot);
   if (!bytes) {
     throw new RestitchError("not-found", `it has no ${ADAPTER_CONFIG_FILE}, so the adapter's lora_alpha is unknown`, {
-      file: origin,
+      file: snapshot.origin,
       hint: `Put the one it was trained with beside it, or give that to ${option("config")}. For plain LoRA {"lora_alpha": N} is enough`,
     });
   }
   const [file, text] = [bytes.name, await readText(bytes)];
   const json = parseJsonObject(text, file);
   const isVariant = (key: string): boolean =>
-    VARIANT_KEYS.includes(key) || (key.startsWith("use_") && key !== "use_rslora");
+    VARIANT_KEYS.includes(key) || (/^use_|_config$/.test(key) && !PLAIN_KEY.test(key));
   const isSet = (value: unknown): boolean => (Array.isArray(value) ? value.length > 0 : Boolean(value));
   const variant =
     (json.peft_type ?? "LORA") === "LORA"

@@ -69,7 +69,11 @@ export function applyAdapter(
   for (const [own, entry] of adapter.replacements) {
     const old = base.get(nameInBase(own));
     if (!old && !isModuleToSave(adapter.config, own)) throw unmatched(file, entry.name, nameInBase(own));
-    if (!old) report.warn(`the adapter adds ${own}, which the base lacks: check the config's "architectures"`);
+    if (!old && !/For\w*Classification|ForQuestionAnswering/.test(String(model?.architectures))) {
+      const hint = `Give ${option("config")} a config whose "architectures" names the class that was trained`;
+      const reason = "the adapter adds it, and the config's model has no place for it";
+      report.refuseUnlessAllowed("misfit", reason, { file, tensor: entry.name, hint });
+    }
     const { shape } = entry.value;
     const isResized =
       old?.value.shape[0] === model?.vocab_size && sameShape(shape.slice(1), old?.value.shape.slice(1) ?? []);

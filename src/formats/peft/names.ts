@@ -18,6 +18,7 @@ const VARIANTS: readonly (readonly [RegExp, string])[] = [
   [/\.trainable_tokens_\w+/, "trainable_token_indices"],
   [/\.base_layer\.lora_/, "LoRA with target_parameters"],
   [/\.lora_[ab]\.weight$/, "torchtune's form of LoRA"],
+  [/\.lora_diag(\.|$)/, "KaSA"],
 ];
 
 /** The two factors that adapt one module: `a` is [rank, in] and `b` is [out, rank]. */
@@ -62,6 +63,8 @@ export function sortWeights(weights: Weights, file: string): AdaptedModel {
       const [, module, linear, linearAdapter, embedding, embeddingAdapter] = factor;
       adapters.add(linearAdapter ?? embeddingAdapter);
       halves.set(module, { ...halves.get(module), [linear ?? embedding]: entry, isEmbedding: !linear });
+    } else if (/\.lora_\w+(\.|$)/.test(name)) {
+      throw new RestitchError("unsupported", "it belongs to an unknown variant of LoRA", where);
     } else if (copy) {
       adapters.add(copy[2]);
       trained.set(`${copy[1]}.${copy[3]}`, entry);

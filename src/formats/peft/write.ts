@@ -1,14 +1,16 @@
 import { copiedFile, type Slot, textFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
-import { isTokenizerFile, readConfig } from "../../models/model-files.ts";
+import { ADAPTER_CONFIG_FILE, isTokenizerFile, readConfig, withModelCode } from "../../models/model-files.ts";
 import { modelWeights, type Weights } from "../../models/weights.ts";
+import { option } from "../../option-names.ts";
+import { isTensorEntry } from "../../state/entry.ts";
+import type { Snapshot } from "../../state/snapshot.ts";
 import { safetensorsFile } from "../safetensors/write.ts";
 import type { Writer } from "../writer.ts";
-import { ADAPTER_CONFIG_FILE, type AdapterConfig, readAdapterConfig, scaleOf, withGivenConfig } from "./config.ts";
+import { type AdapterConfig, readAdapterConfig, scaleOf } from "./config.ts";
 import { type AdaptedModel, EMBEDDING_OR_HEAD, moduleOf, SAVED_PREFIX, sortWeights } from "./names.ts";
 
-export const writePeft: Writer = async (source, { options, report }) => {
-  const snapshot = await withGivenConfig(source, options.config);
+export const writePeft: Writer = async (snapshot, { report }) => {
   const model = sortWeights(modelWeights(snapshot, report), snapshot.origin);
   const { factors, trained, rest } = model;
   if (factors.size === 0) throw new RestitchError("invalid", "it holds no LoRA weights", { file: snapshot.origin });
@@ -32,19 +34,42 @@ export const writePeft: Writer = async (source, { options, report }) => {
     // The rows of added tokens are in no base model. peft keeps them in the same two cases.
     const isResized = vocabulary !== undefined && entry.value.shape[0] !== vocabulary && !name.includes("position");
     const mayHaveNewRows = EMBEDDING_OR_HEAD.test(name) && (isAdapted || isResized);
-    if (trained.has(name) || (hasBase && !isTrainedBias && !mayHaveNewRows))
+    const hasState = entry.role?.kind === "weight" && entry.role.hasOptimizerState;
+    if (trained.has(name) || (hasBase && !hasState && !isTrainedBias && !mayHaveNewRows))
       report.omit(entry, "a weight of the base model");
     else saved.set(isAdapted ? name.replace(/[^.]+$/, "base_layer.$&") : name, entry);
   }
+  assertHoldsAllTrained(snapshot, saved);
 
-  const files = [textFile(ADAPTER_CONFIG_FILE, completed(config, model))];
-  for (const [name, bytes] of snapshot.sideFiles) {
-    if (isTokenizerFile(name)) files.push(copiedFile(name, bytes));
-    else if (name !== ADAPTER_CONFIG_FILE) report.omitFile(name, "not part of the adapter");
-  }
+  const tokenizer = await withModelCode(
+    new Map([...snapshot.sideFiles].filter(([name]) => isTokenizerFile(name))),
+    report,
+  );
+  for (const name of snapshot.sideFiles.keys())
+    if (!tokenizer.has(name) && name !== ADAPTER_CONFIG_FILE) report.omitFile(name, "not part of the adapter");
+  const files = [
+    textFile(ADAPTER_CONFIG_FILE, completed(config, model)),
+    ...Array.from(tokenizer, ([name, bytes]) => copiedFile(name, bytes)),
+  ];
   const slots = Array.from(saved, ([name, { value }]): Slot => ({ name: SAVED_PREFIX + name, tensor: value }));
   return { kind: "folder", files: [...files, { name: "adapter_model.safetensors", segments: safetensorsFile(slots) }] };
 };
+
+/** A plain torch optimizer numbers its state, so only its size shows whether more than the adapter was trained. */
+function assertHoldsAllTrained({ entries, origin }: Snapshot, saved: Weights): void {
+  const counts = new Map<string, number>();
+  for (const { role, value } of entries.filter(isTensorEntry)) {
+    if (role?.kind !== "optimizer" || role.parameter === undefined || !/^\d+$/.test(role.parameter)) continue;
+    counts.set(role.parameter, Math.max(counts.get(role.parameter) ?? 0, value.count));
+  }
+  const trained = [...counts.values()].reduce((sum, count) => sum + count, 0);
+  const held = [...saved.values()].reduce((sum, { value }) => sum + value.count, 0);
+  if (trained <= held) return;
+  throw new RestitchError("invalid", `the optimizer trained ${trained} elements, and the adapter holds only ${held}`, {
+    file: origin,
+    hint: `Its state does not name the other weights. ${option("mergeLora")} keeps them all, and ${option("weightsOnly")} drops them`,
+  });
+}
 
 /** The config's text, with whatever it leaves out and the tensors show. */
 function completed({ json, text }: AdapterConfig, { factors, trained }: AdaptedModel): string {

@@ -1,3 +1,4 @@
+import { RestitchError } from "../../errors.ts";
 import { entryAt } from "../../state/entry.ts";
 import type { Format } from "../format.ts";
 import { CHECKSUMS_KEY } from "./checksums.ts";
@@ -5,25 +6,37 @@ import { readSafetensors, startsAsSafetensors } from "./read.ts";
 
 /** Where DCP's HuggingFaceStorageWriter notes, in a header, the place of each of a rank's shards. */
 export const SHARDING_KEY = "DCP_SHARDING_INFO";
+export const SHARD_FILE = /^shard-(\d+)-(.*\.safetensors)$/;
+
+/** A save from one process notes offsets too, all of them 0. Only its file's name tells it from the first rank's. */
+function holdsShards(name: string, sharding: string | undefined): boolean {
+  return sharding !== undefined && (SHARD_FILE.test(name) || /"saved_offsets":\s*\[[^\]]*[1-9]/.test(sharding));
+}
 
 export const safetensors = {
   name: "safetensors",
   files: [/\.safetensors$/],
   file: {
     recognizes: startsAsSafetensors,
-    async read(bytes, { check }) {
+    async read(bytes, { check }, file) {
       const { tensors, metadata } = await readSafetensors(bytes, 0, { check });
       const entries = Array.from(tensors, ([name, tensor]) => entryAt([name], tensor));
-      const warnings = metadata.has(SHARDING_KEY)
-        ? ["this file holds one rank's shards, not whole tensors: its folder holds those"]
-        : [];
       const notes = new Map([...metadata].filter(([key]) => key !== CHECKSUMS_KEY && key !== SHARDING_KEY));
-      return { format: "safetensors", origin: bytes.name, entries, sideFiles: new Map(), notes, warnings };
+      const snapshot = { format: "safetensors", origin: bytes.name, entries, sideFiles: new Map(), notes };
+      if (!holdsShards(file.name, metadata.get(SHARDING_KEY))) return snapshot;
+      const reason = "it holds one rank's shards, and not the tensors that they are cut from";
+      const failure = (): RestitchError =>
+        new RestitchError("invalid", reason, {
+          file: bytes.name,
+          hint: "Give its folder, with the files of every rank",
+        });
+      return { ...snapshot, warnings: [reason], checks: [{ guards: [...tensors.keys()], failure }] };
     },
   },
   target: {
     extensions: [".safetensors"],
     options: ["names"],
+    isPlainFile: true,
     keepsNotes: true,
     load: async () => (await import("./target.ts")).writeSafetensors,
   },

@@ -15,6 +15,7 @@ export const torch = {
   target: {
     extensions: [".pt", ".pth", ".bin"],
     options: ["names"],
+    isPlainFile: true,
     load: async () => (await import("./target.ts")).writeTorch,
   },
 } as const satisfies Format;

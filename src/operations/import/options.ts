@@ -16,8 +16,6 @@ export interface ImportOptions extends ConvertOptions {
   output?: string;
   /** Whose importer to use. By default, the one for the `model_type` in the source's config. */
   family?: string;
-  /** Whether the tokenizer comes along. The default is true. */
-  tokenizer?: boolean;
   /** Runs once the tensors are written, and before the result appears. If it throws, nothing appears. */
   afterImport?: (context: ImportContext) => void | Promise<void>;
 }

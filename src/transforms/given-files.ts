@@ -1,0 +1,64 @@
+// The config and the tokenizer that the user gives, for a checkpoint that has none or the wrong ones.
+import { RestitchError } from "../errors.ts";
+import {
+  ADAPTER_CONFIG_FILE,
+  CONFIG_FILE,
+  hasVocabulary,
+  isModelFile,
+  isTokenizerFile,
+  type ModelFiles,
+  withTokenizerOf,
+} from "../models/model-files.ts";
+import { option } from "../option-names.ts";
+import type { Report } from "../state/report.ts";
+import { openSideFiles, sideFileFolders } from "../state/side-files.ts";
+import type { Snapshot } from "../state/snapshot.ts";
+import { locate } from "../storage/locate.ts";
+
+/**
+ * `path` is a model's config, an adapter's, or a folder with either. The other model files there only supply what the
+ * snapshot lacks, since a fine-tune often has its own chat template and end token.
+ */
+export async function withGivenConfig(
+  snapshot: Snapshot,
+  path: string,
+  tokenizer: string | boolean | undefined,
+  report: Report,
+): Promise<Snapshot> {
+  const place = await locate(path);
+  const isFolder = (await place.stat())?.kind === "folder";
+  const folder = isFolder ? place : place.parent;
+  const file = isFolder ? undefined : await place.open();
+  const beside = await openSideFiles(folder, await folder.list(), isModelFile);
+  if (file) {
+    sideFileFolders.set(file, folder);
+    beside.set(/"(lora_alpha|peft_type)"\s*:/.test(await place.readText()) ? ADAPTER_CONFIG_FILE : CONFIG_FILE, file);
+  }
+  const configs = [...beside].filter(([name]) => name === CONFIG_FILE || name === ADAPTER_CONFIG_FILE);
+  if (configs.length === 0)
+    throw new RestitchError("not-found", "no such file", { file: folder.child(CONFIG_FILE).path });
+  const own = snapshot.sideFiles;
+  if ((tokenizer ?? true) === true && hasVocabulary(own) && hasVocabulary(beside))
+    report.warn(`the source's own tokenizer was kept: ${option("tokenizer")} takes the one beside the config`);
+  return { ...snapshot, sideFiles: new Map([...(await withTokenizerOf(beside, own)), ...own, ...configs]) };
+}
+
+export async function withGivenTokenizer(snapshot: Snapshot, path: string): Promise<Snapshot> {
+  const folder = await locate(path);
+  const isFolder = (await folder.stat())?.kind === "folder";
+  const files: ModelFiles = isFolder ? await openSideFiles(folder, await folder.list(), isTokenizerFile) : new Map();
+  if (files.size === 0) {
+    const hint = "Give the folder that the tokenizer's save_pretrained wrote";
+    throw new RestitchError("not-found", "it is no folder with a tokenizer", { file: folder.path, hint });
+  }
+  return { ...snapshot, sideFiles: await withTokenizerOf(snapshot.sideFiles, files) };
+}
+
+export function withoutTokenizer(snapshot: Snapshot, report: Report): Snapshot {
+  const sideFiles = new Map(snapshot.sideFiles);
+  for (const name of [...sideFiles.keys()].filter(isTokenizerFile)) {
+    report.omitFile(name, "the tokenizer was turned off");
+    sideFiles.delete(name);
+  }
+  return { ...snapshot, sideFiles };
+}
