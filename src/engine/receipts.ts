@@ -3,16 +3,20 @@ import { hostname, uptime } from "node:os";
 import { setTimeout } from "node:timers/promises";
 import { mapConcurrently } from "../concurrency.ts";
 import { RestitchError } from "../errors.ts";
+import { isAlive, type Owner } from "../storage/liveness.ts";
 import type { Place } from "../storage/place.ts";
-import { syncFolders } from "../storage/staging/files.ts";
-import { isAlive, type Owner, readJson } from "../storage/staging/owners.ts";
+import { RECEIPTS_FOLDER, syncFolders } from "../storage/staging/files.ts";
+import { namesIn, readJson } from "../storage/staging/owners.ts";
 import type { Staging } from "../storage/staging/staging.ts";
+import { lastChange } from "./fingerprint.ts";
 import type { Plan, PlannedFile } from "./plan.ts";
 
 interface FileReceipt {
   readonly version: 1;
   /** Whether the sources' checksums were checked. */
   readonly checked: boolean;
+  /** When its sources had last been changed. */
+  readonly changed?: number;
   /** For a file that was not synced, and so lasts only until this machine restarts. */
   readonly cachedOn?: { readonly host: string; readonly bootTime: number };
 }
@@ -28,6 +32,7 @@ export class Receipts {
   readonly #staging: Staging;
   readonly #numbers: Map<PlannedFile, number>;
   readonly #checked: boolean;
+  readonly #plan: Plan;
   readonly #folder: Place;
   readonly #claim: Place;
 
@@ -35,14 +40,15 @@ export class Receipts {
     this.#staging = staging;
     this.#numbers = new Map(plan.map((file, number) => [file, number]));
     this.#checked = checked;
-    this.#folder = staging.folder.child("done");
+    this.#plan = plan;
+    this.#folder = staging.folder.child(RECEIPTS_FOLDER);
     this.#claim = staging.folder.child("commit.json");
   }
 
   async addFile(file: PlannedFile): Promise<void> {
     const { sync, target } = this.#staging;
     const cachedOn = sync || target.storage.uploads ? undefined : { host: hostname(), bootTime: bootTime() };
-    const receipt: FileReceipt = { version: 1, checked: this.#checked, cachedOn };
+    const receipt: FileReceipt = { version: 1, checked: this.#checked, changed: lastChange([file]), cachedOn };
     await this.#receiptOf(file).write(JSON.stringify(receipt), { sync: false });
   }
 
@@ -62,7 +68,8 @@ export class Receipts {
   async #holds(file: PlannedFile): Promise<boolean> {
     const receipt = await readJson<FileReceipt>(this.#receiptOf(file));
     if (receipt?.version !== 1 || (this.#checked && !receipt.checked)) return false;
-    const { cachedOn } = receipt;
+    const { cachedOn, changed } = receipt;
+    if (changed !== undefined && changed !== lastChange([file])) return false;
     // An unsynced file will not do for a synced output either.
     const lasts =
       !cachedOn ||
@@ -77,10 +84,10 @@ export class Receipts {
   }
 
   /** A rank that has said that it is done is not run again, so its files must outlast a power cut. */
-  async addRank(rank: number, files: Plan): Promise<void> {
+  async #addRank(rank: number, files: Plan, changed: number): Promise<void> {
     const staging = this.#staging;
     await this.#staging.files.flush(files);
-    await this.#folder.child(`rank-${rank}.json`).replace('{"version":1}', staging);
+    await this.#folder.child(`rank-${rank}.json`).replace(JSON.stringify({ version: 1, changed }), staging);
     await syncFolders(staging, this.#folder, staging.folder, staging.folder.parent);
   }
 
@@ -89,18 +96,13 @@ export class Receipts {
   }
 
   /** The ranks that have not finished; `undefined` if the folder is gone, as it is once one of them has committed. */
-  async pendingRanks(worldSize: number): Promise<number[] | undefined> {
-    const listing = await this.#folder.list().catch((error) => {
-      if (error instanceof RestitchError && error.code === "not-found") return new Map();
-      throw error;
-    });
-    return listing.size === 0
-      ? undefined
-      : [...Array(worldSize).keys()].filter((rank) => !listing.has(`rank-${rank}.json`));
+  async #pendingRanks(ranks: readonly number[]): Promise<number[] | undefined> {
+    const names = new Set(await namesIn(this.#folder));
+    return names.size === 0 ? undefined : ranks.filter((rank) => !names.has(`rank-${rank}.json`));
   }
 
   /** Whether this rank is the one to commit. It takes over from an earlier run of itself, or from a dead rank. */
-  async claimCommit(rank: number): Promise<boolean> {
+  async #claimCommit(rank: number): Promise<boolean> {
     const claim = this.#claim;
     const { owner } = this.#staging.heartbeat;
     const read = (): Promise<(Owner & { rank: number }) | undefined> => readJson(claim);
@@ -122,13 +124,44 @@ export class Receipts {
   }
 
   /** Gives up the claim, and has these ranks look at their files again. */
-  async recall(ranks: readonly number[]): Promise<void> {
+  async #recall(ranks: readonly number[]): Promise<void> {
     await mapConcurrently(ranks, (rank) => this.removeRank(rank));
     await this.#claim.remove();
   }
 
-  /** Done before the claim is removed, so that a late rank cannot find all ranks finished and the claim free. */
-  clear(): Promise<void> {
-    return this.#folder.remove();
+  /** Records that this rank is done, and gives the ranks still to finish, unless it falls to this one to commit. */
+  async signOff(rank: number, worldSize: number, files: Plan): Promise<number[] | "commit"> {
+    const staging = this.#staging;
+    const ranks = [...Array(worldSize).keys()];
+    // A file that is merely copied has one writer, so each machine may have its own config or tokenizer.
+    const changed = lastChange(this.#plan.filter(({ segments }) => segments.length > 1));
+    // A heartbeat after another rank has committed would bring the folder back.
+    await staging.heartbeat.pause();
+    await this.#addRank(rank, files, changed);
+    const pending = await this.#pendingRanks(ranks);
+    if (pending?.length !== 0 || !(await this.#claimCommit(rank))) return pending ?? [];
+    if ((await this.#pendingRanks(ranks))?.length !== 0) {
+      // Another rank committed in between, and our claim made the folder again.
+      await staging.folder.remove();
+      return [];
+    }
+    const receipts = await mapConcurrently(ranks, (each) =>
+      readJson<{ changed?: number }>(this.#folder.child(`rank-${each}.json`)),
+    );
+    const stale = ranks.filter((each) => (receipts[each]?.changed ?? changed) !== changed);
+    if (stale.length > 0) {
+      await this.#recall(stale);
+      throw new RestitchError("invalid", `the source's files have changed since rank ${stale.join(", ")} read them`, {
+        hint: "Run each such rank again. All ranks must read one copy of the source",
+      });
+    }
+    if (await staging.firstMissing(this.#plan)) {
+      // Receipts have outlived their files, as after a crash in the cleaning up of an earlier commit.
+      const others = ranks.filter((other) => other !== rank);
+      await this.#recall(others);
+      if (others.length > 0) return others;
+    }
+    await staging.heartbeat.start();
+    return "commit";
   }
 }

@@ -1,113 +1,125 @@
 // Decides whether a destination may be written.
-import { posix } from "node:path";
+import { bytesReadBy } from "../engine/fingerprint.ts";
 import type { Plan } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
-import type { Listing } from "../formats/reader.ts";
-import { CHECKPOINT_FILES } from "../formats/registry.ts";
 import { readRunFolder } from "../formats/run-steps.ts";
 import type { Output } from "../formats/writer.ts";
-import { isModelFile } from "../models/model-files.ts";
+import { option } from "../option-names.ts";
+import { assertUnprotected, contains, isMountPoint } from "../storage/access.ts";
 import { underlying } from "../storage/overlay.ts";
 import { Place } from "../storage/place.ts";
 import { assertNotReadOnly } from "../storage/read-only.ts";
-import { isStagingName } from "../storage/staging/staging.ts";
-import { rootOf } from "../tensor/source.ts";
+import { isStagingName } from "../storage/staging/files.ts";
+import type { Tracker } from "../storage/staging/tracker.ts";
+import { examineReplaced, notReplaced } from "./replaceable.ts";
+
+/** The terms on which a destination is written. */
+export interface Admission {
+  /** Files of the old folder that the new one takes over. */
+  readonly kept: readonly string[];
+  /** For a run folder, unless its tracker must stay where it is. */
+  readonly tracker?: Tracker;
+  readonly warnings: readonly string[];
+}
 
 export async function canonical({ storage, path }: Place): Promise<Place> {
   return new Place(storage, await storage.canonical(path));
 }
 
-function contains(outer: Place, inner: Place): boolean {
-  // Some object stores take `a//b` and `a/./b` for `a/b`.
-  const parts = (place: Place): string => posix.normalize(`${place.path.replaceAll("\\", "/")}/`);
-  return outer.storage === inner.storage && parts(inner).startsWith(parts(outer));
+/** Whether a tracker's text names a later step than `other`. A release, which has no number, comes before all. */
+export function isAhead(text: string, other: string): boolean {
+  const [a, b] = [text, other].map((each) => Number(/\d+/.exec(each.replaceAll("_", ""))?.[0] ?? -1));
+  return a > b;
 }
 
 /** Whether a file that the plan reads from `sources` really lies in `real`, as it can through a link. */
 async function readsFrom(real: Place, plan: Plan, sources: readonly Place[]): Promise<boolean> {
-  const paths = new Set<string>();
-  for (const { pieces } of plan.flatMap(({ covers }) => [...covers.values()])) {
-    for (const { source } of pieces) {
-      const root = rootOf(source);
-      if ("bytes" in root) paths.add(root.bytes.name);
-    }
-  }
-  for (const path of paths) {
+  for (const path of new Set(bytesReadBy(plan).map(({ name }) => name))) {
     const file = new Place(real.storage, path);
     if (sources.some((source) => contains(source, file)) && contains(real, await canonical(file))) return true;
   }
   return false;
 }
 
-async function visibleIn(folder: Place): Promise<Listing> {
-  return new Map([...(await folder.list())].filter(([name]) => !isStagingName(name)));
+/** A folder that cannot be listed is no run. */
+async function isStepOfRun({ parent, name }: Place): Promise<boolean> {
+  const run = await readRunFolder(parent).catch(() => undefined);
+  return [...(run?.steps.values() ?? [])].includes(name);
 }
 
-/** Throws unless writing `destination` can lose nothing but what `overwrite` gives up. */
-export async function assertWritable(
+function isSource(reason: string, { path }: Place): RestitchError {
+  return new RestitchError("invalid", `the destination ${reason}`, { file: path, hint: "Write somewhere else" });
+}
+
+/** Throws unless writing `destination` can lose nothing but the one checkpoint that `overwrite` gives up. */
+export async function admit(
   destination: Place,
   output: Output,
   plan: Plan,
   sources: readonly Place[],
   overwrite: boolean,
   alsoReplaces: readonly string[] = [],
-): Promise<void> {
+): Promise<Admission> {
   await assertNotReadOnly(destination);
   const file = destination.path;
   const [real, ...realSources] = await Promise.all([destination, ...sources.flatMap(underlying)].map(canonical));
-  if (realSources.some((source) => contains(real, source))) {
-    throw new RestitchError("invalid", "the destination is the source, or contains it", {
-      file,
-      hint: "Write somewhere else",
-    });
-  }
+  if (realSources.some((source) => contains(real, source)))
+    throw isSource("is the source, or contains it", destination);
+  const free: Admission = { kept: [], tracker: output.kind === "run" ? output.tracker : undefined, warnings: [] };
   const info = await destination.stat();
-  if (!info) return;
-  if ((info.kind === "file") !== (output.kind === "file")) {
-    throw new RestitchError(
-      "exists",
-      `it is a ${info.kind}, and this format is written as a ${info.kind === "file" ? "folder" : "file"}`,
-      { file },
-    );
+  if (!info) {
+    // A link that leads nowhere counts as missing.
+    assertUnprotected(destination);
+    return free;
   }
-  const listing = info.kind === "folder" ? await visibleIn(destination) : undefined;
-  if (listing?.size === 0) return;
+  if ((info.kind === "file") !== (output.kind === "file")) {
+    const reason = `it is a ${info.kind}, and this format is written as a ${info.kind === "file" ? "folder" : "file"}`;
+    throw new RestitchError("exists", reason, { file });
+  }
+  const listing = new Map(info.kind === "folder" ? await destination.list() : []);
+  for (const name of listing.keys()) if (isStagingName(name)) listing.delete(name);
+  if (info.kind === "folder" && listing.size === 0) return free;
   if (!overwrite)
-    throw new RestitchError("exists", "it already exists", { file, hint: "Pass --overwrite to replace it" });
+    throw new RestitchError("exists", "it already exists", { file, hint: `Pass ${option("overwrite")} to replace it` });
+
   const checkpoint = await Promise.all(underlying(sources[sources.length - 1]).map(canonical));
   const isPart =
     checkpoint.some((part) => contains(part, real)) && (output.kind === "file" || real.name === "extra_state");
-  if (isPart || (await readsFrom(real, plan, sources.flatMap(underlying)))) {
-    throw new RestitchError("invalid", "the destination is a part of the source", {
-      file,
-      hint: "Write somewhere else",
-    });
-  }
-  if (!listing) return;
+  if (isPart || (await readsFrom(real, plan, sources.flatMap(underlying))))
+    throw isSource("is a part of the source", destination);
 
-  const refuse = (folder: Place, stranger: string): RestitchError =>
-    new RestitchError(
-      "exists",
-      `it holds ${JSON.stringify(stranger)}, which is no part of a checkpoint, so it will not be replaced`,
-      {
-        file: folder.path,
-        hint: "Write somewhere else, or remove the folder yourself",
-      },
-    );
-  let replaced = destination;
-  if (output.kind === "run") {
-    if (
-      !listing.has(output.tracker.name) &&
-      !listing.has(output.step) &&
-      (await readRunFolder(destination, listing)).steps.size === 0
-    )
-      throw refuse(destination, [...listing.keys()][0]);
-    if (!listing.has(output.step)) return;
-    replaced = destination.child(output.step);
+  if (output.kind === "run" && !listing.has(output.tracker.name) && !listing.has(output.step)) {
+    if ((await readRunFolder(destination, listing)).steps.size === 0)
+      throw notReplaced(destination, [...listing.keys()][0]);
   }
-  const written = new Set([...plan.map(({ name }) => name), ...alsoReplaces].map((name) => name.split("/")[0]));
-  const isOurs = (name: string): boolean =>
-    written.has(name) || isStagingName(name) || isModelFile(name) || CHECKPOINT_FILES.some((it) => it.test(name));
-  const stranger = [...(await replaced.list()).keys()].find((name) => !isOurs(name));
-  if (stranger !== undefined) throw refuse(replaced, stranger);
+  const replaced = output.kind === "run" ? destination.child(output.step) : destination;
+  assertUnprotected(replaced);
+  if (output.kind !== "folder" && isMountPoint(await canonical(replaced))) {
+    const hint = "Mount the folder above it, or write somewhere else";
+    throw new RestitchError("exists", "it is a mount point, so it cannot be replaced", { file: replaced.path, hint });
+  }
+  if (output.kind === "file") return free;
+
+  const { kept, losesTrainingState } = await examineReplaced(
+    replaced,
+    plan.map(({ name }) => name),
+    alsoReplaces,
+  );
+  const isInSource = output.kind === "folder" && realSources.some((source) => contains(source, real));
+  const isStep = output.kind === "folder" && (await isStepOfRun(real));
+  if (losesTrainingState && (isStep || isInSource)) {
+    const reason = "it holds a run's training state, and this output holds none to take its place";
+    throw new RestitchError("exists", reason, { file, hint: "Write somewhere else, or remove the folder yourself" });
+  }
+  if (isStep && isInSource) throw isSource("is a step of the source's run", destination);
+  const warnings = kept.map(
+    (name) => `${name} was kept from the folder that was replaced, and may describe the old model`,
+  );
+
+  if (output.kind !== "run" || !listing.has(output.tracker.name)) return { ...free, kept, warnings };
+  const { name, text } = output.tracker;
+  const current = (await destination.child(name).readText()).trim();
+  if (!isAhead(current, text)) return { ...free, kept, warnings };
+  const stays = `${name} stays at ${current}, so that the run goes on from there; write ${text} into it to start from ${output.step}`;
+  return { kept, warnings: [...warnings, stays] };
 }

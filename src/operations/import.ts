@@ -10,10 +10,10 @@ import { localStorage } from "../storage/local.ts";
 import { locate, schemeOf } from "../storage/locate.ts";
 import { withLock } from "../storage/lock.ts";
 import { Place } from "../storage/place.ts";
-import { clearLeftovers } from "../storage/staging/staging.ts";
+import { clear, isResumable, stagingFoldersAround } from "../storage/staging/leftovers.ts";
 import { type Conversion, carryOut, impliedFormat, planConversion, resultOf } from "./convert.ts";
 import { canonical } from "./destination.ts";
-import { cacheEntry, hasRemains, isWhole, lockFor, readRecord, recordFile } from "./import/cache.ts";
+import { cacheEntry, hasRemains, isComplete, isOutdated, lockFor, readRecord, recordFile } from "./import/cache.ts";
 import { runHooks, tokenizerHook } from "./import/hooks.ts";
 import { chooseImporter } from "./import/importers.ts";
 import type { ImportOptions, ImportResult } from "./import/options.ts";
@@ -23,7 +23,7 @@ const FILE_NAMES: Record<string, string> = { safetensors: "model.safetensors", t
 const NOTHING_COMMITTED = { resumedFiles: 0, pendingRanks: [] };
 
 /**
- * Converts a published model, by default to Megatron's format and into a cache. If the same import is already whole
+ * Converts a published model, by default to Megatron's format and into a cache. If the same import is already complete
  * there, or another process is making it, that result is used.
  *
  * @example
@@ -59,8 +59,7 @@ export async function importCheckpoint(source: string, given: ImportOptions = {}
     const result = await reuse();
     if (!result) return make(job);
     // An import that was killed just after its commit has left the copy that it replaced.
-    await clearLeftovers(real.parent, { targetName: real.name });
-    await clearLeftovers(real);
+    await clear(await stagingFoldersAround(real), { keep: isResumable });
     return result;
   };
   // A hit writes nothing, so a cache can be shared read-only.
@@ -124,7 +123,8 @@ async function existing({ conversion, key, destination, options }: Job): Promise
   // A single file has no room for a record, but in the cache its folder's name holds the key.
   const known = output.kind === "file" ? { key, files: plan } : await readRecord(destination, output);
   if (known?.key !== key || (output.kind === "file" && options.output !== undefined)) return undefined;
-  if (!(await isWhole(destination, output, known.files))) return undefined;
+  if (!(await isComplete(destination, output, known.files)) || (await isOutdated(destination, output, plan)))
+    return undefined;
   return { path: destination.path, cached: true, ...resultOf(conversion, NOTHING_COMMITTED, known.files) };
 }
 
@@ -146,7 +146,7 @@ async function make({ conversion, origin, key, destination, options }: Job): Pro
     (await readRecord(destination, output))?.files.map(({ name }) => name) ?? [];
   const committed = await carryOut({ ...conversion, plan }, destination, {
     ...options,
-    // What lies in the cache and is not whole is of use to nobody.
+    // What lies in the cache and is not complete is of use to nobody.
     overwrite: options.overwrite || options.output === undefined,
     addition: isFolder ? { files: addFiles, replaces } : undefined,
   });

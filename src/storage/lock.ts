@@ -1,39 +1,31 @@
 // A lock between processes, on one machine or several, that a dead holder does not keep. It is a folder in which each
 // contender makes an empty file, named `1.PID.TOKEN.HOST` for version 1. Whoever then finds itself alone there holds it.
-import { randomUUID } from "node:crypto";
 import fs from "node:fs";
 import { hostname } from "node:os";
 import path from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { withDetails } from "../errors.ts";
+import { dropToken, HEARTBEAT_MS, isAlive, type Owner, takeToken } from "./liveness.ts";
 
 const POLL_MS = 50;
-/** A holder's file is touched this often. */
-const HEARTBEAT_MS = 10_000;
-const DEAD_AFTER_MS = 180_000;
-
-const ownFiles = new Set<string>();
+const SILENCE_MS = 180_000;
 
 function codeOf(error: unknown): string {
   return (error as NodeJS.ErrnoException).code ?? "";
 }
 
-function isAlive(file: string): boolean {
-  const [, pid, host] = /^1\.(\d+)\.[\w-]+\.(.+)$/.exec(path.basename(file)) ?? [];
-  try {
-    if (Date.now() - fs.statSync(file).mtimeMs > DEAD_AFTER_MS) return false;
-    if (host !== encodeURIComponent(hostname())) return true;
-    return Number(pid) === process.pid ? ownFiles.has(path.basename(file)) : process.kill(Number(pid), 0);
-  } catch (error) {
-    return codeOf(error) === "EPERM";
-  }
+/** A holder's heartbeat is the time of its file. */
+function holderOf(file: string): Owner | undefined {
+  const [, pid, token = "", host = ""] = /^1\.(\d+)\.([\w-]+)\.(.+)$/.exec(path.basename(file)) ?? [];
+  const time = fs.statSync(file, { throwIfNoEntry: false })?.mtimeMs;
+  return time === undefined ? undefined : { host: decodeURIComponent(host), pid: Number(pid), token, time };
 }
 
 /** Removes the dead on the way. Each has a name of its own, so a waiter that is late removes nobody who is alive. */
 function contenders(folder: string): string[] {
   return fs.readdirSync(folder).filter((name) => {
     const file = path.join(folder, name);
-    if (isAlive(file)) return true;
+    if (isAlive(holderOf(file), SILENCE_MS)) return true;
     fs.rmSync(file, { force: true });
     return false;
   });
@@ -43,7 +35,6 @@ function enter(folder: string, name: string): boolean {
   try {
     fs.mkdirSync(folder, { recursive: true });
     if (contenders(folder).length > 0) return false;
-    ownFiles.add(name);
     fs.closeSync(fs.openSync(path.join(folder, name), "wx"));
     if (contenders(folder).join() === name) return true;
   } catch (error) {
@@ -58,7 +49,6 @@ function enter(folder: string, name: string): boolean {
 }
 
 function leave(folder: string, name: string): void {
-  ownFiles.delete(name);
   try {
     fs.rmSync(path.join(folder, name), { force: true });
     fs.rmdirSync(folder);
@@ -69,18 +59,20 @@ function leave(folder: string, name: string): void {
 
 /** Runs `work` once no live process holds the lock at this path. */
 export async function withLock<T>(folder: string, work: () => Promise<T>, signal?: AbortSignal): Promise<T> {
-  const name = `1.${process.pid}.${randomUUID()}.${encodeURIComponent(hostname())}`;
-  while (!enter(folder, name)) {
-    // Two that stepped back for each other should not meet again.
-    await sleep(POLL_MS * (0.5 + Math.random()));
-    signal?.throwIfAborted();
-  }
+  const token = takeToken();
+  const name = `1.${process.pid}.${token}.${encodeURIComponent(hostname())}`;
   const beat = (): void => fs.utimes(path.join(folder, name), new Date(), new Date(), () => {});
   const heartbeat = setInterval(beat, HEARTBEAT_MS).unref();
   try {
+    while (!enter(folder, name)) {
+      // Two that stepped back for each other should not meet again.
+      await sleep(POLL_MS * (0.5 + Math.random()));
+      signal?.throwIfAborted();
+    }
     return await work();
   } finally {
     clearInterval(heartbeat);
     leave(folder, name);
+    dropToken(token);
   }
 }

@@ -5,7 +5,7 @@ import fs from "node:fs";
 import os from "node:os";
 import path from "node:path";
 import { setTimeout } from "node:timers/promises";
-import { describe, expect, test } from "vitest";
+import { describe, expect, onTestFinished, test, vi } from "vitest";
 import { convert } from "../../src/index.ts";
 import { contentOf, counting, refusal, saveDcp, sparseSafetensors } from "../support/checkpoints.ts";
 import { CLI } from "../support/cli.ts";
@@ -88,6 +88,44 @@ describe.each(EACH_KIND)("with %o", (options) => {
     await refusedHarmlessly(root, () => convert(source, target, { ...options, overwrite: true }));
   });
 
+  test("of several writers one wins, and the others find that it exists", async () => {
+    const { root, source, older, target } = await setUp();
+    for (const isEmptyFolder of options.to === "dcp" ? [false, true] : [false]) {
+      if (isEmptyFolder) fs.mkdirSync(target);
+      const results = await Promise.allSettled([source, source, older].map((from) => convert(from, target, options)));
+      expect(results.map((result) => result.reason?.code ?? "ok").sort()).toEqual(["exists", "exists", "ok"]);
+      expect(fs.readdirSync(root, { recursive: true }).filter((name) => name.includes(".restitch-"))).toEqual([]);
+      fs.rmSync(target, { recursive: true });
+    }
+  });
+
+  test("the new output has the old one's permissions", async () => {
+    const { source, older, target } = await setUp();
+    await convert(older, target, options);
+    const replaced = options.release ? path.join(target, "release") : target;
+    const inside = () => (options.to === "dcp" ? fs.readdirSync(replaced).map((it) => path.join(replaced, it)) : []);
+    const mode = options.to === "dcp" ? 0o2750 : 0o640;
+    fs.chmodSync(replaced, mode);
+    for (const file of inside()) fs.chmodSync(file, 0o600);
+    await convert(source, target, { ...options, ranks: options.to === "dcp" ? 3 : undefined, overwrite: true });
+    expect(fs.statSync(replaced).mode & 0o7777).toBe(mode);
+    expect(inside().filter((file) => (fs.statSync(file).mode & 0o7777) !== 0o600)).toEqual([]);
+  });
+
+  test("a link and a write-protected output are never replaced", async () => {
+    const { root, source, older, target } = await setUp();
+    await convert(older, target, options);
+    const replaced = options.release ? path.join(target, "release") : target;
+    const overwrite = () => convert(source, target, { ...options, overwrite: true });
+    const { mode } = fs.statSync(replaced);
+    fs.chmodSync(replaced, 0o555);
+    expect((await refusedHarmlessly(root, overwrite)).reason).toContain("write-protected");
+    fs.chmodSync(replaced, mode);
+    fs.renameSync(replaced, path.join(root, "elsewhere"));
+    fs.symlinkSync(path.join(root, "elsewhere"), replaced);
+    expect((await refusedHarmlessly(root, overwrite)).reason).toContain("symbolic link");
+  });
+
   test("a pipe or a device is never replaced", async () => {
     const { source, target } = await setUp();
     execFileSync("mkfifo", [target]);
@@ -122,6 +160,61 @@ test("in a run folder, only the step that is written is replaced", async () => {
   expect(fs.readFileSync(path.join(target, "latest_checkpointed_iteration.txt"), "utf8")).toBe("release");
 });
 
+test("a release leaves a numbered tracker where it is, and says so", async () => {
+  const { source, older, target } = await setUp();
+  fs.cpSync(older, path.join(target, "iter_0000005"), { recursive: true });
+  const tracker = path.join(target, "latest_checkpointed_iteration.txt");
+  fs.writeFileSync(tracker, "5\n");
+  expect((await convert(source, target, { ...RUN, overwrite: true })).warnings.join()).toContain("stays at 5");
+  expect([fs.readFileSync(tracker, "utf8"), fs.existsSync(`${target}/release/.metadata`)]).toEqual(["5\n", true]);
+});
+
+describe("overwrite gives up one checkpoint and no more", () => {
+  const HF = { to: "hf", overwrite: true, sync: false };
+  async function holding(names, name = "target") {
+    const { root, source } = await setUp();
+    const target = path.join(root, name);
+    for (const each of names) {
+      fs.mkdirSync(path.dirname(path.join(target, each)), { recursive: true });
+      fs.writeFileSync(path.join(target, each), each);
+    }
+    return { root, source, target };
+  }
+
+  test.each([
+    [["step100.safetensors", "step200.safetensors"], "target", /"step100.safetensors", which is no part/],
+    [["model.safetensors", "model.fp16.safetensors"], "target", /fp16/],
+    [["adapter_model.safetensors", "adapter_config.json"], "target", /an adapter, of which a model/],
+    [[".metadata", "__0_0.distcp", "model.safetensors"], "target", /both training state and a model/],
+    [[".metadata", "extra_state/notes.txt"], "target", /notes/],
+    [["tokenizer.json"], "target", /tokenizer/],
+    [[".metadata", "__0_0.distcp"], "iter_0000010", /training state/],
+  ])("%j in %s is refused", async (names, name, reason) => {
+    const { root, source, target } = await holding(names, name);
+    expect((await refusedHarmlessly(root, () => convert(source, target, HF))).reason).toMatch(reason);
+  });
+
+  test("a README may be the user's, and is kept", async () => {
+    const { source, target } = await holding(["README.md", "model-00001-of-00002.safetensors", "tokenizer.json"]);
+    await convert(source, target, HF);
+    expect(fs.readdirSync(target).sort()).toEqual(["README.md", "model.safetensors"]);
+    expect(fs.readFileSync(`${target}/README.md`, "utf8")).toBe("README.md");
+  });
+});
+
+test("a file system that renames no folder is refused before the work", async () => {
+  const { root, source, target } = await setUp();
+  const { renameSync } = fs;
+  const spy = vi.spyOn(fs, "renameSync").mockImplementation((from, to) => {
+    if (fs.statSync(from).isDirectory()) throw Object.assign(new Error(), { code: "ENOSYS", syscall: "rename" });
+    renameSync(from, to);
+  });
+  onTestFinished(() => spy.mockRestore());
+  const onProgress = vi.fn();
+  const error = await refusedHarmlessly(root, () => convert(source, target, { ...FOLDER, onProgress }));
+  expect([error.code, error.hint, onProgress.mock.calls]).toEqual(["unsupported", expect.stringMatching(/s3:/), []]);
+});
+
 describe("what a killed run left", () => {
   function leave(root, pid) {
     const folder = path.join(root, ".target.restitch-0123456789abcdef");
@@ -139,6 +232,18 @@ describe("what a killed run left", () => {
     expect((await refusal(convert(source, target, FOLDER))).code).toBe("exists");
     expect(contentOf(target)).toEqual(contentOf(older));
     expect(fs.existsSync(folder)).toBe(false);
+  });
+
+  test.each(["splits", "has lost"])("keeps the old files where the target %s them", async (how) => {
+    const { root, source, older, target } = await setUp();
+    const folder = leave(root, spawnSync("true").pid);
+    fs.cpSync(older, path.join(folder, "old"), { recursive: true });
+    fs.cpSync(source, path.join(folder, "ready"), { recursive: true });
+    fs.mkdirSync(target);
+    if (how === "splits") fs.renameSync(`${folder}/old/.metadata`, `${target}/.metadata`);
+    else fs.writeFileSync(`${target}/.metadata`, "another job's");
+    expect((await refusal(convert(source, target, FOLDER))).code).toBe("exists");
+    expect(contentOf(how === "splits" ? target : `${folder}/old`)).toEqual(contentOf(older));
   });
 
   test("is told from the work of a live one", async () => {

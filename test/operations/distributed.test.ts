@@ -1,7 +1,7 @@
 import fs from "node:fs";
 import path from "node:path";
 import { describe, expect, it } from "vitest";
-import { convert } from "../../src/index.ts";
+import { Checkpointer, convert } from "../../src/index.ts";
 import { along, contentOf, counting, flipBit, refusal, saveDcp } from "../support/checkpoints.ts";
 import { start } from "../support/cli.ts";
 import { fixture } from "../support/fixtures.ts";
@@ -17,6 +17,12 @@ async function reference(options = TO_DCP, from = source) {
 }
 
 const asRank = (rank, worldSize, options = TO_DCP) => ({ ...options, distributed: { rank, worldSize } });
+
+/** Saves as image layers and reproducible archives do, with a time that is always the same. */
+async function savePinned(folder, first) {
+  await saveDcp(folder, { weight: counting([256, 64], first) }, along(0, 4));
+  for (const name of fs.readdirSync(folder)) fs.utimesSync(path.join(folder, name), 1e9, 1e9);
+}
 
 describe("a distributed conversion", () => {
   it.each([TO_DCP, { ...TO_DCP, release: true }])(
@@ -45,13 +51,32 @@ describe("a distributed conversion", () => {
     expect(fs.readdirSync(path.dirname(output))).toEqual(["out"]);
   });
 
-  it.each([TO_DCP, { ...TO_DCP, release: true }])("warns a rank whose plan is another: %o", async (options) => {
+  it.each([TO_DCP, { ...TO_DCP, release: true }])("refuses a rank whose plan is another: %o", async (options) => {
     const output = path.join(scratch(), "out");
-    const warningsOf = async (rank, change) =>
-      (await convert(source, output, asRank(rank, 3, { ...options, ...change }))).warnings.join();
-    expect(await warningsOf(0)).not.toContain("another run");
-    expect(await warningsOf(1)).not.toContain("another run");
-    expect(await warningsOf(2, { ranks: 5 })).toContain("another run");
+    await convert(source, output, asRank(0, 2, options));
+    const error = await refusal(convert(source, output, asRank(1, 2, { ...options, ranks: 5 })));
+    expect([error.code, error.message]).toEqual(["exists", expect.stringMatching(/another plan.*restart/)]);
+    await convert(source, output, asRank(1, 2, options));
+    expect(contentOf(output)).toEqual(await reference(options));
+  });
+
+  it("outlasts a trainer's save to the same run folder", async () => {
+    const [output, options] = [path.join(scratch(), "run"), { ...TO_DCP, release: true, overwrite: true }];
+    await convert(source, output, asRank(0, 2, options));
+    await using checkpointer = new Checkpointer(output, { sync: false });
+    await checkpointer.save({ model: { w: Float32Array.of(1) } }, { iteration: 1 });
+    expect(await convert(source, output, asRank(1, 2, options))).toMatchObject({ pendingRanks: [] });
+    expect(fs.existsSync(path.join(output, "release/.metadata"))).toBe(true);
+  });
+
+  it("does not mix a source with one that replaced it at the same size and time", async () => {
+    const [from, output] = [path.join(scratch(), "in"), path.join(scratch(), "out")];
+    await savePinned(from, 0);
+    await convert(from, output, asRank(0, 2));
+    await savePinned(from, 1);
+    expect((await refusal(convert(from, output, asRank(1, 2)))).reason).toMatch(/changed since rank 0/);
+    await convert(from, output, asRank(0, 2));
+    expect(contentOf(output)).toEqual(await reference(TO_DCP, from));
   });
 
   it("lets a failed rank run again alone", async () => {
@@ -107,7 +132,7 @@ describe("resuming", () => {
 
   async function setUp() {
     const [from, output] = [path.join(scratch(), "in"), path.join(scratch(), "out")];
-    await saveDcp(from, { weight: counting([256, 64]) }, along(0, 4));
+    await savePinned(from, 0);
     await interrupted(from, output);
     return { from, output };
   }
@@ -124,9 +149,22 @@ describe("resuming", () => {
     expect(contentOf(output)).toEqual(await reference(TO_DCP, from));
   });
 
+  it("keeps the work that a mistyped option would discard", async () => {
+    const { from, output } = await setUp();
+    expect((await refusal(convert(from, output, { ...TO_DCP, resume: true, ranks: 5 }))).hint).toContain("restart");
+    expect(await convert(from, output, { ...TO_DCP, resume: true })).toMatchObject({ resumedFiles: 2 });
+  });
+
+  it("lets one of two jobs that resume at once go on", async () => {
+    const { from, output } = await setUp();
+    const results = await Promise.allSettled([0, 1].map(() => convert(from, output, { ...TO_DCP, resume: true })));
+    expect(results.map((result) => result.reason?.code ?? "ok").sort()).toEqual(["exists", "ok"]);
+    expect(contentOf(output)).toEqual(await reference(TO_DCP, from));
+  });
+
   it.each([
-    ["the source has changed", {}, (from) => saveDcp(from, { weight: counting([256, 64], 1) }, along(0, 4))],
-    ["the plan differs", { dtype: "bfloat16" }, () => {}],
+    ["the source has changed, though not its size or time", {}, (from) => savePinned(from, 1)],
+    ["the plan differs, and it is to restart", { dtype: "bfloat16", restart: true }, () => {}],
     ["the files were not synced, and must be", { sync: true }, () => {}],
     ["it is not asked to resume", { resume: false }, () => {}],
   ])("starts again if %s", async (_, change, prepare) => {

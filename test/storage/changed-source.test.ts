@@ -29,10 +29,10 @@ test.each([
   expect(fs.existsSync(output)).toBe(false);
 });
 
-test("so does it in a job that writes nothing", async () => {
+test("diff reports it too", async () => {
   const { source, options } = await setUp(rewrite);
   const other = sparseSafetensors(`${source}.other.safetensors`, { w: 2 ** 15 });
-  expect((await refusal(diff(source, other, options))).reason).toMatch(/changed after it was opened/);
+  expect(await diff(source, other, options).then(JSON.stringify, String)).toMatch(/changed after it was opened/);
 });
 
 test.each([

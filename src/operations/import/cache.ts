@@ -1,13 +1,17 @@
-// Where imports are kept, and how a whole one is told from the remains of another.
+// Where imports are kept, and how a complete one is told from the remains of another.
 import fs from "node:fs";
 import path from "node:path";
-import { type OutputFile, textFile, totalLength } from "../../engine/plan.ts";
+import { lastChange } from "../../engine/fingerprint.ts";
+import { type OutputFile, type Plan, textFile, totalLength } from "../../engine/plan.ts";
 import type { Output } from "../../formats/writer.ts";
+import { canCreateBeside } from "../../storage/access.ts";
 import { userCacheFolder } from "../../storage/hub/settings.ts";
 import { localStorage } from "../../storage/local.ts";
 import { Place } from "../../storage/place.ts";
-import { isStagingName, parseStagingName, type StagedFile } from "../../storage/staging/files.ts";
+import type { StagedFile } from "../../storage/staging/files.ts";
+import { stagingFoldersAround } from "../../storage/staging/leftovers.ts";
 import { readJson } from "../../storage/staging/owners.ts";
+import { isAhead } from "../destination.ts";
 
 const RECORD_FILE = ".import.json";
 const MAX_LABEL_LENGTH = 60;
@@ -43,25 +47,7 @@ export function lockFor(destination: Place): string {
 /** Whether a lock or a staging folder is there, which this process could clear if its owner is dead. */
 export async function hasRemains(destination: Place): Promise<boolean> {
   if (!canCreateBeside(destination)) return false;
-  const holdsStaging = async (folder: Place, targetName?: string): Promise<boolean> =>
-    [...(await folder.list().catch(() => []))].some(
-      ([name]) => isStagingName(name) && (targetName === undefined || parseStagingName(name).targetName === targetName),
-    );
-  return (
-    fs.existsSync(lockFor(destination)) ||
-    (await holdsStaging(destination.parent, destination.name)) ||
-    holdsStaging(destination)
-  );
-}
-
-function canCreateBeside({ storage, parent }: Place): boolean {
-  if (storage !== localStorage) return false;
-  try {
-    fs.accessSync(parent.path, fs.constants.W_OK);
-    return true;
-  } catch (error) {
-    return (error as NodeJS.ErrnoException).code === "ENOENT";
-  }
+  return fs.existsSync(lockFor(destination)) || (await stagingFoldersAround(destination)).length > 0;
 }
 
 export function recordFile(key: string, source: string, written: readonly OutputFile[]): OutputFile {
@@ -80,12 +66,20 @@ export async function readRecord(destination: Place, output: Output): Promise<Im
   return isSound ? record : undefined;
 }
 
-/** Whether `files` are all at the destination at their full size, and a run's tracker points at them. */
-export async function isWhole(destination: Place, output: Output, files: readonly StagedFile[]): Promise<boolean> {
+/** Whether `files` are all at the destination at their full size, and a run's tracker has reached them. */
+export async function isComplete(destination: Place, output: Output, files: readonly StagedFile[]): Promise<boolean> {
   if (output.kind === "file") return (await destination.stat())?.size === files[0].size;
   const folder = contentFolder(destination, output);
   for (const { name, size } of files) if ((await folder.child(name).stat())?.size !== size) return false;
   if (output.kind !== "run") return true;
   const tracker = destination.child(output.tracker.name);
-  return (await tracker.stat())?.kind === "file" && (await tracker.readText()) === output.tracker.text;
+  const text = (await tracker.stat())?.kind === "file" ? await tracker.readText() : "";
+  return text === output.tracker.text || isAhead(text, output.tracker.text);
+}
+
+/** Whether a local source was written after the import, though it has the size and modification time that it had. */
+export async function isOutdated(destination: Place, output: Output, plan: Plan): Promise<boolean> {
+  if (destination.storage !== localStorage) return false;
+  const file = output.kind === "file" ? destination : contentFolder(destination, output).child(RECORD_FILE);
+  return lastChange(plan) > (fs.statSync(file.path, { throwIfNoEntry: false })?.ctimeMs ?? Number.POSITIVE_INFINITY);
 }

@@ -16,6 +16,13 @@ export interface StagingFolder {
   readonly sync: boolean;
 }
 
+export interface PublishOptions {
+  /** False where the caller found nothing at the target, so that anything there is another writer's. */
+  readonly replace: boolean;
+  /** The names that make a folder pass for a checkpoint. The old ones go first. */
+  readonly indexes?: readonly string[];
+}
+
 /** Files that are written out of sight, by any number of processes, and then shown by one. */
 export interface StagedFiles {
   create(file: StagedFile): Promise<ByteSink>;
@@ -23,9 +30,9 @@ export interface StagedFiles {
   sizeOf(name: string): Promise<number | undefined>;
   /** Makes the names of finished files as durable as their content. */
   flush(files: readonly StagedFile[]): Promise<void>;
-  /** Puts the files in the target's place. The last should be the one that makes it look whole. */
-  publish(files: readonly StagedFile[]): Promise<void>;
-  /** Finishes or undoes a `publish` that was cut short, so that the target is whole. Says whether it is the new one. */
+  /** Puts the files in the target's place. The last should be the index. */
+  publish(files: readonly StagedFile[], options?: PublishOptions): Promise<void>;
+  /** Finishes or undoes a `publish` that was cut short, so that the target is complete. Says whether it is the new one. */
   recover(): Promise<boolean>;
   /** Takes the target away. Whatever is left of it then goes with the hidden folder. */
   withdraw(): Promise<void>;
@@ -35,6 +42,8 @@ export interface StagedFiles {
 
 /** Written before the target is touched, so that another process can finish or undo the job. */
 export const INTENT_FILE = "publishing.json";
+
+export const RECEIPTS_FOLDER = "done";
 
 const MARK = ".restitch-";
 

@@ -1,23 +1,37 @@
 // Atomic output: build it out of sight, and show it in one step.
+import { randomBytes } from "node:crypto";
+import { setTimeout as sleep } from "node:timers/promises";
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
+import { assertUnprotected, isFixed, restrictLike } from "../access.ts";
 import type { Place } from "../place.ts";
 import type { ByteSink } from "../storage.ts";
-import { DISPLACED, stageByRename } from "./by-rename.ts";
-import { stageByUpload } from "./by-upload.ts";
+import { probe } from "./by-rename.ts";
 import {
+  INTENT_FILE,
   isStagingName,
-  parseStagingName,
+  type PublishOptions,
+  RECEIPTS_FOLDER,
   type StagedFile,
   type StagedFiles,
   type StagingFolder,
   stagingName,
   syncFolders,
 } from "./files.ts";
-import { Heartbeat, isInUse } from "./owners.ts";
-import { moveForgottenTracker, moveTracker, stageTracker, type Tracker } from "./tracker.ts";
+import {
+  clear,
+  hasReceipts,
+  recover,
+  removeFolder,
+  stagedFiles,
+  stagingFoldersAround,
+  stagingFoldersOf,
+} from "./leftovers.ts";
+import { Heartbeat, liveOwners, namesIn, PATIENCE_MS } from "./owners.ts";
+import { moveTracker, stageTracker, type Tracker } from "./tracker.ts";
 
-export { isStagingName, type StagedFile };
+export { clearLeftovers, findDisplaced, finishRemovals, removeAtomically } from "./leftovers.ts";
+export { isStagingName, type StagedFile, stagedFiles };
 
 export interface StagingOptions {
   /** A `step` is a folder in a run folder. */
@@ -29,99 +43,12 @@ export interface StagingOptions {
   readonly rank?: number;
   /** Go on in the folder that a dead run of this plan left. */
   readonly resume?: boolean;
+  /** For a rank or a resumed run, which otherwise spares the finished files of another plan. */
+  readonly restart?: boolean;
 }
 
-/** The files of a staging folder. Other ranks write their share through this, given the owner's folder. */
-export function stagedFiles(staging: StagingFolder): StagedFiles {
-  const { uploads } = staging.target.storage;
-  return uploads ? stageByUpload(staging, uploads) : stageByRename(staging);
-}
-
-/** The key of a hidden folder whose target is being removed. */
-const REMOVAL = "removed";
-
-/** Makes whole a target that a writer was in the middle of replacing, and says whether it is the new one. */
-async function recover(staging: StagingFolder): Promise<boolean> {
-  const isPublished = await stagedFiles(staging).recover();
-  if (isPublished) await moveForgottenTracker(staging);
-  return isPublished;
-}
-
-async function removeFolder(staging: StagingFolder): Promise<void> {
-  await stagedFiles(staging).release();
-  await staging.folder.remove();
-}
-
-/** The hidden folders in `parent`. One can allow writing and not listing; then nothing is cleared, and nothing lost. */
-async function stagingFoldersIn(parent: Place): Promise<(StagingFolder & { key: string; targetName: string })[]> {
-  return [...(await parent.list().catch(() => []))].flatMap(([name, { kind }]) => {
-    if (kind !== "folder" || !isStagingName(name)) return [];
-    const { targetName, key } = parseStagingName(name);
-    const target = targetName ? parent.child(targetName) : parent;
-    return { target, folder: parent.child(name), kind, sync: true, key, targetName };
-  });
-}
-
-/** The caller's own plan. */
-export interface OwnWork {
-  readonly key: string;
-  readonly rank?: number;
-  /** Whether what an earlier run of it left unfinished stays. */
-  keep(staged: StagedFiles): boolean | Promise<boolean>;
-}
-
-export interface Clearing {
-  /** Clear only what was meant for this name. */
-  readonly targetName?: string;
-  readonly own?: OwnWork;
-}
-
-/**
- * Removes what dead writers left in `parent`, first making each one's target whole. Says whether a run of the caller's
- * own plan had put its output in place.
- */
-export async function clearLeftovers(parent: Place, { targetName, own }: Clearing = {}): Promise<boolean> {
-  let isDone = false;
-  for (const staging of await stagingFoldersIn(parent)) {
-    const same = staging.key === own?.key ? own : undefined;
-    if (staging.targetName !== (targetName ?? staging.targetName) || (await isInUse(staging.folder, same?.rank)))
-      continue;
-    const isPublished = await recover(staging);
-    if (same && isPublished) isDone = true;
-    if (isPublished || !(await same?.keep(stagedFiles(staging)))) await removeFolder(staging);
-  }
-  return isDone;
-}
-
-/** Whether a plan other than `key` has unfinished work for `target`. */
-export async function hasOtherPlan(target: Place, key: string): Promise<boolean> {
-  const found = [...(await stagingFoldersIn(target.parent)), ...(await stagingFoldersIn(target))];
-  return found.some((staging) => staging.target.path === target.path && staging.key !== key && staging.key !== REMOVAL);
-}
-
-/** Where a missing target is, if a writer moved it aside and did not get to put the new one in its place. */
-export async function findDisplaced(target: Place): Promise<Place | undefined> {
-  for (const { targetName, folder } of await stagingFoldersIn(target.parent)) {
-    if (targetName === target.name && (await folder.child(DISPLACED).stat())) return folder.child(DISPLACED);
-  }
-  return undefined;
-}
-
-/** Removes a folder so that, whenever it is cut short, what is left never passes for whole and is cleared later. */
-export async function removeAtomically(target: Place, sync = true): Promise<void> {
-  const folder = target.parent.child(stagingName(target.name, REMOVAL));
-  await stagedFiles({ target, folder, kind: "folder", sync }).withdraw();
-  await folder.remove();
-}
-
-/** Finishes each `removeAtomically` in `parent` that was cut short, and touches no other work. */
-export async function finishRemovals(parent: Place): Promise<void> {
-  for (const staging of await stagingFoldersIn(parent)) {
-    if (staging.key !== REMOVAL) continue;
-    await recover(staging);
-    await staging.folder.remove();
-  }
-}
+/** Two jobs that stepped back for each other should not meet again. */
+const backOff = (): Promise<void> => sleep(10 + 40 * Math.random());
 
 /** A hidden folder in which an output is built. Until `commit`, the target stays as it was. */
 export class Staging implements StagingFolder {
@@ -131,36 +58,59 @@ export class Staging implements StagingFolder {
   readonly sync: boolean;
   readonly files: StagedFiles;
   readonly heartbeat: Heartbeat;
+  readonly #isStep: boolean;
+  #hasTurn = false;
 
-  /** Call `clearLeftovers` first. */
-  static async begin(target: Place, { kind, sync, key, rank, resume }: StagingOptions): Promise<Staging> {
-    // An empty folder is filled rather than replaced, since it may be a mount point or someone's working folder.
-    // In an object store, permissions often end at the target's prefix.
-    const inside = kind === "folder" && (target.storage.uploads !== undefined || (await isEmptyFolder(target)));
-    const named = (name: string): Place =>
-      inside ? target.child(stagingName("", name)) : target.parent.child(stagingName(target.name, name));
-    let folder = named(key);
-    if (rank === undefined && (resume ? await isInUse(folder) : await folder.stat())) {
-      if (resume)
-        throw new RestitchError("exists", "the same conversion still seems to be running", { file: target.path });
-      folder = named(`${key}-${process.pid}${Date.now()}`);
-    }
-    const staging = new Staging({ target, folder, kind: kind === "file" ? kind : "folder", sync }, rank);
-    const made = await missingFolders(folder.parent);
+  /** Clears what dead jobs left for `target`, except the work that this one goes on with. */
+  static async begin(target: Place, options: StagingOptions): Promise<Staging> {
+    const { kind, key, rank, resume, restart } = options;
+    const goesOn = resume || rank !== undefined;
+    const found = await stagingFoldersOf(target);
+    const earlier = goesOn ? found.find((staging) => staging.key === key) : undefined;
+    const others = found.filter((staging) => staging !== earlier);
+    await clear(others, { target, keep: goesOn && !restart ? hasReceipts : () => false });
+
+    const inside = kind === "folder" && (await mustStay(target));
+    // Only ranks share a folder.
+    const name = rank === undefined ? `${key}.${randomBytes(4).toString("hex")}` : key;
+    const folder =
+      earlier?.folder ??
+      (inside ? target.child(stagingName("", name)) : target.parent.child(stagingName(target.name, name)));
+    const staging = new Staging(target, folder, options);
     try {
-      await staging.heartbeat.start();
-      await syncFolders(staging, ...made.map(({ parent }) => parent));
+      await staging.#enter();
+      if (earlier && rank === undefined) await staging.#assertAlone();
+      return staging;
     } catch (error) {
-      await (rank === undefined && !resume ? staging.discard() : staging.leave());
+      await (earlier || rank !== undefined ? staging.leave() : staging.discard());
       throw error;
     }
-    return staging;
   }
 
-  private constructor({ target, folder, kind, sync }: StagingFolder, rank: number | undefined) {
-    [this.target, this.folder, this.kind, this.sync] = [target, folder, kind, sync];
+  private constructor(target: Place, folder: Place, { kind, sync, rank }: StagingOptions) {
+    [this.target, this.folder, this.kind, this.sync] = [target, folder, kind === "file" ? kind : "folder", sync];
+    this.#isStep = kind === "step";
     this.files = stagedFiles(this);
     this.heartbeat = new Heartbeat(folder, rank);
+  }
+
+  async #enter(): Promise<void> {
+    const made = await missingFolders(this.folder.parent);
+    if (!this.target.storage.uploads) await probe(this, `probe-${this.heartbeat.file.name}`);
+    await this.heartbeat.start();
+    restrictLike(this.folder, this.target);
+    await syncFolders(this, ...made.map(({ parent }) => parent));
+  }
+
+  /** Of two jobs that resume the same work at once, one goes on. */
+  async #assertAlone(): Promise<void> {
+    const isShared = async (): Promise<boolean> => (await liveOwners(this.folder, this.heartbeat.file.name)).length > 0;
+    while (await isShared()) {
+      await this.heartbeat.pause();
+      await backOff();
+      if (await isShared()) throw stillRunning(this.target);
+      await this.heartbeat.start();
+    }
   }
 
   create(file: StagedFile): Promise<ByteSink> {
@@ -174,39 +124,82 @@ export class Staging implements StagingFolder {
   }
 
   /**
-   * Puts `files` in the target's place; the last of them should be the one that makes it look whole. Then replaces
-   * `tracker`. `beforeRemoval` runs before the folder goes.
+   * Waits until no other job is committing to the target or its run folder, and keeps them waiting until this one ends.
+   * What the caller then finds there is what `commit` will replace. Each job announces itself before it looks for
+   * others, so two cannot miss each other. Staging by upload has a lock of its own.
    */
-  async commit(files: readonly StagedFile[], tracker?: Tracker, beforeRemoval?: () => Promise<void>): Promise<void> {
+  async takeTurn(signal?: AbortSignal): Promise<void> {
+    const destination = this.#isStep ? this.target.parent : this.target;
+    while (!this.#hasTurn && !destination.storage.uploads) {
+      await this.heartbeat.announce(true);
+      const others = (await stagingFoldersAround(destination)).filter(({ folder }) => folder.path !== this.folder.path);
+      // Another user's folder may be closed to this one.
+      const owners = await mapConcurrently(others, ({ folder }) =>
+        liveOwners(folder, undefined, PATIENCE_MS).catch(() => []),
+      );
+      this.#hasTurn = !owners.flat().some(({ commits }) => commits);
+      if (this.#hasTurn) {
+        // A job may have died in the middle of its commit since this one began.
+        const isCommitting = await mapConcurrently(others, ({ folder }) =>
+          folder
+            .child(INTENT_FILE)
+            .stat()
+            .catch(() => {}),
+        );
+        const interrupted = others.filter((_, index) => isCommitting[index]);
+        return void (await clear(interrupted, { target: this.target }));
+      }
+      await this.heartbeat.announce(false);
+      await backOff();
+      signal?.throwIfAborted();
+    }
+  }
+
+  /** Puts `files` in the target's place, and then replaces `tracker`. The last file should be the index. */
+  async commit(files: readonly StagedFile[], tracker?: Tracker, options?: PublishOptions): Promise<void> {
+    await this.takeTurn();
     const missing = await this.firstMissing(files);
     if (missing) {
       const reason = `${missing.name} was removed or changed while it was being written`;
       throw new RestitchError("io", reason, { file: this.target.path });
     }
+    assertUnprotected(this.target);
     if (tracker) await stageTracker(this, tracker);
     try {
-      await this.files.publish(files);
+      await this.files.publish(files, options);
       if (tracker) await moveTracker(this, tracker.name);
     } catch (error) {
       await recover(this).catch(() => {});
       throw error;
     }
-    // The output is whole, so a failure to tidy up is no failure of the job. The next run clears what is left.
-    await this.heartbeat.pause().catch(() => {});
-    await Promise.resolve(beforeRemoval?.())
-      .then(() => this.folder.remove())
-      .catch(() => {});
+    // The output is complete, so a failure to clean up is no failure of the job. The next run clears what is left.
+    await this.#cleanUp().catch(() => {});
     await this.leave();
   }
 
-  /** Leaves the target whole, and removes the rest. It does not throw, since another error is on its way. */
+  /**
+   * The receipts go first, so that a late rank cannot find all ranks finished and nobody committing. The heartbeat goes
+   * last, so that no other job takes the rest for that of a killed one.
+   */
+  async #cleanUp(): Promise<void> {
+    await this.folder.child(RECEIPTS_FOLDER).remove();
+    const rest = (await namesIn(this.folder)).filter((name) => !name.startsWith(this.heartbeat.file.name));
+    rest.sort((a, b) => Number(a === INTENT_FILE) - Number(b === INTENT_FILE));
+    for (const name of rest) await this.folder.child(name).remove();
+    await this.heartbeat.pause();
+    await this.folder.remove();
+  }
+
+  /** Leaves the target complete, and removes the rest. It does not throw, since another error is on its way. */
   async discard(): Promise<void> {
-    await this.leave();
     try {
       // An output that is in place despite the error may not be durable, so what it replaced stays until the next run.
-      if (!(await recover(this))) await removeFolder(this);
+      const isPublished = await recover(this);
+      await this.leave();
+      if (!isPublished) await removeFolder(this);
     } catch {
       // The next run clears what is left.
+      await this.leave();
     }
   }
 
@@ -216,11 +209,21 @@ export class Staging implements StagingFolder {
   }
 }
 
+export function stillRunning(target: Place): RestitchError {
+  const hint = "Wait for it to end, or stop it";
+  return new RestitchError("exists", "another job is still writing it", { file: target.path, hint });
+}
+
 async function missingFolders(place: Place): Promise<Place[]> {
   const isThere = place.storage.uploads || place.parent.path === place.path || (await place.stat());
   return isThere ? [] : [place, ...(await missingFolders(place.parent))];
 }
 
-async function isEmptyFolder(place: Place): Promise<boolean> {
-  return (await place.stat())?.kind === "folder" && [...(await place.list()).keys()].every(isStagingName);
+/**
+ * Whether files are moved into a folder, rather than the folder replaced. An empty one may be someone's working folder.
+ * In an object store, permissions often end at the target's prefix.
+ */
+async function mustStay(folder: Place): Promise<boolean> {
+  if (folder.storage.uploads || isFixed(folder)) return true;
+  return (await folder.stat())?.kind === "folder" && (await namesIn(folder)).every(isStagingName);
 }

@@ -4,7 +4,7 @@ import { type Iteration, stepFolderName } from "../../formats/run-folder.ts";
 import { readRunFolder } from "../../formats/run-steps.ts";
 import type { Place } from "../../storage/place.ts";
 import { isStagingName, parseStagingName } from "../../storage/staging/files.ts";
-import { clearLeftovers, findDisplaced } from "../../storage/staging/staging.ts";
+import { clear, findDisplaced, stagingFoldersOf } from "../../storage/staging/leftovers.ts";
 
 export interface DisplacedStep {
   readonly iteration: Iteration;
@@ -23,7 +23,8 @@ export async function findDisplacedStep(run: Place, chosen?: Iteration): Promise
   const step = run.child(stepFolderName(iteration));
   if (run.storage.uploads) {
     // An object store cannot move a step aside. The only complete copy is then the one that the save has uploaded.
-    if ((await judgeStep(step, { cost: "index" })).fault) await clearLeftovers(run, { targetName: step.name });
+    if ((await judgeStep(step, { cost: "index" })).fault)
+      await clear(await stagingFoldersOf(step), { target: step, keep: () => true });
     return undefined;
   }
   const displaced = (await step.stat()) ? undefined : await findDisplaced(step);

@@ -10,7 +10,7 @@ import { MODEL_FILE } from "../../formats/megatron/files.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
 import { torchArchive } from "../../formats/torch/write.ts";
 import { locate } from "../../storage/locate.ts";
-import { clearLeftovers, Staging } from "../../storage/staging/staging.ts";
+import { Staging } from "../../storage/staging/staging.ts";
 import { withChecksums } from "../load/checksums.ts";
 import { agreeOnRoot, onRoot } from "../root.ts";
 import { digest } from "../save/capture.ts";
@@ -41,7 +41,6 @@ async function writeAtomically(path: string, value: PyValue, options: Resources)
   const target = await locate(path);
   if ((await target.stat())?.kind === "folder") throw new RestitchError("exists", "it is a folder, and not a file");
   const plan = planFiles([{ name: target.name, segments: torchArchive(value, () => target.name) }]);
-  await clearLeftovers(target.parent, { targetName: target.name });
   const staging = await Staging.begin(target, { kind: "file", sync: true, key: randomBytes(6).toString("hex") });
   try {
     await execute(plan, (file) => staging.create(file), options);
