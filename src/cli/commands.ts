@@ -73,6 +73,7 @@ function withConvertOptions(command: Command): Command {
     .option("--dry-run", "say what would be written, and write nothing")
     .option("--overwrite", "replace the destination, once the new one is whole")
     .option("--resume", "keep the files that a killed run of this conversion finished")
+    .option("--restart", "with --resume or --distributed: discard the unfinished work of a different conversion")
     .option("--distributed", "write only this rank's share, under mpirun, srun, torchrun or Kubernetes")
     .option("--world-size <n>", "the number of ranks, where the launcher does not say", parseCount)
     .option("--memory <size>", "the most tensor data to hold at once (default: 64MiB)", parseSize)

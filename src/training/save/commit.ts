@@ -69,6 +69,7 @@ export async function commitStep<Share>(
         });
       }
       const final = await write(staged, step.finalFiles(all.map(({ share }) => share)), options);
+      await staging?.takeTurn();
       const tracker = (await movesTracker(run, iteration))
         ? { name: TRACKER_FILE, text: String(iteration) }
         : undefined;
