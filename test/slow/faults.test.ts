@@ -14,6 +14,12 @@ import { job, counting as sharded } from "../training/support.ts";
 // No rank here is alive to finish a torn claim, so there is nothing to wait for.
 vi.mock("node:timers/promises", async (original) => ({ ...(await original()), setTimeout: async () => {} }));
 
+// A real mount point needs root, and could not be put back as it was for each fault.
+vi.mock("../../src/storage/access.ts", async (original) => ({
+  ...(await original()),
+  isFixed: ({ name }) => name === "mounted",
+}));
+
 const TRACKER = "run/latest_checkpointed_iteration.txt";
 const step = (iteration) => `run/iter_${String(iteration).padStart(7, "0")}`;
 
@@ -106,6 +112,16 @@ const SCENARIOS: Record<string, Scenario> = {
   "convert: a new folder, in new folders": conversion("a/b/out", FOLDER),
   "convert: over a folder": conversion("out", { ...FOLDER, overwrite: true }),
   "convert: over a folder, with no swap": conversion("out", { ...FOLDER, overwrite: true }, { swaps: false }),
+  "convert: over a mount point": conversion("mounted", { ...FOLDER, overwrite: true }, { inPlace: true }),
+  "convert: a model over a mount point, with a README to keep": {
+    async prepare(root) {
+      await convert(older, path.join(root, "mounted"), FOLDER);
+      fs.writeFileSync(path.join(root, "mounted/README.md"), "notes");
+    },
+    job: (root) => convert(source, path.join(root, "mounted"), { to: "hf", overwrite: true }),
+    targets: ["mounted"],
+    inPlace: true,
+  },
   "convert: into an empty folder": conversion("out", FOLDER, emptyFolder),
   "convert: a Hugging Face model into an empty folder": {
     ...emptyFolder,
@@ -114,7 +130,11 @@ const SCENARIOS: Record<string, Scenario> = {
   },
   "convert: a new run folder": conversion("run", RUN),
   "convert: over a step": conversion("run", { ...RUN, overwrite: true }),
-  "convert: beside a step": conversion("run", { ...RUN, overwrite: true }, { prepare: (root) => saveSteps(root, 1) }),
+  "convert: beside a step, whose tracker stays": conversion(
+    "run",
+    { ...RUN, overwrite: true },
+    { prepare: (root) => saveSteps(root, 1), targets: ["run/release"] },
+  ),
   "resume: a new folder": conversion("out", { ...FOLDER, resume: true }),
   "resume: over a folder": conversion("out", { ...FOLDER, resume: true, overwrite: true }),
   "resume: over a folder, with no swap": conversion(
@@ -125,6 +145,11 @@ const SCENARIOS: Record<string, Scenario> = {
   "resume: into an empty folder": conversion("out", { ...FOLDER, resume: true }, emptyFolder),
   "distributed: a new run folder": conversion("run", RUN, { worldSize: 2 }),
   "distributed: over a folder": conversion("out", { ...FOLDER, overwrite: true }, { worldSize: 2 }),
+  "distributed: over a mount point": conversion(
+    "mounted",
+    { ...FOLDER, overwrite: true },
+    { worldSize: 2, inPlace: true },
+  ),
   "distributed: into an empty folder": conversion("out", FOLDER, { ...emptyFolder, worldSize: 2 }),
   "import: a new run folder": importing({}),
   "import: over another": importing({ overwrite: true }),

@@ -18,6 +18,8 @@ export interface Scenario extends Pick<DiskOptions, "swaps"> {
   targets: string[] | ((after: Image) => string[]);
   /** Those of the targets that a job which met a fault may leave as they were, and still succeed. */
   optional?: string[];
+  /** The target folder stays and its files are replaced, so a crash may leave the old ones partly moved aside. */
+  inPlace?: boolean;
   /** A further check of what a fault left. */
   check?(root: string): Promise<unknown>;
 }
@@ -58,7 +60,7 @@ function crashes(disk: FaultyDisk, random): [kind: "kills" | "powerCuts", Image]
 }
 
 /** Returns how many different faults of each kind it tried. */
-export async function tryEveryFault({ prepare, job, targets, optional = [], check, swaps = true }: Scenario) {
+export async function tryEveryFault({ prepare, job, targets, optional = [], check, swaps = true, inPlace }: Scenario) {
   const root = path.join(scratch(IN_MEMORY), "root");
   fs.mkdirSync(root);
   await prepare?.(root);
@@ -97,7 +99,13 @@ export async function tryEveryFault({ prepare, job, targets, optional = [], chec
       const { message } = await refusal(open(path.join(root, name)));
       const wasEmpty = before.get(name) === null && !partOf(before, name).includes("\n");
       if (wasEmpty) continue;
-      // The one gap: where names cannot be swapped, the old checkpoint is whole, and the error says where.
+      if (inPlace) {
+        expect(isCrash, `${context}${name} is neither old nor new`).toBe(true);
+        const aside = digest(image).map((line) => line.replace(/\.\.restitch-[^/]+\/old\//, ""));
+        expect(aside, context).toEqual(expect.arrayContaining(partOf(before, name).split("\n")));
+        continue;
+      }
+      // Where names cannot be swapped, the old checkpoint is whole, and the error says where.
       expect(isCrash && !swaps, `${context}${name} is neither old nor new`).toBe(true);
       const moved = path.relative(root, /\S+\/old\b/.exec(message)?.[0] ?? root);
       const displaced = digest(image, (each) => `${each}/`.startsWith(`${moved}/`));
