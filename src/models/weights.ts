@@ -17,7 +17,7 @@ export function withoutWrappers(name: string): string {
 }
 
 /** The model's weights, under the names that the model itself gives them. All else is reported as left out. */
-export function modelWeights({ entries, origin, format }: Snapshot, report: Report): Weights {
+export function modelWeights({ entries, origin, naming }: Snapshot, report: Report): Weights {
   for (const entry of entries) if (entry.role?.kind !== "optimizer") assertNotForeign(entry, origin);
   const found = report.keep(entries, (entry) => !isWeight(entry) && reasonNotWeight(entry)).filter(isTensorEntry);
   if (found.length === 0)
@@ -40,7 +40,7 @@ export function modelWeights({ entries, origin, format }: Snapshot, report: Repo
   // A flat file has no nesting to show its container, but a model's own names never begin `model.model.`.
   const names = found.map((entry) => withoutWrappers(parameterOf(entry)));
   const isDoubled =
-    format !== "hf" &&
+    naming !== "hf" &&
     names.every((name) => name.startsWith("model.")) &&
     names.some((name) => /^model\.(model|transformer|lm_head)\./.test(name));
   const weights: Weights = new Map();

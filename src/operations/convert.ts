@@ -16,7 +16,7 @@ import { isWeight } from "../state/roles.ts";
 import { locate, locateSource } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import type { StagedFile } from "../storage/staging/staging.ts";
-import { applyTransforms, type TransformOptions, withoutUsedConfig } from "../transforms/apply.ts";
+import { applyTransforms, type TransformOptions } from "../transforms/apply.ts";
 import { assertAccountedFor } from "./account.ts";
 import { type Addition, type CommitOptions, type Committed, commitPlan, ranksOf } from "./commit.ts";
 
@@ -127,7 +127,7 @@ export async function planConversion(source: Place, destination: Place, options:
     for (const warning of await refuseDamage(opened, wanted, source.storage, reading)) report.warn(warning);
   };
   const snapshot = await applyTransforms(opened, target, { options, report, reading, checkSelected });
-  const output = await write(snapshot, { options: withoutUsedConfig(options), report, reading }).catch((error) => {
+  const output = await write(snapshot, { options, report, reading }).catch((error) => {
     throw withDetails(error, { file: origin });
   });
   const plan = planFiles(

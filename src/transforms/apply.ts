@@ -88,11 +88,6 @@ export async function applyTransforms(
   return snapshot;
 }
 
-/** The config is in the snapshot by the time that a writer runs. */
-export function withoutUsedConfig(options: TransformOptions): TransformOptions {
-  return { ...options, config: undefined };
-}
-
 /** Optimizer state that will not be written must not stand in the way of a rule. */
 function withoutUnwantedState(snapshot: Snapshot, weightsOnly: boolean | undefined, report: Report): Snapshot {
   const entries = weightsOnly

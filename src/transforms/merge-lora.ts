@@ -155,8 +155,8 @@ export async function withoutAdapter(snapshot: Snapshot, report: Report): Promis
   const weights = snapshot.entries.filter(isWeight);
   const factor = weights.find(({ name }) => isAdapterName(name));
   const model = await readConfig(snapshot.sideFiles);
-  const hasOwnCode = snapshot.format === "hf" && model?.auto_map !== undefined;
-  const isSavedAdapter = snapshot.format === "hf" && !model && snapshot.sideFiles.has(ADAPTER_CONFIG_FILE);
+  const hasOwnCode = snapshot.naming === "hf" && model?.auto_map !== undefined;
+  const isSavedAdapter = snapshot.naming === "hf" && !model && snapshot.sideFiles.has(ADAPTER_CONFIG_FILE);
   if (hasOwnCode || isSavedAdapter) return snapshot;
   if (factor) {
     throw new RestitchError("invalid", "it is a part of a LoRA adapter, which a plain model would ignore", {
