@@ -7,7 +7,7 @@ import type { Batch } from "./batch.ts";
 import { type Resources, threadCount } from "./budget.ts";
 import { type Check, chooseChecks, type Tally } from "./checksums.ts";
 import { compileChecks, compileFile } from "./compile.ts";
-import { Crew, type Supply } from "./crew.ts";
+import { Crew, type Supply } from "./lanes.ts";
 import { FileWriter } from "./file-writer.ts";
 import { formulaNeeds, type Inputs, openInputs } from "./inputs.ts";
 import { type Plan, type PlannedFile, planBytes, type Slot } from "./plan.ts";
