@@ -1,13 +1,13 @@
 // What `inspect --html` hands to the page's script.
 
-export type Group = "weight" | "optimizer" | "other";
+export type RoleKind = "weight" | "optimizer" | "other";
 
 export interface ReportTensor {
   readonly name: string;
   readonly dtype: string;
   readonly shape: readonly number[];
   readonly bytes: number;
-  readonly group: Group;
+  readonly group: RoleKind;
   /** An index into `cuts`. */
   readonly cut: number;
   readonly sha256?: string;
@@ -20,7 +20,7 @@ export interface ReportFile {
 }
 
 /** For each piece in turn: an index into `files`, its offset on each axis, and its size on each axis. */
-export type Cut = readonly number[];
+export type PackedCut = readonly number[];
 
 export interface ReportData {
   readonly origin: string;
@@ -31,5 +31,5 @@ export interface ReportData {
   readonly objects: readonly { readonly name: string; readonly text: string }[];
   readonly files: readonly ReportFile[];
   /** Tensors that are cut alike share one, which keeps the page of a thousand ranks small. */
-  readonly cuts: readonly Cut[];
+  readonly cuts: readonly PackedCut[];
 }

@@ -6,7 +6,7 @@ import { type Inspection, shardsOf } from "../operations/inspect.ts";
 import { repr } from "../state/repr.ts";
 import { locate } from "../storage/locate.ts";
 import { formatBytes, formatCount, printable, say } from "./output.ts";
-import type { Cut, ReportData, ReportFile } from "./report-data.ts";
+import type { PackedCut, ReportData, ReportFile } from "./report-data.ts";
 
 const MAX_VALUE_LENGTH = 400;
 /** In the names of DCP's and Paddle's files, then of DeepSpeed's and per-rank FSDP's. */
@@ -50,7 +50,7 @@ function reportPage(inspection: Inspection): string {
 
 function reportData({ snapshot, step, parameters, tensors, objects }: Inspection): ReportData {
   const files = new Numbering<ReportFile>();
-  const cuts = new Numbering<Cut>();
+  const cuts = new Numbering<PackedCut>();
   const described = tensors.map(({ name, value, role, sha256 }) => {
     const cut: number[] = [];
     for (const { file = "", offset, size } of shardsOf(value, snapshot.origin))

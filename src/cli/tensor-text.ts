@@ -24,9 +24,9 @@ function formatElement(element: Element): string {
 export async function tensorText(name: string, tensor: Tensor, reading: ReadOptions): Promise<string> {
   if (tensor.count === 0) return "[]";
   const elided = tensor.shape.map((length) => tensor.count > MAX_SHOWN && length > 2 * EDGE);
-  const ends = (whole: Tensor, axis: number): Tensor =>
+  const ends = (uncut: Tensor, axis: number): Tensor =>
     concat(
-      [0, whole.shape[axis] - EDGE].map((at) => narrow(whole, axis, at, EDGE)),
+      [0, uncut.shape[axis] - EDGE].map((at) => narrow(uncut, axis, at, EDGE)),
       axis,
     );
   const shown = elided.reduce((result, cut, axis) => (cut ? ends(result, axis) : result), tensor);

@@ -1,5 +1,5 @@
 import { fromErrorRecord, type RestitchError, withDetails } from "../errors.ts";
-import type { Address } from "../storage/descriptors.ts";
+import type { ByteAddress } from "../storage/descriptors.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { Check, type Tally } from "./checksums.ts";
 import type { LateBytes } from "./plan.ts";
@@ -94,6 +94,6 @@ export class Batch {
   }
 }
 
-export function isPrivate(address: Address): address is Extract<Address, { buffer: unknown }> {
+export function isPrivate(address: ByteAddress): address is Extract<ByteAddress, { buffer: unknown }> {
   return "buffer" in address && !(address.buffer instanceof SharedArrayBuffer);
 }

@@ -5,7 +5,8 @@ import { itemSize } from "../tensor/dtype.ts";
 import type { Piece, Tensor } from "../tensor/tensor.ts";
 import { Batch } from "./batch.ts";
 import { Tally } from "./checksums.ts";
-import { type Axis, type GatherContext, gather } from "./gather.ts";
+import { gather } from "./gather.ts";
+import type { Axis, GatherContext } from "./gather-context.ts";
 import { bytesAsTensor, isSlot, type PlannedFile, type Slot } from "./plan.ts";
 import { type Tile, tiles } from "./tiles.ts";
 

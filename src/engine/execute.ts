@@ -7,9 +7,9 @@ import type { Batch } from "./batch.ts";
 import { type Resources, threadCount } from "./budget.ts";
 import { type Check, chooseChecks, type Tally } from "./checksums.ts";
 import { compileChecks, compileFile } from "./compile.ts";
-import { Crew, type Supply } from "./lanes.ts";
 import { FileWriter } from "./file-writer.ts";
 import { formulaNeeds, type Inputs, openInputs } from "./inputs.ts";
+import { Lanes, type Supply } from "./lanes.ts";
 import { type Plan, type PlannedFile, planBytes, type Slot } from "./plan.ts";
 import { compileProbes, type Probe } from "./probes.ts";
 import type { Overflow } from "./program.ts";
@@ -31,7 +31,7 @@ export interface ExecuteOptions extends Resources {
   onProgress?: (progress: Progress) => void;
   /**
    * Check the stored CRC of each range of which the job takes at least this share, reading the rest for the purpose.
-   * The default, 1, checks only what is read whole anyway; `Infinity` checks nothing.
+   * The default, 1, checks only what is read in full anyway; `Infinity` checks nothing.
    */
   checkShare?: number;
   /**
@@ -139,7 +139,7 @@ class Job {
     const writes = this.#plan.length > 0;
     const bytesTotal = writes ? planBytes(this.#plan) : examinedBytes(probes, checks.values());
     let bytesDone = 0;
-    const crew = new Crew(
+    const lanes = new Lanes(
       threads,
       this.#options,
       { ...sourceTraits(named.map(([, tensor]) => tensor)), formulas: formulaNeeds(inputs), sink: firstSink },
@@ -156,23 +156,23 @@ class Job {
         if (bytes > 0) onProgress?.({ bytesDone, bytesTotal });
       },
     );
-    const context = { layout: crew.layout, checks, maxGap, tensors, inputs, tallies: this.#tallies };
+    const context = { layout: lanes.layout, checks, maxGap, tensors, inputs, tallies: this.#tallies };
     const start = async (file: PlannedFile): Promise<FileWriter> => {
       const sink = firstSink && file === this.#plan[0] ? firstSink : await this.#createSink(file);
       this.#sinks.add(sink);
-      const writer = new FileWriter(sink, compileFile(file, context, crew.batchSize(sink)), (slot) =>
+      const writer = new FileWriter(sink, compileFile(file, context, lanes.batchSize(sink)), (slot) =>
         this.#crcOf(slot),
       );
       this.#sinks.delete(sink);
       this.#sinks.add(writer);
       return writer;
     };
-    await crew.work(this.#fileSupply(start, crew.filesAtOnce));
+    await lanes.work(this.#fileSupply(start, lanes.filesAtOnce));
     const remaining = (function* (): Generator<Batch> {
-      yield* compileProbes(probes, context, crew.batchSize().usual);
-      if (!(writes && sharedChecks)) yield* compileChecks(context, crew.batchSize().usual);
+      yield* compileProbes(probes, context, lanes.batchSize().usual);
+      if (!(writes && sharedChecks)) yield* compileChecks(context, lanes.batchSize().usual);
     })();
-    await crew.work(async () => {
+    await lanes.work(async () => {
       const { value: batch } = remaining.next();
       return batch && { batch, output: { path: "" }, done: async () => {}, fail: () => {} };
     });
@@ -186,27 +186,27 @@ class Job {
     await Promise.allSettled(Array.from(this.#sinks, (sink) => sink.abort()));
   }
 
-  /** Gives each seat a file of its own while there are any, because threads that write one file take turns. */
+  /** Gives each runner a file of its own while there are any, because threads that write one file take turns. */
   #fileSupply(start: (file: PlannedFile) => Promise<FileWriter>, filesAtOnce: number): Supply {
-    const seats: ({ file: PlannedFile; writer: Promise<FileWriter> } | undefined)[] = [];
+    const openFiles: ({ file: PlannedFile; writer: Promise<FileWriter> } | undefined)[] = [];
     let next = 0;
-    return async (lane, partBuffer) => {
+    return async (runner, partBuffer) => {
       for (;;) {
         while (this.#finishing.size >= MAX_FINISHING) await Promise.race(this.#finishing);
-        const own = lane % filesAtOnce;
-        if (!seats[own] && next < this.#plan.length) {
+        const own = runner % filesAtOnce;
+        if (!openFiles[own] && next < this.#plan.length) {
           const file = this.#plan[next++];
-          seats[own] = { file, writer: start(file) };
+          openFiles[own] = { file, writer: start(file) };
         }
-        const index = seats[own] ? own : seats.findIndex(Boolean);
-        const seat = seats[index];
-        if (!seat) return undefined;
-        const writer = await seat.writer;
+        const index = openFiles[own] ? own : openFiles.findIndex(Boolean);
+        const open = openFiles[index];
+        if (!open) return undefined;
+        const writer = await open.writer;
         if (writer.exhausted) continue;
         const assignment = writer.take(partBuffer);
         if (writer.exhausted) {
-          seats[index] = undefined;
-          this.#finish(writer, seat.file);
+          openFiles[index] = undefined;
+          this.#finish(writer, open.file);
         }
         return assignment;
       }

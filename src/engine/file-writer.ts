@@ -1,4 +1,4 @@
-import { type Address, Descriptors } from "../storage/descriptors.ts";
+import { type ByteAddress, Descriptors } from "../storage/descriptors.ts";
 import type { ByteSink, PartSink } from "../storage/storage.ts";
 import type { Batch } from "./batch.ts";
 import type { Slot } from "./plan.ts";
@@ -6,7 +6,7 @@ import type { Slot } from "./plan.ts";
 /** A batch, and the place its output goes. */
 export interface Assignment {
   readonly batch: Batch;
-  readonly output: Address;
+  readonly output: ByteAddress;
   /** Reports that the batch ran. It resolves when the lane may reuse its part buffer. */
   done(): Promise<void>;
   /** Reports that it did not. */
@@ -87,7 +87,7 @@ export class FileWriter {
     retired.catch(() => {});
   }
 
-  #retireInPlace(late: Batch["late"], address: Address): void {
+  #retireInPlace(late: Batch["late"], address: ByteAddress): void {
     const [now, later] = [late.filter((it) => !needsAll(it)), late.filter(needsAll)];
     this.#patch(now, address);
     if (later.length > 0) this.#atEnd.push(() => this.#patch(later, address));
@@ -108,7 +108,7 @@ export class FileWriter {
     return upload;
   }
 
-  #patch(late: Batch["late"], address: Address): void {
+  #patch(late: Batch["late"], address: ByteAddress): void {
     const files = new Descriptors(1);
     try {
       for (const { segment, position } of late) {

@@ -6,7 +6,7 @@ import type { ByteSource, Formula } from "../tensor/source.ts";
 import type { Tensor } from "../tensor/tensor.ts";
 import type { Batch } from "./batch.ts";
 import { AREAS_PER_FORMULA, WORK_AREAS } from "./budget.ts";
-import type { Axis, GatherContext } from "./gather.ts";
+import type { Axis, GatherContext } from "./gather-context.ts";
 import { ADD_PRODUCT, COPY, SCALE_BLOCKS } from "./program.ts";
 
 const FLOAT = 4;
@@ -43,8 +43,8 @@ export function gatherComputed(
   const inner = { ...context, layout };
   const rank = formula.kind === "add-product" ? inputs[1].shape[1] : 1;
 
-  for (const whole of blocks(inputs[0].shape[1], view.start, view.axes, view.at)) {
-    for (const block of fitting(whole, tileBytes / FLOAT, rank)) {
+  for (const box of blocks(inputs[0].shape[1], view.start, view.axes, view.at)) {
+    for (const block of fitting(box, tileBytes / FLOAT, rank)) {
       const { row, column, rows, columns, at, rowStride, columnStride } = block;
       const isPacked = (columns === 1 || columnStride === 1) && (rows === 1 || rowStride === columns);
       const target = isPacked ? at : areas[0];

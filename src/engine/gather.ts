@@ -1,29 +1,12 @@
 // Compiles the move of one strided block, from its source to its place in a tile.
 import { rowMajorStrides } from "../tensor/box.ts";
 import { DTYPES, itemSize } from "../tensor/dtype.ts";
-import { type ByteSource, type ConvertedSource, rootOf, type Source, type StoredSource } from "../tensor/source.ts";
+import { type ConvertedSource, rootOf, type Source, type StoredSource } from "../tensor/source.ts";
 import type { Tensor } from "../tensor/tensor.ts";
 import type { Batch } from "./batch.ts";
-import type { ArenaLayout } from "./budget.ts";
-import type { Check } from "./checksums.ts";
 import { gatherComputed } from "./formula.ts";
+import type { Axis, GatherContext } from "./gather-context.ts";
 import { CONVERSIONS, CONVERT, COPY } from "./program.ts";
-
-/** An axis of a block, with its strides in elements on both sides. */
-export interface Axis {
-  readonly length: number;
-  readonly from: number;
-  readonly to: number;
-}
-
-export interface GatherContext {
-  readonly layout: ArenaLayout;
-  readonly checks: ReadonlyMap<StoredSource, Check>;
-  /** For each source with a formula: its inputs, in terms of stored sources. */
-  readonly inputs: ReadonlyMap<ByteSource, readonly Tensor[]>;
-  /** The most unwanted bytes to read through, rather than make another call. */
-  readonly maxGap: number;
-}
 
 /** Emits instructions that put elements of `source`, from `start` along `axes`, at arena address `at`. */
 export function gather(
@@ -36,12 +19,12 @@ export function gather(
 ): void {
   if (source.kind === "converted") gatherConverted(batch, context, source, start, simplify(axes), at);
   else if ((source as StoredSource).bytes.formula) {
-    gatherComputed(batch, context, gatherWhole, (source as StoredSource).bytes, { start, axes: simplify(axes), at });
+    gatherComputed(batch, context, gatherTensor, (source as StoredSource).bytes, { start, axes: simplify(axes), at });
   } else gatherStored(batch, context, source as StoredSource, start, simplify(axes), at);
 }
 
 /** Puts a whole tensor, packed, at arena address `at`. */
-function gatherWhole(batch: Batch, context: GatherContext, { dtype, shape, pieces }: Tensor, at: number): void {
+function gatherTensor(batch: Batch, context: GatherContext, { dtype, shape, pieces }: Tensor, at: number): void {
   const packed = rowMajorStrides(shape);
   for (const { offset, size, source, start, strides } of pieces) {
     const axes = size.map((length, axis) => ({ length, from: strides[axis], to: packed[axis] }));

@@ -1,6 +1,6 @@
 import { setImmediate } from "node:timers/promises";
 import { REQUESTS_IN_FLIGHT } from "../concurrency.ts";
-import type { Address } from "../storage/descriptors.ts";
+import type { ByteAddress } from "../storage/descriptors.ts";
 import type { ByteSink } from "../storage/storage.ts";
 import { type Batch, isPrivate } from "./batch.ts";
 import { type ArenaLayout, arenaLayout, DEFAULT_MEMORY, type FormulaNeeds, type Resources } from "./budget.ts";
@@ -17,10 +17,10 @@ const QUEUE_DEPTH = 3;
 /** A lane that waits on the network needs about this much memory to be worth having. */
 const WAITING_LANE_BYTES = 2 ** 22;
 
-/** Gives a lane its next batch, or nothing once there is none left. */
-export type Supply = (seat: number, partBuffer: (length: number) => Uint8Array) => Promise<Assignment | undefined>;
+/** Gives a lane its next batch, or nothing once there is none left. The lanes of one thread share a `runner` index. */
+export type Supply = (runner: number, partBuffer: (length: number) => Uint8Array) => Promise<Assignment | undefined>;
 
-export interface CrewOptions extends Resources {
+export interface LaneOptions extends Resources {
   signal?: AbortSignal;
   background?: boolean;
 }
@@ -38,10 +38,10 @@ export interface JobTraits {
  * The lanes that run a job. A lane takes a batch, runs it and reports, over and over. Local jobs have lanes for each
  * thread; jobs that wait on a network have many on the calling thread.
  */
-export class Crew {
+export class Lanes {
   readonly layout: ArenaLayout;
   readonly filesAtOnce: number;
-  readonly #lanes: { seat: number; thread?: Thread }[] = [];
+  readonly #lanes: { runner: number; thread?: Thread }[] = [];
   /** What a lane may hold of fetched bytes, and again of a part. */
   readonly #bufferBytes: number;
   readonly #signal: AbortSignal | undefined;
@@ -50,7 +50,7 @@ export class Crew {
 
   constructor(
     threads: Thread[],
-    options: CrewOptions,
+    options: LaneOptions,
     traits: JobTraits,
     settle: (batch: Batch, outcome: Outcome) => void,
   ) {
@@ -62,16 +62,16 @@ export class Crew {
     if (this.#waits) {
       const affordable = Math.floor(memory / (WAITING_LANE_BYTES + (partSize ?? 0)));
       const count = traits.serial ? 1 : Math.max(1, Math.min(REQUESTS_IN_FLIGHT, affordable));
-      for (let seat = 0; seat < count; seat++) this.#lanes.push({ seat });
+      for (let runner = 0; runner < count; runner++) this.#lanes.push({ runner });
       this.layout = arenaLayout(memory / 4, count, traits.formulas);
       this.#bufferBytes = Math.min(WAITING_LANE_BYTES, Math.ceil(memory / count / (partSize === undefined ? 2 : 4)));
       this.filesAtOnce = Math.min(count, 4);
       return;
     }
-    for (const [seat, thread] of threads.entries()) {
-      for (let depth = 0; depth < QUEUE_DEPTH; depth++) this.#lanes.push({ seat: seat + 1, thread });
+    for (const [runner, thread] of threads.entries()) {
+      for (let depth = 0; depth < QUEUE_DEPTH; depth++) this.#lanes.push({ runner: runner + 1, thread });
     }
-    if (!background || threads.length === 0) this.#lanes.push({ seat: 0 });
+    if (!background || threads.length === 0) this.#lanes.push({ runner: 0 });
     this.layout = arenaLayout(memory, threads.length + 1, traits.formulas);
     this.#bufferBytes = BATCH_TILES * this.layout.tileBytes;
     this.filesAtOnce = threads.length + 1;
@@ -91,7 +91,10 @@ export class Crew {
     const drained = new Promise<false>((resolve) => {
       drain = () => resolve(false);
     });
-    const runLane = async ({ seat, thread }: { seat: number; thread?: Thread }, machine: Machine): Promise<void> => {
+    const runLane = async (
+      { runner, thread }: { runner: number; thread?: Thread },
+      machine: Machine,
+    ): Promise<void> => {
       // A job that ends before a worker has started does not wait for it. One whose worker fails to start goes on here.
       const usable = thread && (await Promise.race([thread.ready, drained])) ? thread : undefined;
       let part = new Uint8Array(0);
@@ -103,7 +106,7 @@ export class Crew {
       try {
         while (failures.length === 0) {
           this.#signal?.throwIfAborted();
-          assignment = await supply(seat, partBuffer);
+          assignment = await supply(runner, partBuffer);
           if (!assignment) break;
           this.#settle(assignment.batch, await this.#run(assignment.batch, assignment.output, machine, usable));
           await assignment.done();
@@ -125,12 +128,12 @@ export class Crew {
     if (failures.length > 0) throw failures[0];
   }
 
-  async #run(batch: Batch, output: Address, machine: Machine, thread: Thread | undefined): Promise<Outcome> {
+  async #run(batch: Batch, output: ByteAddress, machine: Machine, thread: Thread | undefined): Promise<Outcome> {
     const local = !thread || batch.pinned || isPrivate(output);
     // Let signals, timers and the workers' replies in.
     if (local) await setImmediate();
     if (batch.awaits) return machine.runAwaiting(batch, output, this.#bufferBytes);
-    const endpoints = [output, ...batch.sources.map(({ address }) => address as Address)];
+    const endpoints = [output, ...batch.sources.map(({ address }) => address as ByteAddress)];
     const program = { code: new Float64Array(batch.code), endpoints };
     return local ? machine.run(program) : thread.run(program, this.layout);
   }

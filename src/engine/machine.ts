@@ -1,6 +1,6 @@
 import { mapConcurrently } from "../concurrency.ts";
 import { mergeRanges } from "../storage/bytes.ts";
-import { type Address, Descriptors } from "../storage/descriptors.ts";
+import { type ByteAddress, Descriptors } from "../storage/descriptors.ts";
 import type { ByteRange } from "../tensor/source.ts";
 import type { Batch } from "./batch.ts";
 import type { ArenaLayout } from "./budget.ts";
@@ -36,7 +36,7 @@ export class Machine {
    * Runs a batch that has asynchronous sources, in stages: fetch up to `stagingBytes` of them at once, then run the
    * instructions that need no more than that.
    */
-  async runAwaiting(batch: Batch, output: Address, stagingBytes: number): Promise<Outcome> {
+  async runAwaiting(batch: Batch, output: ByteAddress, stagingBytes: number): Promise<Outcome> {
     const code = Float64Array.from(batch.code);
     const crcs: number[] = [];
     let overflow: Outcome["overflow"];
@@ -66,7 +66,7 @@ export class Machine {
     reads: (ByteRange & { at: number })[],
     limit: number,
     code: Float64Array,
-  ): Promise<Address> {
+  ): Promise<ByteAddress> {
     const lengthOf = (ranges: ByteRange[]): number => ranges.reduce((sum, { length }) => sum + length, 0);
     let spans = mergeRanges(reads, limit, (bytes) => bytes.cheapGap ?? 0);
     if (lengthOf(spans) > 2 * limit) spans = mergeRanges(reads, limit, () => 0);

@@ -61,17 +61,17 @@ export function planBytes(plan: Plan): number {
 /** Reads nothing. `origin` is the checkpoint that errors should name. */
 export function planFiles(files: readonly OutputFile[], origin?: string): Plan {
   return files.map(({ name, segments }) => {
-    const covers = new Map(segments.filter(isSlot).map((slot) => [slot, proveWhole(slot.tensor, slot.name, origin)]));
+    const covers = new Map(segments.filter(isSlot).map((slot) => [slot, proveCovered(slot.tensor, slot.name, origin)]));
     return { name, segments, size: totalLength(segments), covers };
   });
 }
 
-function proveWhole(tensor: Tensor, name: string, origin: string | undefined): Tensor {
+function proveCovered(tensor: Tensor, name: string, origin: string | undefined): Tensor {
   countObjects();
   const pieces = exactCover(tensor, name, origin);
   for (const piece of pieces) {
     const root = rootOf(piece.source);
-    if (root.kind === "stored") for (const input of root.bytes.inputs ?? []) proveWhole(input, name, origin);
+    if (root.kind === "stored") for (const input of root.bytes.inputs ?? []) proveCovered(input, name, origin);
   }
   return pieces.length === tensor.pieces.length ? tensor : new Tensor(tensor.dtype, tensor.shape, pieces);
 }

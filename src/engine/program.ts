@@ -1,7 +1,7 @@
 // The engine's instruction set. The planning thread compiles a job into programs, and any thread can run one.
 import { type ErrorRecord, toErrorRecord } from "../errors.ts";
-import type { Address, Descriptors } from "../storage/descriptors.ts";
-import { type Conversion, DTYPES, type DType } from "../tensor/dtype.ts";
+import type { ByteAddress, Descriptors } from "../storage/descriptors.ts";
+import { DTYPES, type DType, type ElementConversion } from "../tensor/dtype.ts";
 import type { Kernels } from "./kernels/interface.ts";
 import { measureGaps, measureNonFinite } from "./kernels/measure.ts";
 
@@ -26,11 +26,11 @@ export const SCALE_BLOCKS = 8;
 
 /** The length of each instruction, its opcode included. */
 export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7, 10, 4, 8, 9];
-export const CONVERSIONS: readonly Conversion[] = ["cast", "swap-bytes", "negate", "conjugate"];
+export const CONVERSIONS: readonly ElementConversion[] = ["cast", "swap-bytes", "negate", "conjugate"];
 
 export interface Program {
   readonly code: Float64Array;
-  readonly endpoints: readonly Address[];
+  readonly endpoints: readonly ByteAddress[];
 }
 
 /** A finite value that the cast to `dtype` in instruction `at` made infinite. */

@@ -15,7 +15,7 @@ const RESOURCE_LIMITS = { maxYoungGenerationSizeMb: 4, codeRangeSizeMb: 32 };
 /** Threads between jobs. They do not keep the process alive. */
 const idle: Thread[] = [];
 
-/** A worker thread, lent to one job at a time. */
+/** A worker thread, which serves one job at a time. */
 export class Thread {
   /** Settles once the thread can take work, to false if it never will. */
   readonly ready: Promise<boolean>;

@@ -20,7 +20,7 @@ import { type GuardedReading, type LazyTensor, type ReadDataOptions, TensorHandl
 export interface OpenOptions extends RuleOptions {
   /** Which step of a run folder. By default, the one its tracker names. */
   iteration?: number | "release";
-  /** Give keys as they are stored, rather than whole tensors under their logical names. */
+  /** Give keys as they are stored, rather than global tensors under their logical names. */
   raw?: boolean;
   /** Whether reads check stored checksums, wherever they take a whole stored item. The default is true. */
   check?: boolean;

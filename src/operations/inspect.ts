@@ -9,9 +9,9 @@ import type { Snapshot } from "../state/snapshot.ts";
 import { exactCover } from "../tensor/cover.ts";
 import { elementReader } from "../tensor/elements.ts";
 import { rootOf } from "../tensor/source.ts";
-import type { Tensor } from "../tensor/tensor.ts";
+import { piecesIn, type Tensor } from "../tensor/tensor.ts";
 
-export interface Shard {
+export interface StoredShard {
   readonly offset: readonly number[];
   readonly size: readonly number[];
   /** Its path inside the checkpoint. */
@@ -81,8 +81,8 @@ async function readScalar(name: string, tensor: Tensor): Promise<unknown> {
   return buffer && elementReader(tensor.dtype, new Uint8Array(buffer))(0);
 }
 
-export function shardsOf({ pieces }: Tensor, origin: string): Shard[] {
-  return pieces.map(({ offset, size, source }) => {
+export function shardsOf(tensor: Tensor, origin: string): StoredShard[] {
+  return piecesIn(tensor).map(({ offset, size, source }) => {
     const root = rootOf(source);
     const path = "bytes" in root ? root.bytes.name : undefined;
     return {

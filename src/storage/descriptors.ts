@@ -5,7 +5,7 @@ import type { FileAddress, FileStamp, MemoryAddress } from "../tensor/source.ts"
 import { cutShort } from "./bytes.ts";
 import { assertUnchanged } from "./file-stamp.ts";
 
-export type Address = FileAddress | MemoryAddress;
+export type ByteAddress = FileAddress | MemoryAddress;
 
 /** Node's lengths are 32-bit, and a longer read can return 0 with no error. */
 const MAX_CALL_BYTES = 2 ** 30;
@@ -19,7 +19,7 @@ export class Descriptors {
     this.#limit = limit;
   }
 
-  read(address: Address, into: Uint8Array, at: number, length: number, position: number): void {
+  read(address: ByteAddress, into: Uint8Array, at: number, length: number, position: number): void {
     if ("buffer" in address) {
       copy(into, at, address.buffer, address.byteOffset + position, length);
       return;
@@ -46,7 +46,7 @@ export class Descriptors {
     }
   }
 
-  write(address: Address, from: Uint8Array, at: number, length: number, position: number): void {
+  write(address: ByteAddress, from: Uint8Array, at: number, length: number, position: number): void {
     if ("buffer" in address) {
       copy(
         new Uint8Array(address.buffer, address.byteOffset + position, length),
@@ -125,10 +125,10 @@ function once(use: (descriptors: Descriptors) => void): void {
   }
 }
 
-export function readAt(address: Address, into: Uint8Array, position: number): void {
+export function readAt(address: ByteAddress, into: Uint8Array, position: number): void {
   once((descriptors) => descriptors.read(address, into, 0, into.length, position));
 }
 
-export function writeAt(address: Address, from: Uint8Array, position: number): void {
+export function writeAt(address: ByteAddress, from: Uint8Array, position: number): void {
   once((descriptors) => descriptors.write(address, from, 0, from.length, position));
 }

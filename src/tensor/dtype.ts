@@ -76,4 +76,4 @@ export function isComplex(dtype: DType): boolean {
 }
 
 /** A change made to each element on its own, so that it commutes with every structural transform. */
-export type Conversion = "cast" | "swap-bytes" | "negate" | "conjugate";
+export type ElementConversion = "cast" | "swap-bytes" | "negate" | "conjugate";

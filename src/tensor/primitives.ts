@@ -90,7 +90,8 @@ export interface Placement {
 export function assemble(dtype: DType, shape: Shape, parts: Iterable<Placement>): Tensor {
   const pieces: Piece[] = [];
   for (const { tensor, offset } of parts) {
-    if (tensor.dtype !== dtype) throw new RestitchError("invalid", `a part is ${tensor.dtype}, and the whole ${dtype}`);
+    if (tensor.dtype !== dtype)
+      throw new RestitchError("invalid", `a part is ${tensor.dtype}, and the tensor ${dtype}`);
     if (!fitsIn({ offset, size: tensor.shape }, shape)) {
       const part = `a part of shape ${formatShape(tensor.shape)} at ${formatShape(offset)}`;
       throw new RestitchError("invalid", `${part} is not inside shape ${formatShape(shape)}`);

@@ -1,7 +1,6 @@
 import type { RestitchError } from "../errors.ts";
-import type { Shape } from "./box.ts";
-import type { Conversion, DType } from "./dtype.ts";
-import type { Tensor } from "./tensor.ts";
+import type { Box, Shape } from "./box.ts";
+import type { DType, ElementConversion } from "./dtype.ts";
 
 /** A local file, which any thread can use by its path. */
 export interface FileAddress {
@@ -53,7 +52,7 @@ export interface ByteSource extends ByteReader {
   /** Set where reads are cheap only one at a time and in order, as under a decompressor. */
   readonly serial?: boolean;
   /** For bytes that are computed: the tensors they are computed from. */
-  readonly inputs?: readonly Tensor[];
+  readonly inputs?: readonly TensorFields[];
   /** Lets the engine compute them itself, on any thread. */
   readonly formula?: Formula;
   /**
@@ -81,7 +80,7 @@ export interface StoredSource extends ByteRange {
 export interface ConvertedSource {
   readonly kind: "converted";
   readonly dtype: DType;
-  readonly conversion: Conversion;
+  readonly conversion: ElementConversion;
   readonly from: Source;
 }
 
@@ -132,6 +131,18 @@ export interface View {
   readonly strides: readonly number[];
 }
 
+/** A box of a tensor, and where its elements lie. The view's indexes count from the box's first element. */
+export interface Piece extends Box, View {}
+
+/** A `Tensor`, as a source can refer to it without a circle of imports. */
+export interface TensorFields {
+  readonly dtype: DType;
+  readonly shape: Shape;
+  readonly pieces: readonly Piece[];
+  readonly count: number;
+  readonly byteLength: number;
+}
+
 export function rootOf(source: Source): RootSource {
   return source.kind === "converted" ? rootOf(source.from) : source;
 }
@@ -139,7 +150,7 @@ export function rootOf(source: Source): RootSource {
 const conversions = new WeakMap<Source, ConvertedSource[]>();
 
 /** Equal requests give the same object, so that tied tensors stay recognisable through a cast. */
-export function converted(from: Source, conversion: Conversion, dtype: DType = from.dtype): Source {
+export function converted(from: Source, conversion: ElementConversion, dtype: DType = from.dtype): Source {
   const known = conversions.get(from) ?? [];
   let source = known.find((other) => other.conversion === conversion && other.dtype === dtype);
   if (!source) {

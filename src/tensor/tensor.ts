@@ -1,16 +1,15 @@
 import { countObjects, MAX_AXES, overLimit } from "../limits.ts";
 import { type Box, intersect, rowMajorStrides, type Shape, sameShape, volume } from "./box.ts";
 import { type DType, itemSize } from "./dtype.ts";
-import { converted, type Source, type View } from "./source.ts";
+import { converted, type Piece, type Source, type TensorFields } from "./source.ts";
 
-/** A box of a tensor, and where its elements lie. The view's indexes count from the box's first element. */
-export interface Piece extends Box, View {}
+export type { Piece };
 
 /**
  * A description of where a tensor's elements lie; it holds none of them. Pieces are never empty. They may repeat
  * (replicas) or leave holes until `exactCover` has proved otherwise.
  */
-export class Tensor {
+export class Tensor implements TensorFields {
   readonly dtype: DType;
   readonly shape: Shape;
   readonly pieces: readonly Piece[];

@@ -5,8 +5,8 @@ import { RestitchError } from "../../src/errors.ts";
 import { fitsIn, rowMajorStrides, volume } from "../../src/tensor/box.ts";
 import { concat, narrow, reshape, select, split, stack } from "../../src/tensor/compose.ts";
 import { assemble, mergeAxes, permute, slice, splitAxis } from "../../src/tensor/primitives.ts";
-import { cast, symbolic, tensorOver } from "../../src/tensor/tensor.ts";
-import { invert, substitute } from "../../src/tensor/trace.ts";
+import { cast, symbolic } from "../../src/tensor/tensor.ts";
+import { substitute } from "../../src/tensor/trace.ts";
 import { dot, forSeeds, indexesOf } from "../support/random.ts";
 
 /** For each element, the label of every source element that a piece puts there. */
@@ -110,25 +110,6 @@ test("substitute finds each element in an array with any strides", () =>
     );
   }));
 
-test("invert gives back repeats as replicas, and what was left out as holes", () =>
-  forSeeds(400, (random) => {
-    const { origin, tensor: made, naive } = randomChain(random);
-    const parts = random.tiling(made.shape, 2).map(({ offset, size }, number) => ({
-      offset,
-      tensor: tensorOver({ name: `part${number}`, dtype: "bfloat16" }, size, 3, random.layout(size).strides),
-    }));
-    const actual = assemble("bfloat16", made.shape, parts);
-    const expected = Array.from({ length: origin.count }, () => []);
-    for (const [element, label] of labelsOf(actual).entries()) expected[naive.values[element].slice(2)].push(label);
-
-    const found = invert([{ made, actual }]).get("x");
-    assert.deepEqual([found.dtype, found.shape], ["bfloat16", origin.shape]);
-    assert.deepEqual(
-      holdersOf(found).map((labels) => labels.sort()),
-      expected.map((labels) => labels.sort()),
-    );
-  }));
-
 test("reordering the rows of a large matrix by head takes a piece for each half of a head", () => {
   const byHalf = reshape(symbolic("q", "float32", [8192, 8192]), [64, 64, 2, 8192]);
   expect(reshape(permute(byHalf, [0, 2, 1, 3]), [8192, 8192]).pieces.length).toBeLessThanOrEqual(128);
@@ -154,6 +135,4 @@ test.each([
   ["unequal shapes", () => concat([matrix, permute(matrix, [1, 0])], 0)],
   ["parts that do not add up", () => split(matrix, 0, [1, 2])],
   ["another count", () => reshape(matrix, [5, 5])],
-  ["a cast in reverse", () => invert([{ made: cast(matrix, "float16"), actual: matrix }])],
-  ["another shape in reverse", () => invert([{ made: matrix, actual: permute(matrix, [1, 0]) }])],
 ])("refuses %s", (_, transform) => expect(transform).toThrow(RestitchError));

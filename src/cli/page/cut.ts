@@ -8,7 +8,7 @@ const INK = "#1b1f27";
 /** In pixels. */
 const THINNEST = 2;
 
-export interface Piece extends Box {
+export interface ShownPiece extends Box {
   readonly file: ReportFile;
   readonly colour: string;
 }
@@ -19,8 +19,8 @@ export interface Plane {
   readonly columns?: number;
 }
 
-export function piecesOf({ shape: { length: axes }, cut }: ReportTensor, { cuts, files }: ReportData): Piece[] {
-  const [numbers, pieces] = [cuts[cut], [] as Piece[]];
+export function piecesOf({ shape: { length: axes }, cut }: ReportTensor, { cuts, files }: ReportData): ShownPiece[] {
+  const [numbers, pieces] = [cuts[cut], [] as ShownPiece[]];
   for (let at = 0; at < numbers.length; at += 1 + 2 * axes) {
     const file = files[numbers[at]];
     const [offset, size] = [at + 1, at + 1 + axes].map((start) => numbers.slice(start, start + axes));
@@ -40,7 +40,7 @@ export function planeOf(shape: Shape, cutAxes: readonly number[]): Plane {
   return { rows: chosen.at(-2), columns: chosen.at(-1) };
 }
 
-export function holderOf({ file: { name, rank } }: Piece): string {
+export function holderOf({ file: { name, rank } }: ShownPiece): string {
   return rank === undefined ? name : `rank ${rank}`;
 }
 
@@ -55,7 +55,7 @@ export function extentOf({ offset, size }: Box, shape: Shape, { rows, columns }:
 export function drawCut(
   canvas: HTMLCanvasElement,
   [width, height]: readonly [number, number],
-  { shape, pieces, plane }: { shape: Shape; pieces: readonly Piece[]; plane: Plane },
+  { shape, pieces, plane }: { shape: Shape; pieces: readonly ShownPiece[]; plane: Plane },
 ): void {
   Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
   Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
@@ -81,8 +81,8 @@ function spanOf(start: number, length: number): [number, number] {
   return [start, length > 6 ? length - 1 : length];
 }
 
-function withoutReplicas(pieces: readonly Piece[]): Iterable<{ piece: Piece; copies: number }> {
-  const distinct = new Map<string, { piece: Piece; copies: number }>();
+function withoutReplicas(pieces: readonly ShownPiece[]): Iterable<{ piece: ShownPiece; copies: number }> {
+  const distinct = new Map<string, { piece: ShownPiece; copies: number }>();
   for (const piece of pieces) {
     const key = `${piece.offset};${piece.size}`;
     const first = distinct.get(key) ?? { piece, copies: 0 };

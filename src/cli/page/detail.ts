@@ -2,7 +2,7 @@
 import { formatBox, formatShape, type Shape, volume } from "../../tensor/box.ts";
 import { formatBytes, plural } from "../output.ts";
 import type { ReportData, ReportTensor } from "../report-data.ts";
-import { cutAxesOf, drawCut, extentOf, holderOf, type Piece, type Plane, piecesOf, planeOf } from "./cut.ts";
+import { cutAxesOf, drawCut, extentOf, holderOf, type Plane, piecesOf, planeOf, type ShownPiece } from "./cut.ts";
 import { addTooltip, element, nameCell, swatch } from "./dom.ts";
 import { LongList } from "./long-list.ts";
 
@@ -26,13 +26,13 @@ export class Detail {
   }
 }
 
-function pieceRow(piece: Piece): HTMLElement {
+function pieceRow(piece: ShownPiece): HTMLElement {
   const { colour, file } = piece;
   const rank = element("span", "", file.rank === undefined ? "" : holderOf(piece));
   return element("div", "row", swatch(colour), element("code", "", formatBox(piece)), rank, nameCell(file.name));
 }
 
-function summaryOf({ name, dtype, shape, bytes, sha256 }: ReportTensor, pieces: readonly Piece[]): HTMLElement[] {
+function summaryOf({ name, dtype, shape, bytes, sha256 }: ReportTensor, pieces: readonly ShownPiece[]): HTMLElement[] {
   const cutAxes = cutAxesOf(shape, pieces);
   const files = new Set(pieces.map(({ file }) => file)).size;
   const cut =
@@ -47,7 +47,7 @@ function summaryOf({ name, dtype, shape, bytes, sha256 }: ReportTensor, pieces: 
 }
 
 /** A picture has two axes. Each other axis that is cut gets a slider, which picks the slice to show. */
-function pictureOf(shape: Shape, all: readonly Piece[], cutAxes: readonly number[]): HTMLElement[] {
+function pictureOf(shape: Shape, all: readonly ShownPiece[], cutAxes: readonly number[]): HTMLElement[] {
   const plane = planeOf(shape, cutAxes);
   const canvas = element("canvas");
   const sliced = new Map(cutAxes.slice(2).map((axis) => [axis, 0]));
@@ -83,7 +83,7 @@ function slider(axis: number, length: number, onChange: (index: number) => void)
   return element("label", "", `at axis ${axis}`, input, index);
 }
 
-function describeAt([x, y]: number[], pieces: readonly Piece[], shape: Shape, plane: Plane): string[] | undefined {
+function describeAt([x, y]: number[], pieces: readonly ShownPiece[], shape: Shape, plane: Plane): string[] | undefined {
   const piece = pieces.find((each) => {
     const extent = extentOf(each, shape, plane);
     return x >= extent.x && x < extent.x + extent.width && y >= extent.y && y < extent.y + extent.height;

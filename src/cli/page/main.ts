@@ -1,17 +1,17 @@
 // The script of the page that `inspect --html` writes. It runs in a browser.
 import { globMatcher } from "../../state/patterns.ts";
 import { formatBytes, plural } from "../output.ts";
-import type { Group, ReportData } from "../report-data.ts";
+import type { ReportData, RoleKind } from "../report-data.ts";
 import { Detail } from "./detail.ts";
 import { button, element, nameCell } from "./dom.ts";
 import { LongList } from "./long-list.ts";
 import { SizeMap } from "./size-map.ts";
 import { TensorTable } from "./tensor-table.ts";
 
-const GROUP_LABELS: Record<Group, string> = { weight: "Weights", optimizer: "Optimizer", other: "Other" };
+const GROUP_LABELS: Record<RoleKind, string> = { weight: "Weights", optimizer: "Optimizer", other: "Other" };
 
 const data: ReportData = JSON.parse(document.getElementById("data")?.textContent ?? "");
-const hiddenGroups = new Set<Group>();
+const hiddenGroups = new Set<RoleKind>();
 
 const search = Object.assign(element("input"), {
   type: "search",

@@ -121,10 +121,10 @@ function cellOf({ path, box, largest }: Tile): HTMLElement {
   return cell;
 }
 
-function describe({ name, bytes, leaves, tensors }: Branch, whole: Branch): string[] {
+function describe({ name, bytes, leaves, tensors }: Branch, root: Branch): string[] {
   const [{ dtype, shape }] = tensors;
   const content = plural(tensors.length, "tensor") + (leaves.length === 1 ? ` of ${dtype} ${formatShape(shape)}` : "");
-  return [name, `${content} · ${formatBytes(bytes)} · ${((100 * bytes) / whole.bytes).toPrecision(3)}%`];
+  return [name, `${content} · ${formatBytes(bytes)} · ${((100 * bytes) / root.bytes).toPrecision(3)}%`];
 }
 
 function legendOf(tensors: readonly ReportTensor[]): HTMLElement[] {

@@ -1,11 +1,11 @@
 import { RestitchError } from "../../errors.ts";
-import { type Conversion, type DType, isComplex, isFloat, itemSize } from "../../tensor/dtype.ts";
+import { type DType, type ElementConversion, isComplex, isFloat, itemSize } from "../../tensor/dtype.ts";
 import { castElements } from "./cast.ts";
 
 /** `Kernels.convert` in plain JavaScript. */
 export function convertElements(
   view: DataView,
-  conversion: Conversion,
+  conversion: ElementConversion,
   from: DType,
   to: DType,
   target: number,

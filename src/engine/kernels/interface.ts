@@ -1,4 +1,4 @@
-import type { Conversion, DType } from "../../tensor/dtype.ts";
+import type { DType, ElementConversion } from "../../tensor/dtype.ts";
 
 /** The loops that touch tensor bytes. Addresses are byte offsets into `arena`, with any alignment. */
 export interface Kernels {
@@ -28,7 +28,7 @@ export interface Kernels {
    * Returns the first finite value that became infinite, if any did.
    */
   convert(
-    conversion: Conversion,
+    conversion: ElementConversion,
     from: DType,
     to: DType,
     target: number,

@@ -42,8 +42,8 @@ function elementDistance(x: Element, y: Element): number {
     const [p, q] = [x, y].map((element) => (Array.isArray(element) ? element : [Number(element), 0]));
     return Math.hypot(distance(p[0], q[0]), distance(p[1], q[1]));
   }
-  const isWhole = (element: Element): boolean => typeof element === "bigint" || Number.isInteger(element);
-  const needsBigInt = (typeof x === "bigint" || typeof y === "bigint") && isWhole(x) && isWhole(y);
+  const isInteger = (element: Element): boolean => typeof element === "bigint" || Number.isInteger(element);
+  const needsBigInt = (typeof x === "bigint" || typeof y === "bigint") && isInteger(x) && isInteger(y);
   return needsBigInt ? Math.abs(Number(BigInt(x) - BigInt(y))) : distance(Number(x), Number(y));
 }
 

@@ -21,10 +21,10 @@ export function canCut(shape: Shape, cut: Cut, ranks: number): boolean {
 }
 
 /** One rank's share of every part, end to end. */
-export function shardOf(whole: Tensor, cut: Cut, rank: number, ranks: number): Tensor {
-  if (!canCut(whole.shape, cut, ranks))
-    throw new RestitchError("invalid", `shape ${formatShape(whole.shape)} cannot be cut over ${ranks} ranks`);
-  const shares = split(whole, cut.axis, partLengths(whole.shape, cut)).map((part) => {
+export function shardOf(tensor: Tensor, cut: Cut, rank: number, ranks: number): Tensor {
+  if (!canCut(tensor.shape, cut, ranks))
+    throw new RestitchError("invalid", `shape ${formatShape(tensor.shape)} cannot be cut over ${ranks} ranks`);
+  const shares = split(tensor, cut.axis, partLengths(tensor.shape, cut)).map((part) => {
     const length = part.shape[cut.axis] / ranks;
     return narrow(part, cut.axis, rank * length, length);
   });

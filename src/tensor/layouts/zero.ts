@@ -4,7 +4,7 @@ import { formatShape, type Shape, volume } from "../box.ts";
 import { concat, narrow, reshape, split } from "../compose.ts";
 import type { Tensor } from "../tensor.ts";
 
-/** Gives the whole parameters, of these shapes, that the ranks' partitions hold. */
+/** Gives the global parameters, of these shapes, that the ranks' partitions hold. */
 export type Unflatten = (partitions: readonly Tensor[], shapes: readonly Shape[]) => Tensor[];
 
 const sum = (lengths: readonly number[]): number => lengths.reduce((total, length) => total + length, 0);
