@@ -1,4 +1,5 @@
 // Results go to stdout; progress and messages go to stderr.
+import prettyBytes from "pretty-bytes";
 import { hideSecrets } from "../secrets.ts";
 
 // Names come from files, and must not be able to steer the terminal. JSON reads these escapes back as they were.
@@ -27,26 +28,13 @@ export function printable(text: string): string {
   return defused(text).replaceAll("\n", "\\n");
 }
 
-function scaled(value: number, units: readonly string[]): string {
-  let unit = 0;
-  while (value / 1000 ** unit >= 999.5 && unit < units.length - 1) unit++;
-  return `${unit === 0 ? Math.round(value) : (value / 1000 ** unit).toPrecision(3)}${units[unit]}`;
-}
-
 export function formatBytes(bytes: number): string {
-  return scaled(bytes, [" B", " KB", " MB", " GB", " TB", " PB"]);
+  return prettyBytes(bytes);
 }
 
+/** As in "34.9K" and "8.03B". */
 export function formatCount(count: number): string {
-  return scaled(count, ["", "K", "M", "B", "T"]);
-}
-
-export function formatDuration(seconds: number): string {
-  if (seconds < 60) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
-  const minutes = Math.floor(seconds / 60);
-  return minutes < 60
-    ? `${minutes} min ${Math.floor(seconds % 60)} s`
-    : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  return prettyBytes(count, { space: false }).slice(0, -1).replace("k", "K").replace("G", "B");
 }
 
 export function plural(count: number, noun: string): string {

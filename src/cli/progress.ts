@@ -1,38 +1,39 @@
+import type { SingleBar } from "cli-progress";
+import prettyMs from "pretty-ms";
 import type { Progress } from "../engine/execute.ts";
-import { formatBytes, formatDuration } from "./output.ts";
+import { formatBytes } from "./output.ts";
 
-const BAR_WIDTH = 24;
 const TERMINAL_INTERVAL_MS = 100;
 /** In a log, a line now and then is enough. */
 const LOG_INTERVAL_MS = 10_000;
 
-export function describeProgress({ bytesDone, bytesTotal }: Progress, seconds: number): string {
-  const share = bytesDone / bytesTotal;
-  const bar = "#".repeat(Math.round(share * BAR_WIDTH)).padEnd(BAR_WIDTH, "-");
-  const rate = `${formatBytes(bytesDone / seconds)}/s`;
-  const left = `${formatDuration(seconds / share - seconds)} left`;
-  return `[${bar}] ${formatBytes(bytesDone)} of ${formatBytes(bytesTotal)}, ${rate}, ${share < 1 ? left : "finishing"}`;
+export function describeProgress({ bytesDone, bytesTotal, stage }: Progress, ms: number): string {
+  const left = prettyMs((ms * bytesTotal) / bytesDone - ms, { secondsDecimalDigits: 0 });
+  const done = `${stage ? "downloaded " : ""}${formatBytes(bytesDone)} of ${formatBytes(bytesTotal)}`;
+  return `${done}, ${formatBytes((1000 * bytesDone) / ms)}/s, ${bytesDone < bytesTotal ? `${left} left` : "finishing"}`;
 }
 
-/** Runs `job` with a progress bar on stderr, which is gone when the job ends. */
+async function createBar(): Promise<SingleBar> {
+  const { SingleBar } = await import("cli-progress");
+  const look = { format: "[{bar}] {text}", barsize: 24, linewrap: true, clearOnComplete: true };
+  return new SingleBar({ ...look, noTTYOutput: true, notTTYSchedule: LOG_INTERVAL_MS });
+}
+
+/** Runs `job` with a progress bar on stderr, which is gone when the job ends. A short job shows none. */
 export async function withProgress<T>(job: (onProgress: (progress: Progress) => void) => Promise<T>): Promise<T> {
-  const { stderr } = process;
-  const interval = stderr.isTTY ? TERMINAL_INTERVAL_MS : LOG_INTERVAL_MS;
-  let started: number | undefined;
-  let stage: Progress["stage"];
-  let shown: number | undefined;
+  const delay = process.stderr.isTTY ? TERMINAL_INTERVAL_MS : LOG_INTERVAL_MS;
+  let stage: { name: Progress["stage"]; started: number } | undefined;
+  let bar: Promise<SingleBar> | undefined;
   try {
     return await job((progress) => {
-      const now = performance.now();
-      if (progress.stage !== stage) [stage, started] = [progress.stage, now];
-      started ??= now;
-      const isLast = shown !== undefined && progress.bytesDone === progress.bytesTotal;
-      if (now - (shown ?? started) < interval && !isLast) return;
-      shown = now;
-      const line = (stage ? "downloading " : "") + describeProgress(progress, (now - started) / 1000);
-      stderr.write(stderr.isTTY ? `\r${line.slice(0, (stderr.columns || 80) - 1)}\x1b[K` : `${line}\n`);
+      if (!stage || stage.name !== progress.stage) stage = { name: progress.stage, started: performance.now() };
+      const ms = performance.now() - stage.started;
+      if (ms < delay || progress.bytesDone === 0) return;
+      const [share, payload] = [progress.bytesDone / progress.bytesTotal, { text: describeProgress(progress, ms) }];
+      bar ??= createBar();
+      void bar.then((it) => (it.isActive ? it.update(share, payload) : it.start(1, share, payload)));
     });
   } finally {
-    if (shown !== undefined && stderr.isTTY) stderr.write("\r\x1b[K");
+    (await bar)?.stop();
   }
 }

@@ -21,8 +21,7 @@ export function parseJsonObject(text: string, file: string): JsonObject {
   try {
     value = JSON.parse(marked, marked === text ? undefined : reviveNonFinite);
   } catch (cause) {
-    const lineAt = (position: number): string => `at line ${marked.slice(0, position).split(/\r\n?|\n/).length}`;
-    const fault = (cause as Error).message.replace(/(?:in JSON )?at position (\d+).*/, (_, at) => lineAt(Number(at)));
+    const fault = (cause as Error).message;
     throw lfsPointerIn(text, file) ?? new RestitchError("damaged", `it is not valid JSON (${fault})`, { file, cause });
   }
   if (!isJsonObject(value)) throw new RestitchError("damaged", "it does not hold a JSON object", { file });

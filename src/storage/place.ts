@@ -96,12 +96,15 @@ export function looksLikeIndex(path: string): boolean {
   return /(metadata(\.json)?|\.index\.json)$/.test(path);
 }
 
-/** UTF-8, or UTF-16 where a byte order mark says so, as Windows editors write it. */
+/** UTF-8, less its byte order mark if it has one. */
 export async function readText(source: ByteSource): Promise<string> {
   if (source.size > MAX_TEXT_BYTES) {
     throw new RestitchError("unsupported", `${source.size} bytes is too large for a text file`, { file: source.name });
   }
   const bytes = await readAll(source);
-  if (bytes[0] === 0xfe && bytes[1] === 0xff && bytes.length % 2 === 0) bytes.swap16();
-  return new TextDecoder(bytes[0] === 0xff && bytes[1] === 0xfe ? "utf-16le" : "utf-8").decode(bytes);
+  try {
+    return new TextDecoder("utf-8", { fatal: true }).decode(bytes);
+  } catch (cause) {
+    throw new RestitchError("damaged", "it is not UTF-8 text", { file: source.name, hint: "Save it as UTF-8", cause });
+  }
 }

@@ -11,6 +11,5 @@ export function parseYaml(
   options: { lineCounter?: LineCounter; prettyErrors?: boolean; uniqueKeys?: boolean },
 ): Document {
   assertHeapLeft(text.length * HEAP_PER_CHARACTER, file);
-  // YAML allows a lone CR as a line break, and the parser does not.
-  return parseDocument(text.replace(/\r(?!\n)/g, "\n"), options);
+  return parseDocument(text, options);
 }

@@ -108,7 +108,5 @@ test("sizes are decimal unless they say otherwise", () => {
 });
 
 test("progress shows the rate and the time left", () => {
-  expect(describeProgress({ bytesDone: 1e9, bytesTotal: 4e9 }, 30)).toBe(
-    "[######------------------] 1.00 GB of 4.00 GB, 33.3 MB/s, 1 min 30 s left",
-  );
+  expect(describeProgress({ bytesDone: 1e9, bytesTotal: 4e9 }, 30_000)).toBe("1 GB of 4 GB, 33.3 MB/s, 1m 30s left");
 });

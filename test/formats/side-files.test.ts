@@ -18,12 +18,9 @@ const convertTo = async (to, source, options = {}) => {
   return output;
 };
 
-describe.each([
-  ["a BOM, CRLF and trailing spaces", (text) => `\ufeff${text}\n\n`.replaceAll("\n", " \t\r\n")],
-  ["CR alone", (text) => `${text}\n`.replaceAll("\n", "\r")],
-  ["UTF-16LE", (text) => Buffer.from(`\ufeff${text}\r\n`, "utf16le")],
-  ["UTF-16BE", (text) => Buffer.from(`\ufeff${text}`, "utf16le").swap16()],
-])("saved with %s", (_, resave) => {
+describe("saved with a BOM, CRLF and trailing spaces", () => {
+  const resave = (text) => `\ufeff${text}\n\n`.replaceAll("\n", " \t\r\n");
+
   test.each([
     ["run-dir/two-iterations", TRACKER],
     ["deepspeed/zero1_fp32_dp2", "latest"],
@@ -58,13 +55,19 @@ test("Infinity and NaN in a config are read and kept", async () => {
   expect(fs.readFileSync(`${await convertTo("hf", source)}/config.json`, "utf8")).toContain(member);
 });
 
-test.each(["", '"limit": Infinity,'])("a slip in JSON is given its line %s", async (before) => {
+test.each([
+  ["run-dir/two-iterations", TRACKER],
+  ["hf/llama-sharded", "config.json"],
+])("%s with its %s in UTF-16 is refused as such", async (name, file) => {
+  const source = copyOfFixture(name);
+  rewrite(path.join(source, file), (text) => Buffer.from(`\ufeff${text}`, "utf16le"));
+  expect((await refusal(convertTo("hf", source))).message).toContain(`${file}: it is not UTF-8`);
+});
+
+test("a slip in JSON is named with its file", async () => {
   const source = copyOfFixture("hf/llama-sharded");
-  fs.writeFileSync(
-    `${source}/config.json`,
-    `{${before}\n"model_type": "llama",\n}\n\n\n\n\n\n\n\n\n\n\n\n\n\n\n\n\n\n`,
-  );
-  expect((await refusal(convertTo("hf", source))).message).toMatch(/config.json: it is not valid JSON .*line 3\b/);
+  fs.writeFileSync(`${source}/config.json`, '{"model_type": "llama",}');
+  expect((await refusal(convertTo("hf", source))).message).toMatch(/config.json: it is not valid JSON .*position 23/);
 });
 
 test.each([

@@ -47,7 +47,7 @@ function layered() {
 
 test("the table is searched by words, types and patterns, and sorted", async () => {
   const page = await pageOf(await layered());
-  expect(await textsOf(page, "dd")).toEqual(["dcp", "7", "2", "448", "1.66 KB"]);
+  expect(await textsOf(page, "dd")).toEqual(["dcp", "7", "2", "448", "1.66 kB"]);
   for (const [query, names] of [
     ["MLP .1.", ["model.layers.1.mlp"]],
     ["bfloat16", ["model.embed"]],

@@ -1,10 +1,11 @@
+import prettyMs from "pretty-ms";
 import { type ConvertOptions, type ConvertResult, convert } from "../../operations/convert.ts";
 import type { Omission } from "../../state/report.ts";
 import type { CommonFlags } from "../arguments.ts";
 import { interruptSignal } from "../exit.ts";
 import { fold, ranges } from "../fold.ts";
 import { printJson } from "../json.ts";
-import { formatBytes, formatDuration, plural, print, printable, say, table, warn } from "../output.ts";
+import { formatBytes, plural, print, printable, say, table, warn } from "../output.ts";
 import { withProgress } from "../progress.ts";
 
 const MAX_EXAMPLES = 3;
@@ -21,7 +22,7 @@ export async function run(sources: string[], destination: string, flags: CommonF
   const output = `${printable(destination)}: ${result.to}, ${plural(result.files.length, "file")}, ${formatBytes(result.bytes)}`;
   if (result.pendingRanks.length > 0) {
     print(`Wrote this rank's share; ${printable(destination)} appears ${onceDone(result.pendingRanks)}`);
-  } else if (!flags.dryRun) print(`Wrote ${output} in ${formatDuration(process.uptime())}`);
+  } else if (!flags.dryRun) print(`Wrote ${output} in ${prettyMs(performance.now())}`);
   else
     print(
       [

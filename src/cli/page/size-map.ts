@@ -1,11 +1,11 @@
 // The model as nested rectangles, whose areas are bytes.
+import { hierarchy, treemap, treemapSquarify } from "d3-hierarchy";
 import { formatShape } from "../../tensor/box.ts";
 import { formatBytes, plural } from "../output.ts";
 import type { ReportTensor } from "../report-data.ts";
 import { PARTS, partColour, partOf, tensorColour } from "./colours.ts";
 import { addTooltip, button, element, type Rectangle, swatch } from "./dom.ts";
 import { Branch, nameTree } from "./name-tree.ts";
-import { squarify } from "./squarify.ts";
 
 const LINE_HEIGHT = 17;
 const PADDING = 2;
@@ -91,6 +91,13 @@ function* tilesIn(path: readonly Branch[], area: Rectangle): Generator<Tile> {
       yield* tilesIn(inner, { x: box.x + PADDING, y: box.y + above, width, height });
     } else yield { path: inner, box, largest: part.tensors.reduce((a, b) => (b.bytes > a.bytes ? b : a)) };
   }
+}
+
+/** Fills an area with a rectangle for each size, each as near to a square as it can be. */
+function squarify(sizes: readonly number[], { x, y, width, height }: Rectangle): Rectangle[] {
+  const root = hierarchy(0, (size) => (size === 0 ? sizes : undefined)).sum((size) => size);
+  const { children = [] } = treemap<number>().tile(treemapSquarify.ratio(1)).size([width, height])(root);
+  return children.map(({ x0, y0, x1, y1 }) => ({ x: x + x0, y: y + y0, width: x1 - x0, height: y1 - y0 }));
 }
 
 function visibleChildren({ children, bytes }: Branch, { width, height }: Rectangle): Branch[] {
