@@ -148,8 +148,11 @@ export async function carryOut(
   destination: Place,
   options: ConvertOptions & { addition?: Addition },
 ): Promise<Committed> {
-  if (!options.dryRun) await assertChecksPass(checks, reading);
-  return commitPlan(destination, output, plan, sources, { ...options, ...reading, report });
+  // Each check falls to one rank, and nothing is committed until every rank has finished.
+  const { rank = 0, worldSize = 1 } = ranksOf(options) ?? {};
+  const own = checks.filter((_, index) => index % worldSize === rank);
+  const beforeWriting = (): Promise<void> => assertChecksPass(own, reading);
+  return commitPlan(destination, output, plan, sources, { ...options, ...reading, report, beforeWriting });
 }
 
 export function resultOf(

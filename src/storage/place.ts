@@ -14,7 +14,9 @@ export class Place {
 
   constructor(storage: Storage, path: string) {
     this.storage = storage;
-    this.path = path.replace(/(?<=[^/:])\/+$/, "");
+    // Windows takes either slash, and `C:` alone is not the drive's root.
+    const slashed = process.platform === "win32" ? path.replaceAll("\\", "/").replace(/^[a-z]:$/i, "$&/") : path;
+    this.path = slashed.replace(/(?<=[^/:])\/+$/, "");
   }
 
   get name(): string {
