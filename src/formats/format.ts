@@ -11,6 +11,8 @@ export interface Format {
   readonly files?: readonly RegExp[];
   /** The files that make its folder a checkpoint: looked for where there is no listing, and removed first. */
   readonly indexes?: readonly string[];
+  /** Files that its trainer writes on every node, each with some facts about that node. */
+  readonly perNode?: readonly string[];
   readonly folder?: FolderReader;
   readonly file?: FileReader;
   readonly target?: Target;

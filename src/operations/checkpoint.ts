@@ -1,6 +1,7 @@
 import { type PyValue, reachableFrom } from "../encodings/pickle/values.ts";
 import { readInto } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
+import { locateSource } from "../formats/locate-source.ts";
 import type { RuleOptions } from "../rules/rule.ts";
 import { openCheckpoint } from "../runs/choose-step.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
@@ -11,7 +12,6 @@ import { Report } from "../state/report.ts";
 import { repr } from "../state/repr.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { nest } from "../state/tree.ts";
-import { locateSource } from "../storage/locate.ts";
 import { tensorData } from "../tensor/data.ts";
 import { Tensor } from "../tensor/tensor.ts";
 import { type GuardedReading, type LazyTensor, type ReadDataOptions, TensorHandle } from "./lazy-tensor.ts";

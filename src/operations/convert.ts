@@ -4,6 +4,7 @@ import type { Progress } from "../engine/execute.ts";
 import { type Plan, planFiles } from "../engine/plan.ts";
 import type { ReadOptions } from "../engine/read.ts";
 import { RestitchError, withDetails } from "../errors.ts";
+import { locateSource } from "../formats/locate-source.ts";
 import { type OutputFormat, TARGETS } from "../formats/registry.ts";
 import type { Output } from "../formats/writer.ts";
 import { option } from "../option-names.ts";
@@ -13,7 +14,7 @@ import { assertChecksPass, checksOf, type ValueCheck } from "../state/checks.ts"
 import type { Entry } from "../state/entry.ts";
 import { type Omission, Report } from "../state/report.ts";
 import { isWeight } from "../state/roles.ts";
-import { locate, locateSource } from "../storage/locate.ts";
+import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import type { StagedFile } from "../storage/staging/staging.ts";
 import { applyTransforms, type TransformOptions } from "../transforms/apply.ts";

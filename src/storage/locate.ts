@@ -2,7 +2,6 @@ import { fileURLToPath } from "node:url";
 import { RestitchError } from "../errors.ts";
 import { withoutSecrets } from "../secrets.ts";
 import { localStorage } from "./local.ts";
-import { overlay } from "./overlay.ts";
 import { Place } from "./place.ts";
 import type { Storage } from "./storage.ts";
 
@@ -23,13 +22,6 @@ async function onWeb(url: string): Promise<Place> {
 
 export function schemeOf(path: string): string | undefined {
   return /^([a-z][a-z0-9+.-]+):\/\//i.exec(path)?.[1].toLowerCase();
-}
-
-/** Like `locate`, but several folders, each with some of one checkpoint's files, become one place. */
-export async function locateSource(paths: string | readonly string[], storage?: Storage): Promise<Place> {
-  const places = await Promise.all([paths].flat().map((path) => locate(path, storage)));
-  if (places.length === 0) throw new RestitchError("invalid", "the list of sources is empty");
-  return places.length === 1 ? places[0] : overlay(places);
 }
 
 /** The place that a path or a URL names; inside `storage`, if one is given. */

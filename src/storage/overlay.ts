@@ -8,13 +8,10 @@ import type { FileInfo, Storage } from "./storage.ts";
 const COMPARED_BYTES = 2 ** 20;
 
 /**
- * DeepSpeed and transformers' Trainer write these on every node, each with some facts about that node. The first
- * folder's stands for all, unless the reader looks at each through `underlying`.
+ * A read-only folder with all that `folders` hold. It goes by the path of the first. Of the files named in `perNode`,
+ * which may differ, the first folder's stands for all, unless a reader looks at each through `underlying`.
  */
-const WRITTEN_BY_EACH_NODE = new Set(["mp_rank_00_model_states.pt", "trainer_state.json", "training_args.bin"]);
-
-/** A read-only folder with all that `folders` hold. It goes by the path of the first. */
-export async function overlay(folders: readonly Place[]): Promise<Place> {
+export async function overlay(folders: readonly Place[], perNode: readonly string[]): Promise<Place> {
   for (const folder of folders) {
     const info = await folder.stat();
     if (!info) throw new RestitchError("not-found", "no such folder", { file: folder.path });
@@ -23,7 +20,7 @@ export async function overlay(folders: readonly Place[]): Promise<Place> {
       file: folder.path,
     });
   }
-  await assertAgree(folders);
+  await assertAgree(folders, perNode);
   return new Place(new Overlay(folders), folders[0].path);
 }
 
@@ -35,7 +32,7 @@ export function underlying(place: Place): Place[] {
 class Overlay implements Storage {
   readonly #folders: readonly Place[];
   /** Where each file that has been described lies. */
-  readonly #homes = new Map<string, Place>();
+  readonly #places = new Map<string, Place>();
 
   constructor(folders: readonly Place[]) {
     this.#folders = folders;
@@ -53,7 +50,7 @@ class Overlay implements Storage {
     for (const place of this.resolve(path)) {
       const info = await place.stat();
       if (!info) continue;
-      this.#homes.set(path, place);
+      this.#places.set(path, place);
       return info;
     }
     return undefined;
@@ -66,15 +63,15 @@ class Overlay implements Storage {
       for (const [name, info] of await folder.list()) {
         if (found.has(name)) continue;
         found.set(name, info);
-        this.#homes.set(new Place(this, path).child(name).path, folder.child(name));
+        this.#places.set(new Place(this, path).child(name).path, folder.child(name));
       }
     }
     return found;
   }
 
   open(path: string, info: FileInfo): ByteSource {
-    const home = this.#homes.get(path) ?? this.resolve(path)[0];
-    return home.storage.open(home.path, info);
+    const place = this.#places.get(path) ?? this.resolve(path)[0];
+    return place.storage.open(place.path, info);
   }
 
   async canonical(path: string): Promise<string> {
@@ -92,7 +89,7 @@ async function refuseChange(file: string): Promise<never> {
 }
 
 /** Throws unless each name means the same in all the folders that have it. */
-async function assertAgree(folders: readonly Place[]): Promise<void> {
+async function assertAgree(folders: readonly Place[], perNode: readonly string[]): Promise<void> {
   const byName = new Map<string, { place: Place; info: FileInfo }[]>();
   const seen = new Set<string>();
   for (const folder of folders) {
@@ -101,7 +98,7 @@ async function assertAgree(folders: readonly Place[]): Promise<void> {
     if (seen.has(real)) continue;
     seen.add(real);
     for (const [name, info] of await folder.list()) {
-      if (WRITTEN_BY_EACH_NODE.has(name)) continue;
+      if (perNode.includes(name)) continue;
       if (!byName.has(name)) byName.set(name, []);
       byName.get(name)?.push({ place: folder.child(name), info });
     }
@@ -117,7 +114,10 @@ async function assertAgree(folders: readonly Place[]): Promise<void> {
       });
     }
     if (first.info.kind === "folder" && others.length > 0)
-      await assertAgree([first, ...others].map(({ place }) => place));
+      await assertAgree(
+        [first, ...others].map(({ place }) => place),
+        perNode,
+      );
   }
 }
 

@@ -225,7 +225,7 @@ describe("importers", () => {
     const { publish } = await startHub();
     publish("meta-llama/Llama-3.2-1B", FILES);
     await expectLlama((await imported({ family: "llama" }, "hf://")).path);
-    expect((await refusal(imported({}, "hf://"))).message).toMatch(/--family with one of llama, /);
+    expect((await refusal(imported({}, "hf://"))).message).toMatch(/`family` with one of llama, /);
     expect((await refusal(imported({ family: "yak" }, "hf://"))).message).toMatch(/no importer takes yak.*qwen3/);
   });
 });

@@ -1,5 +1,5 @@
 import type { Format } from "../format.ts";
-import { STATES_FILE } from "./files.ts";
+import { MODEL_FILE, STATES_FILE } from "./files.ts";
 import { deepSpeedReader } from "./reader.ts";
 import { deepSpeedRun } from "./run.ts";
 
@@ -7,6 +7,7 @@ import { deepSpeedRun } from "./run.ts";
 export const deepSpeed = {
   name: "deepspeed",
   files: [/^zero$/, STATES_FILE],
+  perNode: [MODEL_FILE],
   folder: deepSpeedReader,
   run: deepSpeedRun,
   target: {

@@ -5,6 +5,7 @@ export const huggingFace = {
   name: "hf",
   files: [/\.(safetensors|index\.json)$/, /^pytorch_model.*\.bin$/],
   indexes: ENTRY_POINTS,
+  perNode: ["trainer_state.json", "training_args.bin"],
   folder: huggingFaceReader,
   target: {
     options: ["config", "maxShardSize"],

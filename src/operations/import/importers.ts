@@ -1,6 +1,7 @@
 // Which importer takes a source: by the scheme of its URL, and by the model's family.
 import { RestitchError } from "../../errors.ts";
 import { CONFIG_FILE } from "../../models/model-files.ts";
+import { option } from "../../option-names.ts";
 import { parseJsonObject } from "../../storage/json.ts";
 import { locate, SCHEME_NAMES, schemeOf } from "../../storage/locate.ts";
 import type { Place } from "../../storage/place.ts";
@@ -75,7 +76,7 @@ export async function chooseImporter(
   if (named === undefined) {
     const families = candidates.flatMap((importer) => (importer.defaultSource && importer.family) || []);
     throw new RestitchError("invalid", `${scheme}:// alone names no model`, {
-      hint: `Add its name${families.length > 0 ? `, or pass --family with one of ${families.join(", ")}` : ""}`,
+      hint: `Add its name${families.length > 0 ? `, or pass ${option("family")} with one of ${families.join(", ")}` : ""}`,
     });
   }
   const place = await follow(first, named);
@@ -98,6 +99,6 @@ function noImporter(scheme: string, family: string | undefined, candidates: read
       ? `Use a path, or one of ${listed(importers.map((importer) => `${importer.scheme}://`))}`
       : families
         ? `Its families are ${families}`
-        : "Leave out --family";
+        : `Leave out ${option("family")}`;
   return new RestitchError("unsupported", `no importer takes ${family ?? "any model"} from ${scheme}://`, { hint });
 }
