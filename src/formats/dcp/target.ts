@@ -6,9 +6,7 @@ import { assertDistinctNames, type Entry, entryAt, isTensorEntry } from "../../s
 import type { Snapshot } from "../../state/snapshot.ts";
 import { assertNotForeign } from "../../state/tensors-only.ts";
 import { joinContainers } from "../../state/tree.ts";
-import { split } from "../../tensor/compose.ts";
-import { exactCover } from "../../tensor/cover.ts";
-import { assertRankCount, shardLengths } from "../../tensor/layouts/rows.ts";
+import { assertRankCount, rowShards } from "../../tensor/layouts/rows.ts";
 import { stepFolderName, TRACKER_FILE } from "../run-folder.ts";
 import type { Output, WriteContext, Writer } from "../writer.ts";
 import { isOneObject, recordKeys } from "./nesting.ts";
@@ -45,7 +43,6 @@ async function writeRelease(snapshot: Snapshot, { report }: WriteContext, ranks:
   };
 }
 
-/** Cuts tensors by rows, as FSDP does. What has no rows goes to rank 0. */
 function dcpFiles(entries: readonly Entry[], ranks: number, origin: string): OutputFile[] {
   assertDistinctNames(entries, origin);
   const items: Item[][] = Array.from({ length: ranks }, () => []);
@@ -56,15 +53,8 @@ function dcpFiles(entries: readonly Entry[], ranks: number, origin: string): Out
       items[0].push({ kind: "object", name, path, value: entry.value });
       continue;
     }
-    const tensor = entry.value;
-    // Proved here, so that an error gives the region in the global tensor and not in a shard.
-    exactCover(tensor, name, origin);
-    const hasRows = tensor.shape.length > 0 && tensor.count > 0;
-    const lengths = hasRows ? shardLengths(tensor.shape[0], ranks) : [];
-    for (const [rank, value] of (hasRows ? split(tensor, 0, lengths) : [tensor]).entries()) {
-      const offset = tensor.shape.map((_, axis) => (axis === 0 && hasRows ? rank * lengths[0] : 0));
-      items[rank].push({ kind: "chunk", name, path, value, offset, wholeShape: tensor.shape });
-    }
+    for (const [rank, { tensor, offset }] of rowShards(entry.value, ranks, name, origin).entries())
+      items[rank].push({ kind: "chunk", name, path, value: tensor, offset, wholeShape: entry.value.shape });
   }
   const dataFiles = items.map((share, rank) => dcpDataFile(dataFileName(rank), share));
   const shares = dataFiles.map(({ index }) => index);

@@ -5,11 +5,9 @@ import { option } from "../../option-names.ts";
 import { assertDistinctNames, type Entry, isTensorEntry, nameOf, stepName } from "../../state/entry.ts";
 import { assertNotForeign, tensorsOnly } from "../../state/tensors-only.ts";
 import { nest } from "../../state/tree.ts";
-import { split } from "../../tensor/compose.ts";
-import { exactCover } from "../../tensor/cover.ts";
 import { isNarrowFloat } from "../../tensor/dtype.ts";
-import { assertRankCount, shardLengths } from "../../tensor/layouts/rows.ts";
-import { piecesIn, Tensor } from "../../tensor/tensor.ts";
+import { assertRankCount, rowShards } from "../../tensor/layouts/rows.ts";
+import type { Tensor } from "../../tensor/tensor.ts";
 import type { Writer } from "../writer.ts";
 import { internalNames } from "./arrays.ts";
 import { pickleMetadata, type StoredTensor } from "./metadata.ts";
@@ -38,7 +36,7 @@ export const writePaddleFile: Writer = async (snapshot, { options, report }) => 
   return { kind: "file", segments: paddleFile(nest(entries, snapshot.tree), names) };
 };
 
-/** As `paddle.distributed.save_state_dict` does, from ranks that each hold rows. What has no rows goes to rank 0. */
+/** As `paddle.distributed.save_state_dict` does, from ranks that each hold rows. */
 export const writePaddleFolder: Writer = async (snapshot, { options, report }) => {
   const { origin } = snapshot;
   const ranks = options.ranks ?? snapshot.ranks ?? 1;
@@ -49,16 +47,10 @@ export const writePaddleFolder: Writer = async (snapshot, { options, report }) =
 
   const shares = Array.from({ length: ranks }, () => new Map<string, Tensor>());
   const stored = entries.map(({ name, path, value: tensor }): StoredTensor => {
-    // Proved here, so that an error gives the region in the global tensor and not in a shard.
-    exactCover(tensor, name, origin);
     const { dtype, shape } = tensor;
-    const lengths = tensor.count > 0 ? shardLengths(shape[0] ?? 0, ranks) : [];
-    // A copy, since tied tensors are one object and each must have its own name.
-    const shards = lengths.length > 0 ? split(tensor, 0, lengths) : [new Tensor(dtype, shape, piecesIn(tensor))];
-    const pieces = shards.map((shard, rank) => {
+    const pieces = rowShards(tensor, ranks, name, origin).map(({ tensor: shard, offset }, rank) => {
       shares[rank].set(name, shard);
       internalNames.set(shard, internalNames.get(tensor) ?? name);
-      const offset = shape.map((_, axis) => (axis === 0 ? rank * shards[0].shape[0] : 0));
       return { offset, size: shard.shape, dtype, globalShape: shape, files: [dataFileName(rank)] };
     });
     return { name, path: nameOf(path) === name && path.length > 0 ? path.map(stepName) : [name], pieces };
