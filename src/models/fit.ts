@@ -2,7 +2,8 @@
 
 import { option } from "../option-names.ts";
 import type { Report } from "../state/report.ts";
-import { isJsonObject, type JsonObject } from "../storage/json.ts";
+import type { JsonObject } from "../storage/json.ts";
+import { textConfigOf } from "./model-files.ts";
 import { lacksHead } from "./ties.ts";
 import { type Weights, withoutWrappers } from "./weights.ts";
 
@@ -36,7 +37,7 @@ export function checkFit(
 }
 
 function layerMisfit(weights: Weights, config: JsonObject): string | undefined {
-  const text = isJsonObject(config.text_config) ? config.text_config : config;
+  const text = textConfigOf(config);
   // A config with both `num_layers` and `num_hidden_layers` counts the halves of each layer in the second.
   const wanted = text.num_hidden_layers === undefined ? text.n_layer : (text.num_layers ?? text.num_hidden_layers);
   const layers = new Set([...weights.keys()].flatMap((name) => LAYER.exec(name)?.[1] ?? []).map(Number));

@@ -1,7 +1,7 @@
 // The files that make weights a model: its config, its tokenizer and any code of its own.
 
 import type { Report } from "../state/report.ts";
-import { type JsonObject, parseJsonObject } from "../storage/json.ts";
+import { isJsonObject, type JsonObject, parseJsonObject } from "../storage/json.ts";
 import { readText } from "../storage/place.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { findModelCode } from "./model-code.ts";
@@ -65,6 +65,11 @@ export async function keepModelFiles(files: ModelFiles, report: Report): Promise
 export async function readConfig(files: ModelFiles): Promise<JsonObject | undefined> {
   const bytes = files.get(CONFIG_FILE);
   return bytes && parseJsonObject(await readText(bytes), bytes.name);
+}
+
+/** The language model's settings, which a multimodal model's config nests. */
+export function textConfigOf(config: JsonObject = {}): JsonObject {
+  return isJsonObject(config.text_config) ? config.text_config : config;
 }
 
 /** Sets the dtype in a config's text, if it has one. Parsing and printing it again would turn `10000.0` into an integer. */

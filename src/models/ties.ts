@@ -6,7 +6,8 @@ import { RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import type { TensorEntry } from "../state/entry.ts";
 import type { Report } from "../state/report.ts";
-import { isJsonObject, type JsonObject } from "../storage/json.ts";
+import type { JsonObject } from "../storage/json.ts";
+import { textConfigOf } from "./model-files.ts";
 import type { Weights } from "./weights.ts";
 
 export const EMBEDDING =
@@ -35,8 +36,7 @@ interface Tie {
 }
 
 function statedTie(config: JsonObject): unknown {
-  const text = isJsonObject(config.text_config) ? config.text_config : {};
-  return config.tie_word_embeddings ?? text.tie_word_embeddings;
+  return config.tie_word_embeddings ?? textConfigOf(config).tie_word_embeddings;
 }
 
 function isTied(config: JsonObject): boolean {
@@ -84,15 +84,9 @@ export async function dropTies(
     const slots = [tie.owner, alias].map((entry) => ({ name: entry.name, tensor: entry.value }));
     const difference = await firstDifference(slots[0], slots[1], reading);
     if (difference) {
-      throw new RestitchError(
-        "invalid",
-        `the config ties it to ${JSON.stringify(tie.owner.name)}, but they differ ${difference}`,
-        {
-          file: reading.origin,
-          tensor: alias.name,
-          hint: 'If they were trained apart, set "tie_word_embeddings": false in the config',
-        },
-      );
+      const reason = `the config ties it to ${JSON.stringify(tie.owner.name)}, but they differ ${difference}`;
+      const hint = 'If they were trained apart, set "tie_word_embeddings": false in the config';
+      throw new RestitchError("invalid", reason, { file: reading.origin, tensor: alias.name, hint });
     }
     report.omit(alias, `tied to ${tie.owner.name}, which is stored once`);
     kept.delete(name);

@@ -24,17 +24,9 @@ export function modelWeights({ entries, origin, naming }: Snapshot, report: Repo
     throw new RestitchError("invalid", "it holds no model weights", { file: origin, hint: hintOfHidden(entries) });
   const containers = [...new Set(found.map((entry) => entry.name.slice(0, -parameterOf(entry).length || undefined)))];
   if (containers.length > 1) {
-    throw new RestitchError(
-      "invalid",
-      `it holds several sets of weights: ${containers
-        .slice(0, 8)
-        .map((it) => `${it}*`)
-        .join(", ")}`,
-      {
-        file: origin,
-        hint: `Choose one, as in ${option("include")} '${containers.find(Boolean)}*'`,
-      },
-    );
+    const reason = `it holds several sets of weights: ${containers.slice(0, 8).join("*, ")}*`;
+    const hint = `Choose one, as in ${option("include")} '${containers.find(Boolean)}*'`;
+    throw new RestitchError("invalid", reason, { file: origin, hint });
   }
 
   // A flat file has no nesting to show its container, but a model's own names never begin `model.model.`.
@@ -48,15 +40,9 @@ export function modelWeights({ entries, origin, naming }: Snapshot, report: Repo
     const name = isDoubled ? names[index].slice("model.".length) : names[index];
     const other = weights.get(name);
     if (other) {
-      throw new RestitchError(
-        "invalid",
-        `it and ${JSON.stringify(other.name)} are both ${name} once wrappers are removed`,
-        {
-          file: origin,
-          tensor: entry.name,
-          hint: `Leave one out with ${option("exclude")}`,
-        },
-      );
+      const reason = `it and ${JSON.stringify(other.name)} are both ${name} once wrappers are removed`;
+      const hint = `Leave one out with ${option("exclude")}`;
+      throw new RestitchError("invalid", reason, { file: origin, tensor: entry.name, hint });
     }
     weights.set(name, entry);
   }

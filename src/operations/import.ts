@@ -42,7 +42,8 @@ export async function importCheckpoint(source: string, given: ImportOptions = {}
   const output = options.output === undefined ? undefined : await locate(options.output);
   const to = options.to ?? (output && impliedFormat(output.name)) ?? "megatron";
   const named = output ?? new Place(localStorage, FILE_NAMES[to] ?? "model");
-  const conversion = settleTokenizer(await planConversion(place, named, { ...options, to }), options);
+  const conversion = await planConversion(place, named, { ...options, to });
+  checkSideFiles(conversion, options);
 
   const origin = (await canonical(place)).path;
   const key = keyOf(origin, conversion, options);
@@ -97,19 +98,16 @@ interface Job {
   readonly options: ImportOptions;
 }
 
-function settleTokenizer(conversion: Conversion, { tokenizer = true, afterImport }: ImportOptions): Conversion {
-  const { plan, report, output, to } = conversion;
+function checkSideFiles(
+  { plan, report, output, to }: Conversion,
+  { tokenizer = true, afterImport }: ImportOptions,
+): void {
   if (output.kind === "file") {
-    if (!afterImport) return conversion;
+    if (!afterImport) return;
     throw new RestitchError("invalid", `afterImport needs a folder, and ${to} is one file`);
   }
-  const files = plan.filter(({ name }) => isTokenizerFile(name));
-  if (tokenizer) {
-    if (files.length === 0) report.warn("no tokenizer was found to bring along");
-    return conversion;
-  }
-  for (const { name } of files) report.omitFile(name, "the tokenizer was turned off");
-  return { ...conversion, plan: plan.filter((file) => !files.includes(file)) };
+  if (tokenizer && !plan.some(({ name }) => isTokenizerFile(name)))
+    report.warn("no tokenizer was found to bring along");
 }
 
 /** A plan names the revision of every file that it reads, and shows the effect of every option that has one. */

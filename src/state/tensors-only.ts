@@ -32,15 +32,9 @@ export function hintOfHidden(entries: readonly Entry[]): string | undefined {
 
 export function assertNotForeign({ name, value }: Entry, origin: string): void {
   if (!isForeignTensor(value)) return;
-  throw new RestitchError(
-    "unsupported",
-    `it is sparse, quantized or one rank's shard, not a dense tensor: ${repr(value, 2)}`,
-    {
-      file: origin,
-      tensor: name,
-      hint: `Leave it out with ${option("exclude")}`,
-    },
-  );
+  const reason = `it is sparse, quantized or one rank's shard, not a dense tensor: ${repr(value, 2)}`;
+  const hint = `Leave it out with ${option("exclude")}`;
+  throw new RestitchError("unsupported", reason, { file: origin, tensor: name, hint });
 }
 
 /** Whether `value` is a tensor of a kind that stays an inert record: sparse, quantized, meta or a subclass. */

@@ -1,5 +1,6 @@
 import { canCast } from "../engine/kernels/index.ts";
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import { type Entry, entryAt, isTensorEntry } from "../state/entry.ts";
 import { MASTER, parametersOf } from "../state/optimizer.ts";
 import type { Report } from "../state/report.ts";
@@ -41,12 +42,13 @@ export function castWeights(snapshot: Snapshot, dtype: string, source: readonly 
   const counts = weightTest(source);
   const isQuantizer = quantizerTest(source);
   const scales = source.filter((entry) => isTensorEntry(entry) && /scale/i.test(entry.name));
-  if (!snapshot.entries.some(counts)) report.warn("--dtype changes only the model's weights, and there are none");
+  if (!snapshot.entries.some(counts))
+    report.warn(`${option("dtype")} changes only the model's weights, and there are none`);
   const entries = snapshot.entries.map((entry) => {
     if (!isTensorEntry(entry) || !counts(entry)) return entry;
     const from = entry.value.dtype;
     if (isFloat(from) && isQuantizer(entry.name)) {
-      report.warn("--dtype left the integer-quantized weights and their scales as they are");
+      report.warn(`${option("dtype")} left the integer-quantized weights and their scales as they are`);
       return entry;
     }
     if (isNarrowFloat(from)) {
@@ -59,7 +61,7 @@ export function castWeights(snapshot: Snapshot, dtype: string, source: readonly 
           {
             file: snapshot.origin,
             tensor: entry.name,
-            hint: "Add --dequantize to apply the scales, or leave out --dtype to keep weights and scales as they are",
+            hint: `Add ${option("dequantize")} to apply the scales, or leave out ${option("dtype")} to keep weights and scales as they are`,
           },
         );
       }

@@ -1,6 +1,6 @@
 import { timesBlockScales } from "../engine/computed.ts";
 import { RestitchError } from "../errors.ts";
-import { readConfig } from "../models/model-files.ts";
+import { readConfig, textConfigOf } from "../models/model-files.ts";
 import { option } from "../option-names.ts";
 import { type Entry, isTensorEntry, type TensorEntry } from "../state/entry.ts";
 import type { Report } from "../state/report.ts";
@@ -30,7 +30,7 @@ export async function dequantize(
 ): Promise<Snapshot> {
   const file = snapshot.origin;
   const config = (await readConfig(snapshot.sideFiles)) ?? {};
-  const text = objectAt(config, "text_config");
+  const text = textConfigOf(config);
   const quantization = { ...objectAt(text, "quantization_config"), ...objectAt(config, "quantization_config") };
   const method = String(quantization.quant_method ?? "fp8");
   if (!FLOAT8_METHODS.includes(method)) {

@@ -84,14 +84,9 @@ async function adapterIn(holder: Snapshot, base: Snapshot | undefined): Promise<
   const config = known ?? (await readAdapterConfig(holder));
   const init = String(config.json.init_lora_weights ?? true);
   if (base && !HARMLESS_INIT.test(init)) {
-    throw new RestitchError(
-      "unsupported",
-      `init_lora_weights = "${init}" may have changed the base model, which merging cannot repeat`,
-      {
-        file: config.file,
-        hint: "Have peft save it as a plain LoRA, with path_initial_model_for_weight_conversion",
-      },
-    );
+    const reason = `init_lora_weights = "${init}" may have changed the base model, which merging cannot repeat`;
+    const hint = "Have peft save it as a plain LoRA, with path_initial_model_for_weight_conversion";
+    throw new RestitchError("unsupported", reason, { file: config.file, hint });
   }
   const replacements = base ? new Map([...rest, ...trained]) : trained;
   return { origin, isInside: !base, config, factors, replacements, copies: new Set(trained.keys()) };
@@ -125,11 +120,8 @@ function settleEmbeddings(
   const changed = sides.filter(({ old, now }) => !sameElements(old, now));
   if (changed.length === 0 || sides.every(({ now }) => sameElements(now, sides[0].now))) return edits;
   if (config.json.ensure_weight_tying && changed.length < tied.size) {
-    throw new RestitchError(
-      "unsupported",
-      "adapters with ensure_weight_tying that store one side of the tie are not supported",
-      { file: config.file },
-    );
+    const reason = "adapters with ensure_weight_tying that store one side of the tie are not supported";
+    throw new RestitchError("unsupported", reason, { file: config.file });
   }
   report.warn(
     `the adapter changes ${changed[0].name}, which was tied: the embedding and the head are now stored apart`,

@@ -1,11 +1,10 @@
 // Proves that no rank is missing from files that record neither how many ranks there were nor the tensors' shapes.
 import { RestitchError } from "../errors.ts";
-import { readConfig } from "../models/model-files.ts";
+import { readConfig, textConfigOf } from "../models/model-files.ts";
 import { EMBEDDING } from "../models/ties.ts";
 import { option } from "../option-names.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import { isJsonObject } from "../storage/json.ts";
 import { formatShape, isShape, sameShape } from "../tensor/box.ts";
 
 /** `source` is as it was read, and `configured` has the config that the user gave. */
@@ -19,9 +18,8 @@ export async function assertAllRanks(
     throw new RestitchError("damaged", `it holds the files of ${ranks} ranks, not of ${stated}`, { file });
   if (stated !== undefined || !source.mayLackLastRanks) return;
 
-  const config = await readConfig(configured.sideFiles);
-  const text = isJsonObject(config?.text_config) ? config.text_config : config;
-  const shape = [text?.vocab_size, text?.hidden_size ?? text?.n_embd];
+  const text = textConfigOf(await readConfig(configured.sideFiles));
+  const shape = [text.vocab_size, text.hidden_size ?? text.n_embd];
   const embedding = source.entries.filter(isTensorEntry).find(({ name }) => EMBEDDING.test(name));
   const hint = `If ${ranks} ranks saved it, pass ${option("sourceRanks", ranks)}`;
   if (!embedding || !isShape(shape)) {

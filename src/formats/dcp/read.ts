@@ -97,14 +97,9 @@ function rankIndexFiles(folder: Place, listing: ReadonlyMap<string, FileInfo>): 
   const names = [...new Set([0, ...ranks])].sort((a, b) => a - b).map((rank) => `__${rank}.metadata`);
   const missing = names.filter((name) => !listing.has(name));
   if (missing.length === 0) return names;
-  throw new RestitchError(
-    "damaged",
-    `${missing.length === names.length ? INDEX_FILE : missing.join(", ")} is missing`,
-    {
-      file: folder.path,
-      hint: "The index is written last, so the save did not finish, or a copy left out hidden files",
-    },
-  );
+  const reason = `${missing.length === names.length ? INDEX_FILE : missing.join(", ")} is missing`;
+  const hint = "The index is written last, so the save did not finish, or a copy left out hidden files";
+  throw new RestitchError("damaged", reason, { file: folder.path, hint });
 }
 
 function unite(indexes: readonly Index[], folder: Place): IndexEntry[] {

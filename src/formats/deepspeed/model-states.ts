@@ -70,10 +70,8 @@ async function readCopies({ folder, options }: RankFolder, name: string): Promis
   }
   const other = copies.find(({ saved }, index) => index > 0 && fingerprint(saved) !== fingerprint(copies[0].saved));
   if (other) {
-    throw new RestitchError("invalid", `its step or its parameters differ from those of ${copies[0].path}`, {
-      file: other.path,
-      hint: "The folders may be from different saves",
-    });
+    const reason = `its step or its parameters differ from those of ${copies[0].path}`;
+    throw new RestitchError("invalid", reason, { file: other.path, hint: "The folders may be from different saves" });
   }
   return (copies.find(({ saved }) => entriesOf(saved.get("shared_params"))?.size) ?? copies[0]).saved;
 }

@@ -41,10 +41,8 @@ export async function readDeepSpeed(source: RankFolder): Promise<Snapshot> {
   if (!model) {
     // This names the missing ranks, if there are any.
     await readPartitions(source, 1, warnings);
-    throw new RestitchError(
-      "damaged",
-      `rank 0's model states are missing: there is no ${MODEL_FILE} or ${stage3ModelFile(0)}`,
-    );
+    const reason = `rank 0's model states are missing: there is no ${MODEL_FILE} or ${stage3ModelFile(0)}`;
+    throw new RestitchError("damaged", reason);
   }
   // The file that `convert` writes for stage 3 has an empty `module`, and leaves buffers and frozen weights to the other.
   if (isUniversal && model.isPartitioned && entriesOf(model.saved.get("module"))?.size === 0)

@@ -69,10 +69,8 @@ async function readWeights(
   }
   for (const [tensor, file] of weightMap) {
     if (entries.has(tensor)) continue;
-    throw new RestitchError("damaged", `${entryPoint} lists it, and the file does not hold it`, {
-      file: folder.child(file).path,
-      tensor,
-    });
+    const reason = `${entryPoint} lists it, and the file does not hold it`;
+    throw new RestitchError("damaged", reason, { file: folder.child(file).path, tensor });
   }
   return { files, entries: [...entries.values()] };
 }

@@ -49,14 +49,9 @@ export async function readAdapterConfig(snapshot: Snapshot): Promise<AdapterConf
       ? Object.keys(json).find((key) => isVariant(key) && isSet(json[key]))
       : "peft_type";
   if (variant) {
-    throw new RestitchError(
-      "unsupported",
-      `adapters with ${variant} = ${JSON.stringify(json[variant])} are not supported`,
-      {
-        file,
-        hint: "Use peft itself for this one",
-      },
-    );
+    const reason = `adapters with ${variant} = ${JSON.stringify(json[variant])} are not supported`;
+    const hint = "Use peft itself for this one";
+    throw new RestitchError("unsupported", reason, { file, hint });
   }
   return { file, text, json };
 }
@@ -70,10 +65,8 @@ function settingFor({ json, file }: AdapterConfig, module: string, general: stri
       // Python reads \A and \Z as anchors, and JavaScript would silently read them as letters.
       expression = new RegExp(`^(.*\\.)?(${pattern.replace(/\\./g, (it) => ({ "\\A": "^", "\\Z": "$" })[it] ?? it)})$`);
     } catch (cause) {
-      throw new RestitchError("unsupported", `the ${patterns} ${JSON.stringify(pattern)} cannot be read`, {
-        file,
-        cause,
-      });
+      const reason = `the ${patterns} ${JSON.stringify(pattern)} cannot be read`;
+      throw new RestitchError("unsupported", reason, { file, cause });
     }
     if (expression.test(module)) return value;
   }

@@ -98,16 +98,12 @@ function checked(factors: Factors, file: string): Factors {
       throw new RestitchError("damaged", "it is an empty placeholder", { file, tensor, hint });
     }
     if (value.shape.length !== 2) {
-      throw new RestitchError("unsupported", "it is not a matrix, and LoRA on convolutions is not supported", {
-        file,
-        tensor,
-      });
+      const reason = "it is not a matrix, and LoRA on convolutions is not supported";
+      throw new RestitchError("unsupported", reason, { file, tensor });
     }
   }
   const [rank, other] = [factors.a.value.shape[0], factors.b.value.shape[1]];
   if (rank === other) return factors;
-  throw new RestitchError("damaged", `it has rank ${rank}, and its lora_B rank ${other}`, {
-    file,
-    tensor: factors.a.name,
-  });
+  const reason = `it has rank ${rank}, and its lora_B rank ${other}`;
+  throw new RestitchError("damaged", reason, { file, tensor: factors.a.name });
 }

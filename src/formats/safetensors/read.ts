@@ -27,11 +27,8 @@ export async function readSafetensors(bytes: ByteSource, position = 0, { check =
   if (!startsAsSafetensors(head))
     throw new RestitchError("damaged", "it does not begin as a safetensors file does", { file });
   if (headerLength > MAX_HEADER_BYTES) {
-    throw new RestitchError(
-      "damaged",
-      `its header claims ${headerLength} bytes, over the limit of ${MAX_HEADER_BYTES}`,
-      { file },
-    );
+    const reason = `its header claims ${headerLength} bytes, over the limit of ${MAX_HEADER_BYTES}`;
+    throw new RestitchError("damaged", reason, { file });
   }
   const text = await readRange(bytes, position + 8, headerLength);
   const header = parseJsonObject(text.toString(), file);

@@ -24,14 +24,9 @@ export function safetensorsFile(
     const { dtype, shape, byteLength } = tensor;
     const code = CODES.get(dtype);
     if (!code || name === METADATA_KEY || (dtype === PAIRED && shape.length === 0)) {
-      throw new RestitchError(
-        "unsupported",
-        `safetensors cannot store ${name === METADATA_KEY ? "this name" : dtype}`,
-        {
-          tensor: name,
-          hint: `Leave it out with ${option("exclude")}, or convert to torch or dcp`,
-        },
-      );
+      const reason = `safetensors cannot store ${name === METADATA_KEY ? "this name" : dtype}`;
+      const hint = `Leave it out with ${option("exclude")}, or convert to torch or dcp`;
+      throw new RestitchError("unsupported", reason, { tensor: name, hint });
     }
     const stored = dtype === PAIRED ? shape.with(-1, 2 * shape[shape.length - 1]) : shape;
     fields.push(

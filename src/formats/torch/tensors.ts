@@ -168,10 +168,8 @@ export function tensorHooks(find: (id: StorageId) => StorageRange, bigEndian = f
       if (!id) return undefined;
       const range = find(id);
       if (range.length < id.byteLength) {
-        throw new RestitchError(
-          "damaged",
-          `storage ${id.key} has ${range.length} bytes, and should have ${id.byteLength}`,
-        );
+        const reason = `storage ${id.key} has ${range.length} bytes, and should have ${id.byteLength}`;
+        throw new RestitchError("damaged", reason);
       }
       const flat = tensorOver(sourceOf(id.key, range, id.dtype), [id.byteLength / itemSize(id.dtype)]);
       const storage = spelled(flat, (plain) => plain.args[0]);
