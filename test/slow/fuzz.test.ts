@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
+import { trialsIn } from "../fuzz/trial.ts";
 import { scratch } from "../support/scratch.ts";
-import { trialsIn } from "./trial.ts";
 
 test("damaged fixtures are read, or refused with our own error", async () => {
   const trial = trialsIn(scratch());

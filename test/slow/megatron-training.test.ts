@@ -10,8 +10,8 @@ import { localStorage } from "../../src/storage/local.ts";
 import { saveTorch } from "../support/checkpoints.ts";
 import { copyOfFixture, describeTensors, expectTensors, fixture, readJson } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
-import { filesIn, fixtureJob, readPt, tensorsOf } from "./megatron-support.ts";
-import { failure, job, stepsOf, trackerOf } from "./support.ts";
+import { filesIn, fixtureJob, readPt, tensorsOf } from "../training/megatron-support.ts";
+import { failure, job, stepsOf, trackerOf } from "../training/support.ts";
 
 const FLAT = ["torch-dp2", "torch-tp2-pp2-dp2", "torch-pp2-vpp2-tied", "torch-moe-ep2"];
 const MEGATRON = { format: "megatron-torch" };

@@ -4,9 +4,9 @@ import path from "node:path";
 import { describe, expect, test } from "vitest";
 import { convert, verify } from "../../src/index.ts";
 import { itemSize } from "../../src/tensor/dtype.ts";
+import { convertRefusal, findElement, flipElement, inScratch, kindsFound } from "../checks/support.ts";
 import { flipBit } from "../support/checkpoints.ts";
 import { copyOfFixture, fixture, fixtureNames, sha256 } from "../support/fixtures.ts";
-import { convertRefusal, findElement, flipElement, inScratch, kindsFound } from "./support.ts";
 
 const SHIFTED = "megatron/dist-dp2-fully-reshardable-shifted";
 
