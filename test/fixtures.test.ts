@@ -2,15 +2,8 @@ import path from "node:path";
 import { describe, expect, test } from "vitest";
 import { convert, open } from "../src/index.ts";
 import { bytesOf, parseSafetensors, refusal } from "./support/checkpoints.ts";
-import {
-  describeTensors,
-  expectObjects,
-  expectTensors,
-  fixture,
-  fixtureNames,
-  pick,
-  sha256,
-} from "./support/fixtures.ts";
+import { expectObjects, expectTensors, fixture, fixtureNames, pick, sha256 } from "./support/fixtures.ts";
+import { expectConversionKeeps, STATE_TARGETS } from "./support/round-trip.ts";
 import { scratch } from "./support/scratch.ts";
 
 const SAFETENSORS_DTYPES = {
@@ -100,11 +93,13 @@ describe.each(fixtureNames())("%s", (name) => {
     await convert(source, output, { exclude, sync: false });
     expectTensors(describeSafetensors(output), storable);
   });
+});
 
-  test.each([{ to: "torch" }, { to: "dcp", ranks: 2 }])("converts to $to", async (options) => {
-    const output = path.join(scratch(), "out");
-    await convert(source, output, { ...options, sync: false });
-    expectTensors(await describeTensors(output), tensors);
-    expectObjects((await open(output)).objects, objects);
-  });
+// test/slow/ does this for every fixture. Here it is the first of each framework, and all the odd values of torch.save.
+const SAMPLES = fixtureNames().filter(
+  (name, index, names) => name.startsWith("torch-save/") || path.dirname(name) !== path.dirname(names[index - 1] ?? ""),
+);
+
+describe.each(SAMPLES)("%s", (name) => {
+  test.each(STATE_TARGETS)("converts to $to", (options) => expectConversionKeeps(name, options));
 });
