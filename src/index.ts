@@ -7,54 +7,44 @@
 export type { Finding, FindingKind } from "./checks/findings.ts";
 export { initProcessGroup } from "./comm/init.ts";
 export { runRanks } from "./comm/local.ts";
-export type { Exchange, ProcessGroup, ProcessGroupOptions, Transfer } from "./comm/process-group.ts";
-export type { Resources } from "./engine/budget.ts";
+export type { ProcessGroup, ProcessGroupOptions, Transfer } from "./comm/process-group.ts";
 export type { Progress } from "./engine/execute.ts";
-export type { Tolerance } from "./engine/probes.ts";
-export { type ErrorCode, type ErrorDetails, RestitchError } from "./errors.ts";
+export { type ErrorCode, RestitchError } from "./errors.ts";
 export type { OutputFormat } from "./formats/registry.ts";
-export type { FormatOptions } from "./formats/writer.ts";
 export type { Naming } from "./models/naming.ts";
 export { type Checkpoint, type OpenOptions, open } from "./operations/checkpoint.ts";
-export type { CommitOptions } from "./operations/commit.ts";
 export { type ConvertOptions, type ConvertResult, convert } from "./operations/convert.ts";
-export type { Difference, GreatestDifference } from "./operations/diff/difference.ts";
+export type { Difference } from "./operations/diff/difference.ts";
 export { type DiffOptions, type DiffResult, diff } from "./operations/diff.ts";
 export { type Importer, registerImporter } from "./operations/import/importers.ts";
 export type { ImportContext, ImportOptions, ImportResult } from "./operations/import/options.ts";
 export { importCheckpoint, prepareCheckpoint } from "./operations/import.ts";
 export {
-  type ExplainedStep,
   type LatestOptions,
   type LatestResult,
   latest,
   type RunStep,
 } from "./operations/latest.ts";
-export type { AxisRange, LazyTensor, ReadDataOptions } from "./operations/lazy-tensor.ts";
+export type { LazyTensor } from "./operations/lazy-tensor.ts";
 export { type PruneOptions, type PruneResult, prune } from "./operations/prune.ts";
 export { type RepairOptions, type RepairResult, repair } from "./operations/repair.ts";
 export { type VerifyOptions, type VerifyResult, verify } from "./operations/verify.ts";
-export type { Rule, RuleOptions, RuleParts } from "./rules/rule.ts";
-export type { Retention } from "./runs/retention.ts";
+export type { Rule } from "./rules/rule.ts";
 export type { AllowKind } from "./state/allow.ts";
 export type { Omission } from "./state/report.ts";
 export type {
-  ByteSink,
   CreateOptions,
-  DirectSink,
   FileInfo,
-  HeldUpload,
   PartSink,
   Storage,
-  Uploads,
 } from "./storage/storage.ts";
 export type { Box } from "./tensor/box.ts";
 export type { TensorData, TypedArray } from "./tensor/data.ts";
 export type { DType, FloatDType } from "./tensor/dtype.ts";
-export { type MeshLayout, type MeshPlacement, meshBox } from "./tensor/layouts/mesh.ts";
-export type { ByteReader, FileAddress, MemoryAddress } from "./tensor/source.ts";
+export { type MeshLayout, meshBox } from "./tensor/layouts/mesh.ts";
+export type { ByteReader } from "./tensor/source.ts";
 export { Checkpointer, type CheckpointerOptions, type PendingSave, type SaveOptions } from "./training/checkpointer.ts";
-export type { ExtraStateReport, LoadOptions, LoadResult } from "./training/load/options.ts";
+export type { LoadOptions, LoadResult } from "./training/load/options.ts";
 export { DistributedOptimizerState } from "./training/megatron/distributed-state.ts";
 export type { DistributedOptimizerOptions, OptimizerBucket } from "./training/megatron/flat-state.ts";
 export type { Parallelism } from "./training/megatron/grid.ts";
@@ -74,4 +64,3 @@ export {
 } from "./training/reshard/reshard.ts";
 export type { State, Stateful } from "./training/state/leaves.ts";
 export { joinShards, type Shard, type ShardLayout, type ShardPart, shard } from "./training/state/shard.ts";
-export type { Selection } from "./transforms/select.ts";
