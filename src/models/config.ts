@@ -3,13 +3,14 @@ import { PyFloat } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
 import type { JsonObject } from "../storage/json.ts";
 import { type Architecture, differences } from "./architecture.ts";
-import type { Family } from "./family.ts";
+import type { Dropout, Family } from "./family.ts";
 import { Fields } from "./fields.ts";
 import { FAMILIES } from "./registry.ts";
 
 export interface Model {
   readonly family: Family;
   readonly architecture: Architecture;
+  readonly dropout: Dropout;
   /** Settings that affect logits, and that `architecture` does not hold. */
   readonly obstacles: readonly string[];
 }
@@ -31,7 +32,8 @@ export function modelOfConfig(config: JsonObject, file: string): Model {
   const architecture = family.readConfig(fields);
   // Code of the model's own could compute anything from the same weights.
   fields.inner("auto_map").expect({ AutoModelForCausalLM: undefined });
-  return { family, architecture, obstacles: fields.obstacles };
+  const dropout = family.readDropout?.(fields) ?? { attention: fields.number("attention_dropout", 0), hidden: 0 };
+  return { family, architecture, dropout, obstacles: fields.obstacles };
 }
 
 /** The family whose config says exactly this, and that config's text. */
@@ -50,8 +52,8 @@ export function configFor(architecture: Architecture, dtype: string, file: strin
     const read = modelOfConfig(JSON.parse(text), file);
     return { ...read, text, faults: [...differences(architecture, read.architecture), ...read.obstacles] };
   });
-  const [{ family, text, faults }] = attempts.sort((a, b) => a.faults.length - b.faults.length);
-  if (faults.length === 0) return { family, architecture, obstacles: [], text };
+  const [{ family, dropout, text, faults }] = attempts.sort((a, b) => a.faults.length - b.faults.length);
+  if (faults.length === 0) return { family, architecture, dropout, obstacles: [], text };
   const reason = `no known family has this architecture; against ${family.modelType}, the nearest, it has ${faults.join("; ")}`;
   throw new RestitchError("unsupported", reason, { file, hint: `${TRY_RULES}, and pass --config` });
 }

@@ -3,6 +3,12 @@ import type { JsonObject } from "../storage/json.ts";
 import type { Architecture } from "./architecture.ts";
 import type { Fields } from "./fields.ts";
 
+/** It affects training alone, so it is no part of an `Architecture`. */
+export interface Dropout {
+  readonly attention: number;
+  readonly hidden: number;
+}
+
 /** One `model_type` of transformers. Its rules start from the names in a published folder, and also run in reverse. */
 export interface Family {
   readonly modelType: string;
@@ -15,6 +21,8 @@ export interface Family {
   readConfig(config: Fields): Architecture;
   /** As near as this family can come; reading it back shows whether that is exact. Mark floats with `float`. */
   writeConfig(model: Architecture): JsonObject;
+  /** The default is `attention_dropout`, and no dropout on the hidden states. */
+  readDropout?(config: Fields): Dropout;
   /** False where transformers would not load the config that `writeConfig` gives. */
   suits?(model: Architecture): boolean;
   readonly rules: {

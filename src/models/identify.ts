@@ -7,8 +7,10 @@ import { configFor, type Model, TRY_RULES } from "./config.ts";
 import type { Fields } from "./fields.ts";
 import { readArgs, vocabularyOf } from "./megatron/args.ts";
 
-/** Megatron pads to 128 rows for each tensor-parallel rank, so more than this is suspect. */
-const MOST_PADDING = 128 * 16;
+/** What Megatron may have padded to a multiple of, on each tensor-parallel rank, where the args do not say. */
+const LIKELY_DIVISORS = Array.from({ length: 12 }, (_, power) => 2 ** power);
+/** Specs that build Megatron-Core's own GPT layers. */
+const PLAIN_SPEC = /^(|local|megatron\.core\.models\.gpt\.gpt_layer_specs get_gpt_\w+)$/;
 const DISTRUST_ARGS = "If the args are wrong, leave them out with --exclude args and pass --config";
 
 export function assertTranslatable(
@@ -22,6 +24,12 @@ export function assertTranslatable(
   throw new RestitchError("unsupported", reason, { file, hint });
 }
 
+function padsTo(vocabulary: number, rows: number, args: Fields | undefined): boolean {
+  const divisor = args?.optionalSize("make_vocab_size_divisible_by");
+  const tp = args?.size("tensor_model_parallel_size", 1) ?? 1;
+  return (divisor ? [divisor] : LIKELY_DIVISORS).some((it) => Math.ceil(vocabulary / (it * tp)) * it * tp === rows);
+}
+
 /** `text` is a config that was made for want of one. */
 export function identify(
   args: Fields | undefined,
@@ -32,16 +40,15 @@ export function identify(
   const [rows] = embedding.shape;
   const stated = args && vocabularyOf(args);
   const vocabulary = configured?.architecture.vocabulary ?? stated ?? rows;
-  if (vocabulary > rows || vocabulary < (stated ?? 0)) {
-    const found = vocabulary > rows ? `the embedding has ${rows} rows` : `args.vocab_size is ${stated}`;
-    throw new RestitchError("invalid", `the vocabulary should be ${vocabulary}, and ${found}`, {
-      hint: "Check that the config is this model's",
+  const hint = "Check that the config is this model's";
+  if (vocabulary > rows)
+    throw new RestitchError("invalid", `the vocabulary should be ${vocabulary}, and the embedding has ${rows} rows`, {
+      hint,
     });
-  }
-  if (rows - vocabulary >= MOST_PADDING) {
-    report.warn(
-      `a vocabulary of ${vocabulary} cuts ${rows - vocabulary} rows off the embedding, which is more than padding`,
-    );
+  if (vocabulary < rows && (stated === undefined ? !padsTo(vocabulary, rows, args) : vocabulary < stated)) {
+    const found = stated === undefined ? `Megatron would not pad that to ${rows} rows` : `args.vocab_size is ${stated}`;
+    const reason = `the vocabulary should be ${vocabulary}, and ${found}: trained rows of the embedding would be cut off`;
+    report.refuseUnlessAllowed("vocabulary-cut", reason, { hint });
   }
   if (!args) {
     if (configured) return configured;
@@ -53,8 +60,10 @@ export function identify(
   const architecture = readArgs(args, vocabulary);
   assertTranslatable(args, args.file, "a Hugging Face config", `${TRY_RULES}, and pass --config`);
   const spec = [args.get("spec") ?? []].flat().join(" ");
-  if (spec !== "" && spec !== "local")
-    report.warn(`the run used --spec ${spec}, whose layers were taken to be Megatron's own`);
+  if (!PLAIN_SPEC.test(spec)) {
+    const reason = `the run used --spec ${spec}, whose layers may compute something other than Megatron's own`;
+    report.refuseUnlessAllowed("architecture", reason, { file: args.file });
+  }
   if (configured) {
     const faults = differences(architecture, configured.architecture);
     if (faults.length === 0) return configured;

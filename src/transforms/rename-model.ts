@@ -1,4 +1,5 @@
 // The step of a conversion that gives a model the names, fusions and config that the target wants.
+import { float } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
 import { Args } from "../formats/megatron/args.ts";
 import type { Architecture } from "../models/architecture.ts";
@@ -6,7 +7,7 @@ import { EMBEDDING } from "../models/blocks/decoder.ts";
 import { familyOf, type Model, modelOfConfig, TRY_RULES } from "../models/config.ts";
 import { Fields } from "../models/fields.ts";
 import { assertTranslatable, identify } from "../models/identify.ts";
-import { readArgs, unrestoredFlags, vocabularyOf, writeArgs } from "../models/megatron/args.ts";
+import { checkUnstated, readArgs, unrestoredFlags, vocabularyOf, writeArgs } from "../models/megatron/args.ts";
 import { CONFIG_FILE, readConfig } from "../models/model-files.ts";
 import type { Naming } from "../models/naming.ts";
 import { translate, translateExperts } from "../models/translate.ts";
@@ -26,6 +27,8 @@ import { type RewriteContext, settle } from "./rewrite.ts";
 export interface Renaming {
   readonly from: Naming;
   readonly to: Naming;
+  /** Whether the user asked for `to` by name. */
+  readonly isNamed: boolean;
   /** The source's `args`, which a selection of weights leaves out. */
   readonly args?: Entry;
   /** Whether to arrange Megatron's state as torch's `get_state_dict` does. */
@@ -79,14 +82,17 @@ async function regroupExperts(
   snapshot: Snapshot,
   config: JsonObject | undefined,
   file: string,
-  { from, to }: Renaming,
+  { from, to, isNamed }: Renaming,
   context: RewriteContext,
 ): Promise<Snapshot> {
   if (!config || !familyOf(config)?.rules.transformers || config.quantization_config) {
     const why = config
       ? `this ${config.model_type} model's other form is not known`
       : "there is no config (pass --config)";
-    if (from !== to) context.report.warn(`experts were left ${from === "hf" ? "separate" : "fused"}, because ${why}`);
+    const form = from === "hf" ? "separate" : "fused";
+    if (from !== to && isNamed)
+      throw new RestitchError("unsupported", `its experts must stay ${form}, because ${why}`, { hint: TRY_RULES });
+    if (from !== to) context.report.warn(`experts were left ${form}, because ${why}`);
     return snapshot;
   }
   const model = modelOfConfig(config, file);
@@ -138,18 +144,34 @@ function warnOfUnrestoredFlags(architecture: Architecture, report: Report): void
 /** A NeMo user has a config class, and no Megatron command line to start the model with. */
 function describeNemoModel(args: Fields | undefined, report: Report): void {
   if (!args) return;
+  checkUnstated(args);
+  const unstated = args.obstacles.splice(0);
+  if (unstated.length > 0) {
+    const reason = `${unstated.join("; ")}: this affects logits, and Megatron has no argument for it`;
+    report.refuseUnlessAllowed("architecture", reason, { file: args.file });
+  }
   warnOfUnrestoredFlags(readArgs(args, vocabularyOf(args) ?? 0), report);
-  if (args.obstacles.length > 0)
-    report.warn(`${args.obstacles.join("; ")}: this affects logits, and Megatron may not restore it from the args`);
+  const others = args.obstacles.filter((obstacle) => !unstated.includes(obstacle));
+  if (others.length > 0)
+    report.warn(`give Megatron the flags for these too, which affect logits: ${others.join("; ")}`);
 }
 
-function withArgs(snapshot: Snapshot, { architecture }: Model, { report }: RewriteContext): Snapshot {
+/** A run's own args keep what a config does not say, such as the data position and the tokenizer's type. */
+function withArgs(snapshot: Snapshot, { architecture, dropout }: Model, { report }: RewriteContext): Snapshot {
   warnOfUnrestoredFlags(architecture, report);
-  const entries = report.keep(snapshot.entries, ({ path }) => path[0] === "args" && "replaced by the config's");
-  return {
-    ...snapshot,
-    entries: [...entries, entryAt(["args"], new Args().with(writeArgs(architecture)).toNamespace(), { kind: "other" })],
-  };
+  const own = snapshot.entries.find(({ name, value }) => name === "args" && new Args(value).get("num_layers"));
+  const others = snapshot.entries.filter((entry) => entry !== own);
+  const entries = report.keep(others, ({ path }) => path[0] === "args" && "replaced by the config's");
+  const stored = new Args(own?.value);
+  if (stored.get("hidden_dropout") === undefined && (dropout.attention !== 0.1 || dropout.hidden !== 0.1)) {
+    const flags = `--attention-dropout ${dropout.attention} --hidden-dropout ${dropout.hidden}`;
+    report.warn(`Megatron's dropout defaults to 0.1, so train with --use-checkpoint-args or ${flags}`);
+  }
+  const args = stored
+    .withDefaults({ attention_dropout: float(dropout.attention), hidden_dropout: float(dropout.hidden) })
+    // Under the other names the masters became the weights, so the run's precision no longer describes them.
+    .with({ ...(own && { params_dtype: null, bf16: false, fp16: false }), ...writeArgs(architecture) });
+  return { ...snapshot, entries: [...entries, entryAt(["args"], args.toNamespace(), { kind: "other" })] };
 }
 
 /** Runs `change` on the parameters, under the names that the model itself gives them. */

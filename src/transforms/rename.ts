@@ -32,7 +32,13 @@ export function chooseRenaming(
       ? !(from === "hf" && hasExperts) && !(from === "megatron" && !hasOwnArgs)
       : from === "hf" && to === "transformers" && !hasExperts;
   if (to === undefined || isDone) return undefined;
-  return { from, to, args, forTorch: target.torchStateDict === true };
+  return {
+    from,
+    to,
+    args,
+    isNamed: options.names !== undefined,
+    forTorch: target.torchStateDict === true,
+  };
 }
 
 /** What the source's format settles. A published model with code of its own may use any names. */

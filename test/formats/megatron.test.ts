@@ -153,10 +153,12 @@ describe("writes", () => {
       optimizer: { state: { [name]: state }, param_groups: [{ params: [name], lr: 0.5, betas: tuple(0.9, 0.99) }] },
       args: instance(new PyGlobal("argparse", "Namespace"), { make_vocab_size_divisible_by: 2 }),
     });
-    const { output, warnings } = await converted(source, { to: "megatron-torch", tp: 2 });
+    const { output, warnings } = await converted(source, { to: "megatron-torch", tp: 2, allow: ["unloadable"] });
     expect((await open(output)).iteration).toBe(7);
     expect(await valuesOf(output, `optimizer.state.${name}.exp_avg`)).toEqual([10, 11, 12, 13, 14, 15, 0, 0]);
-    expect(warnings.join()).toMatch(/pass --dtype bfloat16.*--use-distributed-optimizer --lr 0.5/);
+    expect(warnings.join()).toContain("--use-distributed-optimizer --lr 0.5");
+    const { message } = await refusal(converted(source, { to: "megatron-torch" }));
+    expect(message).toMatch(/float32 model's distrib_optim.pt.*bfloat16.*unloadable/);
   });
 
   test("FP8 weights' state in buffers of their own, of which only the lengths can be checked", async () => {

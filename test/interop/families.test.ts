@@ -63,8 +63,8 @@ async function published(config) {
 
 test.each(Object.entries(MODELS))("%s has the same logits everywhere", async (_, config) => {
   const folder = await published(config);
-  const whole = await converted(folder, { to: "megatron-torch", spec: "local" });
-  const { tokens, logits } = await megatronLogits(whole, 1);
+  const uncut = await converted(folder, { to: "megatron-torch", spec: "local" });
+  const { tokens, logits } = await megatronLogits(uncut, 1);
   const wanted = await hf.call("logits", { folder, tokens });
   expect(distance(logits, wanted)).toBeLessThan(TOLERANCE);
   const cut = await converted(folder, { to: "megatron", spec: "local", tp: 2 });
@@ -136,11 +136,14 @@ describe("training goes on with the same losses", () => {
     expect(distance(strayed, wanted)).toBeGreaterThan(10 * TOLERANCE);
   });
 
-  test("from FSDP2 to Megatron, but not with zeroed moments", async () => {
+  test.each([
+    ["one rate", null],
+    ["a rate for the embedding", 0.05],
+  ])("from FSDP2 with %s to Megatron, but not with zeroed moments", async (_, embedding_rate) => {
     const folder = scratch();
     const all = await batches();
     const config = { ...MODELS["Qwen3, tied"], vocab_size: UNPADDED };
-    const keywords = { folder, config, before: all.slice(0, steps), after: all.slice(steps) };
+    const keywords = { folder, config, before: all.slice(0, steps), after: all.slice(steps), embedding_rate };
     const wanted = await hf.call("begin_fsdp", keywords, { ranks: 2 });
     const imported = await converted(folder, { to: "megatron", spec: "local" });
     const flags = `${fromArgs(imported, UNPADDED)} ${CONSTANT}`;

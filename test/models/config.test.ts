@@ -114,6 +114,33 @@ test("a vocabulary size that the tokenizer overrode is not trusted", () => {
   expect(report.warnings.join()).toMatch(/all 128 rows were kept/);
 });
 
+test.each([
+  [300, { make_vocab_size_divisible_by: 128 }, true],
+  [100, { make_vocab_size_divisible_by: 128 }, false],
+  [100, { make_vocab_size_divisible_by: 128, tensor_model_parallel_size: 3 }, true],
+  [300, { make_vocab_size_divisible_by: 8 }, false],
+  [300, undefined, true],
+  [100, undefined, false],
+])("whether 384 rows are a vocabulary of %i padded, with args %j", (vocabulary, change, isPadding) => {
+  const values = { ...argsOf("llama"), tokenizer_type: "HuggingFaceTokenizer", ...change };
+  const trim = (report) =>
+    identify(
+      change && new Fields(values, "run"),
+      read("llama", { vocab_size: vocabulary }),
+      symbolic("e", "float32", [384, 16]),
+      report,
+    );
+  if (!isPadding) expect(() => trim(new Report())).toThrow(/trained rows.*vocabulary-cut/);
+  expect(trim(new Report(isPadding ? [] : ["vocabulary-cut"])).architecture.vocabulary).toBe(vocabulary);
+});
+
+test("a run with a spec of its own is exported only on request", () => {
+  const withSpec = (...spec) => ({ ...argsOf("llama"), spec });
+  expect(() => exported(withSpec("own.specs", "layer"))).toThrow(/--spec own.specs layer.*architecture/);
+  expect(exported(withSpec("own.specs", "layer"), 128, new Report(["architecture"])).family.modelType).toBe("llama");
+  expect(exported(withSpec("local")).family.modelType).toBe("llama");
+});
+
 test("a width that transformers' Llama refuses is written as Mistral", () => {
   const { architecture } = read("llama", { hidden_size: 18, head_dim: 4 });
   expect(JSON.parse(configFor(architecture, "float32", "").text)).toMatchObject({

@@ -204,19 +204,41 @@ describe("Hugging Face to Megatron", () => {
     expect((await open(output)).tensors.size).toBe(16);
   });
 
+  test("the config's dropout is stored and advised", async () => {
+    const { output, warnings } = await converted(model({ ...LLAMA, attention_dropout: 0.25 }), options);
+    expect((await open(output)).get("args")).toMatchObject({ attention_dropout: 0.25, hidden_dropout: 0 });
+    expect(warnings.join()).toContain("--attention-dropout 0.25 --hidden-dropout 0");
+  });
+
+  test("a run's own args outlast a trip through Hugging Face's names", async () => {
+    const source = sourceOf("megatron/torch-dp2");
+    const there = await converted(source, { to: "dcp", names: "hf" });
+    const { output, warnings } = await converted(there.output, { to: "megatron" });
+    const { tokenizer_type, hidden_dropout } = (await open(source)).get("args") as Record<string, unknown>;
+    expect((await open(output)).get("args")).toMatchObject({
+      consumed_train_samples: 24,
+      tokenizer_type,
+      hidden_dropout,
+    });
+    expect(warnings.join()).not.toContain("tokenizer_type");
+  });
+
   test("flags that Megatron does not restore are printed", async () => {
     const { warnings } = await converted(sourceOf("hf/qwen3"), options);
     expect(warnings.join()).toContain("--norm-epsilon 0.000001 --qk-layernorm");
   });
 
-  test("so are those of a NeMo model, and what its class computes in code", async () => {
+  test("so are those of a NeMo model, and what no flag can say is refused", async () => {
     const source = copyOfFixture("megatron/nemo2-llama");
     const file = path.join(source, "context/model.yaml");
     const scaled = `${fs.readFileSync(file, "utf8")}  scale_factor: 32.0\n`;
     fs.writeFileSync(file, scaled);
     expect((await converted(source, options)).warnings.join()).toContain("--use-rope-scaling --rope-scaling-factor 32");
     fs.writeFileSync(file, scaled.replace("LlamaConfig", "GemmaConfig"));
-    expect((await converted(source, options)).warnings.join()).toContain('"GemmaConfig": this affects logits');
+    await refused(source, options, /"GemmaConfig": this affects logits/);
+    fs.writeFileSync(file, `${scaled}  old_context_len: 4096\n`);
+    await refused(source, { to: "megatron" }, /old_context_len is 4096: this affects logits.*architecture/);
+    await converted(source, { to: "megatron", allow: ["architecture"] });
   });
 
   test("a config that Megatron cannot follow is refused", () =>
@@ -259,6 +281,7 @@ describe("experts", () => {
   test("with no config they stay fused, and the user is told", async () => {
     const { warnings } = await converted(sourceOf("dcp/fsdp2-qwen3-moe-fused"), { to: "hf" });
     expect(warnings.join()).toMatch(/experts were left fused/);
+    await refused(sourceOf("dcp/fsdp2-qwen3-moe-fused"), { to: "torch", names: "hf" }, /experts must stay fused/);
   });
 });
 

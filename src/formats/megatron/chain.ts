@@ -1,10 +1,7 @@
 // The chain of optimizers that Megatron builds for a layout. Saved state must have the same shape to load.
-import { dict, float, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError } from "../../errors.ts";
-import type { Report } from "../../state/report.ts";
-import type { OptimizerSettings } from "../../state/snapshot.ts";
+import { dict, float, numberOf, type PyDict } from "../../encodings/pickle/values.ts";
 import type { Args } from "./args.ts";
-import { assignToGroups, type GroupMember, isDecayed, matrixGroupTest } from "./groups.ts";
+import { assignToGroups, type GroupMember, matrixGroupTest } from "./groups.ts";
 
 /** One optimizer of the chain. */
 export interface Link {
@@ -51,14 +48,8 @@ export function buildChain(
 }
 
 /** Groups with every field by which Megatron matches them to its own. */
-export function megatronGroups(
-  { groups }: OptimizerSettings,
-  members: readonly GroupMember[],
-  args: Args,
-  report: Report,
-): PyDict[] {
-  const isNative = groups.every(({ options }) => options.has("wd_mult"));
-  return (isNative ? groups.map(({ options }) => options) : regroup(groups, members, args, report)).map((options) => {
+export function withGroupDefaults(groups: readonly PyDict[], args: Args): PyDict[] {
+  return groups.map((options) => {
     const defaults = dict({
       lr_mult: float(1),
       is_decoupled_lr: false,
@@ -67,41 +58,6 @@ export function megatronGroups(
     });
     return new Map([...options, ...[...defaults].filter(([key]) => !options.has(key))]);
   });
-}
-
-/** Megatron has one group with weight decay and one without, whatever another framework had. */
-function regroup(
-  groups: OptimizerSettings["groups"],
-  members: readonly GroupMember[],
-  args: Args,
-  report: Report,
-): PyDict[] {
-  const optionsOf = new Map(groups.flatMap(({ parameters, options }) => parameters.map((name) => [name, options])));
-  const base = optionsOf.get(members.find((member) => isDecayed(member, args))?.name ?? "") ?? groups[0].options;
-  const differs = (member: GroupMember): boolean => {
-    const own = optionsOf.get(member.name) ?? base;
-    const decay = isDecayed(member, args) ? numberOf(base.get("weight_decay")) : 0;
-    return (
-      (numberOf(own.get("weight_decay")) ?? 0) !== (decay ?? 0) || numberOf(own.get("lr")) !== numberOf(base.get("lr"))
-    );
-  };
-  const changed = members.filter(differs);
-  if (changed.length > 0) {
-    report.warn(
-      `Megatron has one learning rate, and decays no norms or biases: that changes the settings of ` +
-        `${changed.length} parameters, such as ${changed[0].name}`,
-    );
-  }
-  if (!base.has("betas") || base.get("amsgrad") === true) {
-    throw new RestitchError("unsupported", "of other frameworks' optimizers, only Adam can be handed to Megatron", {
-      hint: "Pass --weights-only to go without the optimizer state",
-    });
-  }
-  if (base.get("decoupled_weight_decay") === false && numberOf(base.get("weight_decay")))
-    report.warn("the source's Adam added weight decay to the gradient, and Megatron's decouples it as AdamW does");
-  const group = (changes: Record<string, PyValue>): PyDict =>
-    new Map([...base, ...dict({ bias_correction: true, ...changes })]);
-  return [group({ wd_mult: float(1) }), group({ wd_mult: float(0), weight_decay: float(0) })];
 }
 
 /** What Megatron must find to load an optimizer, for a source that has no scheduler of Megatron's. */

@@ -1,6 +1,7 @@
 // A snapshot's optimizer, from any framework, as Megatron would hold it in the layout to be written.
 import { numberOf, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
+import { option } from "../../option-names.ts";
 import { isTensorEntry } from "../../state/entry.ts";
 import { MASTER, type Parameter, readOptimizerSettings } from "../../state/optimizer.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
@@ -9,8 +10,9 @@ import { exactCover } from "../../tensor/cover.ts";
 import { cast, type Tensor } from "../../tensor/tensor.ts";
 import type { WriteContext } from "../writer.ts";
 import type { Args } from "./args.ts";
-import { buildChain, type Link, megatronGroups } from "./chain.ts";
+import { buildChain, type Link, withGroupDefaults } from "./chain.ts";
 import { isTrained } from "./descriptions.ts";
+import { regroupAdam } from "./foreign-adam.ts";
 import { MASTER_REMAINDER } from "./logical.ts";
 import { withoutOptimizer } from "./modules.ts";
 import { expertOf } from "./names.ts";
@@ -23,6 +25,8 @@ export interface JobOptimizer {
   readonly step: number;
   /** The loss scaler of a float16 job. */
   readonly scaler: PyValue | undefined;
+  /** The args by which its groups are told apart, where the source has none. */
+  readonly changedArgs: Record<string, PyValue>;
   /** What a job must be started with to load it. */
   readonly flags: readonly string[];
 }
@@ -62,15 +66,24 @@ export async function takeOptimizer(source: OptimizerSource, context: WriteConte
   const members = Array.from(states, ([name, own]) => ({
     name,
     shape: (own.get(MASTER) as Tensor).shape,
+    states: [...own.keys()],
     expertParallel: expertOf(name) !== undefined && keepsExpertsApart(args.degrees),
   }));
-  const chain = buildChain(megatronGroups(settings, members, args, report), members, step, args);
+  const stated = settings.groups.map(({ options }) => options);
+  const isNative = stated.every((options) => options.has("wd_mult"));
+  const { groups, decoupledRate } = isNative ? { groups: stated } : regroupAdam(settings, members, args, report);
+  const changedArgs: Record<string, PyValue> = decoupledRate === undefined ? {} : { decoupled_lr: decoupledRate };
+  const chain = buildChain(withGroupDefaults(groups, args), members, step, args.with(changedArgs));
   for (const link of chain) assertAlike(link, states);
-  if (chain[0].distributed && args.get("ckpt_format") === "torch" && !args.flag("bf16") && !args.flag("fp16"))
-    report.warn(
-      "Megatron 0.19 fails to load a float32 model's distrib_optim.pt: pass --dtype bfloat16, or --to megatron",
-    );
-  return { chain, states, step, scaler: stored("optimizer.grad_scaler"), flags: flagsFor(chain, args) };
+  if (chain[0].distributed && args.get("ckpt_format") === "torch" && !args.flag("bf16") && !args.flag("fp16")) {
+    const reason = "Megatron 0.19 fails to load a float32 model's distrib_optim.pt";
+    const hint = `Pass ${option("dtype", "bfloat16")}, or ${option("to", "megatron")}`;
+    // The Megatron that wrote such a file may be one that loads it.
+    if (snapshot.format === "megatron-torch") report.warn(`${reason}. ${hint}`);
+    else report.refuseUnlessAllowed("unloadable", reason, { hint });
+  }
+  const flags = [...flagsFor(chain, args), ...(decoupledRate ? [`--decoupled-lr ${numberOf(decoupledRate)}`] : [])];
+  return { chain, states, step, scaler: stored("optimizer.grad_scaler"), changedArgs, flags };
 }
 
 function statesOf(name: string, { weight, state }: Parameter, { args, fit }: OptimizerSource): Map<string, Tensor> {
@@ -103,7 +116,7 @@ function flagsFor(chain: readonly Link[], args: Args): string[] {
   // Megatron's scheduler sets these from its flags at every step, whatever the loaded groups say.
   const scheduled =
     args.get("lr") === undefined ? { lr: "max_lr", "min-lr": "min_lr", "weight-decay": "weight_decay" } : {};
-  const rates = Object.entries(scheduled).map(([flag, option]) => `--${flag} ${numberOf(group.get(option)) ?? 0}`);
+  const rates = Object.entries(scheduled).map(([flag, key]) => `--${flag} ${numberOf(group.get(key)) ?? 0}`);
   const isPerRank = args.get("ckpt_format") === "torch";
   if (args.isLayerWise) return isPerRank ? [...rates, `(on ${args.degrees.dp} data-parallel ranks)`] : rates;
   if (!chain[0].distributed) return rates;

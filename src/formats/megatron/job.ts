@@ -4,6 +4,7 @@ import { copiedFile, type OutputFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import type { Spec } from "../../models/blocks/module.ts";
 import { keepModelFiles } from "../../models/model-files.ts";
+import { option } from "../../option-names.ts";
 import { type Entry, nameOf } from "../../state/entry.ts";
 import { parametersOf } from "../../state/optimizer.ts";
 import type { Report } from "../../state/report.ts";
@@ -58,6 +59,7 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   const found = parametersOf(snapshot);
   const given = new Modules(new Map(Array.from(found, ([name, { weight }]) => [name, weight.value])), source);
   assertMegatronNames(given, [...found.keys()]);
+  if (spec !== given.spec && options.spec) assertSpecKnown(given, spec);
   const parameters = new Map(Array.from(found, ([name, it]) => [given.respell(name, spec), it]));
   if (parameters.size < found.size) throw new RestitchError("invalid", "it has a norm under both of its names");
   const weights = new Map<string, Tensor>();
@@ -79,7 +81,12 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   const isResumable = optimizer || (stored !== undefined && snapshot.iteration !== "release" && byName.has("args"));
   const iteration = isResumable ? (stored ?? optimizer?.step ?? 0) : "release";
   const rng = iteration === "release" ? undefined : takeRng(byName, source, args, format);
-  args = args.with({ no_save_optim: !optimizer, no_save_rng: !rng, ...(iteration === "release" && NO_PROGRESS) });
+  args = args.with({
+    ...optimizer?.changedArgs,
+    no_save_optim: !optimizer,
+    no_save_rng: !rng,
+    ...(iteration === "release" && NO_PROGRESS),
+  });
 
   const { common, extraStates } = takeOthers(snapshot.entries, new Set(rng?.entries), report);
   const hasArgs = CHECKED_ARGS.every((name) => args.get(name) !== undefined);
@@ -97,6 +104,12 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   }
   if (iteration !== "release") flags.push(...(optimizer ? [] : ["--no-load-optim"]), ...(rng ? [] : ["--no-load-rng"]));
   else if (hasArgs && args.get("tokenizer_type") === undefined) flags.push("--finetune");
+  if (iteration !== "release" && hasArgs && args.get("tokenizer_type") === undefined) {
+    report.warn(
+      "the args name no tokenizer_type, without which Megatron does not resume a job that has --vocab-file: " +
+        "give it the tokenizer with --tokenizer-model instead",
+    );
+  }
   const unwanted = unwantedFlags(args, source, format);
   if (unwanted.length > 0) flags.push(`(and without ${unwanted.join(" ")})`);
   report.warn(`load it in Megatron with ${flags.join(" ")}`);
@@ -126,6 +139,16 @@ function assertMegatronNames({ embedding, stacks }: Modules, names: readonly str
   throw new RestitchError("unsupported", "its weights do not have Megatron's names, such as decoder.layers.0.*", {
     tensor: names[0],
     hint: "Give --config for a model of a known family, or rename the tensors with --rules",
+  });
+}
+
+/** A module that no block describes may be named, fused or cut differently under the other spec. */
+function assertSpecKnown(modules: Modules, spec: Spec): void {
+  const tensor = modules.findUndescribed();
+  if (tensor === undefined) return;
+  throw new RestitchError("unsupported", `it is not known how the ${spec} spec names the parameters of its layer`, {
+    tensor,
+    hint: `Keep ${option("spec", modules.spec)}`,
   });
 }
 

@@ -29,6 +29,7 @@ export const decoderStack: Stack = {
 
 export const finalNorm: OuterModule = {
   ...norm("decoder.final_layernorm"),
+  extraState: "te-installed",
   stage: "last",
   shapes: (model) => normShapes(finalNorm.name, model),
 };

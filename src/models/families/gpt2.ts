@@ -54,6 +54,7 @@ export const gpt2: Family = {
     layer_norm_epsilon: float(model.normEpsilon),
     activation_function: model.activation === "gelu" ? "gelu" : "gelu_new",
   }),
+  readDropout: (config) => ({ attention: config.number("attn_pdrop", 0.1), hidden: config.number("resid_pdrop", 0.1) }),
   suits: (model) => model.hiddenSize % attentionOf(model).heads === 0,
   rules: {
     megatron: (model) => [

@@ -39,7 +39,7 @@ export function readArgs(args: Fields, vocabulary: number): Architecture {
   const expect = (neutral: JsonObject = {}): void =>
     args.expect(Object.fromEntries(Object.entries(neutral).filter(([name]) => !read.includes(name))));
   expect(NEUTRAL);
-  if (args.has("nemo_config")) checkNemo(args);
+  checkUnstated(args);
   let model: Architecture = {
     hiddenSize: args.size("hidden_size"),
     vocabulary,
@@ -65,14 +65,17 @@ export function readArgs(args: Fields, vocabulary: number): Architecture {
   return model;
 }
 
-/** Some of NeMo's classes, such as Gemma's and Baichuan's, change the computation in code. */
-function checkNemo(args: Fields): void {
+/** Rejects what Megatron has no argument for. Some of NeMo's classes, such as Gemma's, change the computation in code. */
+export function checkUnstated(args: Fields): void {
+  if (args.flag("use_rope_scaling"))
+    args.expect({ ...LLAMA3_SCALING, old_context_len: LLAMA3_SCALING.original_max_position_embeddings });
+  if (!args.has("nemo_config")) return;
   const name = String(args.get("nemo_config"));
   if (!/^(GPT|(Code)?Llama([23]\d?)?|Mistral(NeMo)?|Mixtral|Qwen[23]\d?(MoE)?)Config/.test(name)) {
     args.reject("nemo_config");
   }
   if (/^Llama3\d/.test(name) && !args.has("scale_factor")) args.reject("scale_factor", `in a ${name}`);
-  args.expect({ nemo_activation: args.flag("gated_linear_unit") ? "silu" : "gelu" });
+  if (!args.flag("squared_relu")) args.expect({ nemo_activation: args.flag("gated_linear_unit") ? "silu" : "gelu" });
 }
 
 /** The fused kernel, which is the default, computes the tanh form. */
@@ -90,11 +93,7 @@ function readRope(args: Fields): Rope | undefined {
   const base = args.number("rotary_base", 10000);
   const interpolation = "rotary_seq_len_interpolation_factor";
   if (args.flag("use_rope_scaling")) {
-    args.expect({
-      ...LLAMA3_SCALING,
-      old_context_len: LLAMA3_SCALING.original_max_position_embeddings,
-      [interpolation]: 1,
-    });
+    args.expect({ [interpolation]: 1 });
     return { base, scaling: { type: "llama3", factor: args.number("rope_scaling_factor", 8) } };
   }
   return {

@@ -92,12 +92,16 @@ def _loss(model, rows):
     return torch.nn.functional.cross_entropy(model(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
-def begin_fsdp(folder, config, before, after):
+def begin_fsdp(folder, config, before, after, embedding_rate=None):
     """Trains on `before`, saves with the config, and returns the losses with which the run goes on over `after`."""
     model = _random_model(transformers.AutoConfig.for_model(**config))
     fsdp_resume.shard(model, model.model.layers)
     decayed, plain = fsdp_resume.decay_groups(model)
     groups = [decayed | {"weight_decay": 0.3}, plain | {"weight_decay": 0.0}]
+    if embedding_rate:
+        embedding = model.get_input_embeddings().weight
+        groups[0]["params"] = [it for it in groups[0]["params"] if it is not embedding]
+        groups.append({"params": [embedding], "weight_decay": 0.3, "lr": embedding_rate})
     # None of these is what Megatron's test job would use by itself.
     optimizer = torch.optim.AdamW(groups, lr=0.02, betas=(0.8, 0.95), eps=1e-4)
     fsdp_resume.train(model, optimizer, torch.tensor(before), _loss)
