@@ -94,6 +94,13 @@ describe("a DCP folder", () => {
   });
 });
 
+test("an index is not written with a chunk that does not fit its tensor", () => {
+  const chunks = [{ offset: [1, 0], size: [2], place: { file: "__0_0.distcp", position: 0, length: 1 } }];
+  expect(() => dcpIndexFile([[{ kind: "tensor", name: "w", dtype: "float32", shape: [2], chunks }]])).toThrow(
+    /"w": its chunk .* does not fit its shape/,
+  );
+});
+
 test.each(["../outside", "a/../../outside", "/outside", "..\\outside"])("an index that names %s", async (file) => {
   const place = { file, position: 0, length: 1 };
   const dcp = await writeFiles(scratch(), [dcpIndexFile([[{ kind: "object", name: "step", place }]])]);

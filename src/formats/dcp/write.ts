@@ -1,7 +1,8 @@
 import type { PyDict, PyValue } from "../../encodings/pickle/values.ts";
 import { type OutputFile, type Segment, totalLength } from "../../engine/plan.ts";
+import { RestitchError } from "../../errors.ts";
 import { type Path, stepName } from "../../state/entry.ts";
-import type { Shape } from "../../tensor/box.ts";
+import { fitsIn, formatBox, formatShape, type Shape } from "../../tensor/box.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import { tensorArchiver, torchArchive } from "../torch/write.ts";
 import { type Chunk, INDEX_FILE, type IndexEntry, pickleIndex } from "./index-file.ts";
@@ -58,13 +59,12 @@ export function dcpIndexFile(
       else entries.set(entry.name, entry.kind === "tensor" ? { ...entry, chunks: [...entry.chunks] } : entry);
     }
   }
-  return {
-    name: INDEX_FILE,
-    segments: [
-      pickleIndex(
-        [...entries.values()].filter((entry) => entry !== undefined),
-        extras,
-      ),
-    ],
-  };
+  const listed = [...entries.values()].filter((entry) => entry !== undefined);
+  for (const entry of listed) {
+    const stray = entry.kind === "tensor" && entry.chunks.find((chunk) => !fitsIn(chunk, entry.shape));
+    if (!stray) continue;
+    const reason = `its chunk ${formatBox(stray)} does not fit its shape ${formatShape(entry.shape)}`;
+    throw new RestitchError("invalid", reason, { tensor: entry.name });
+  }
+  return { name: INDEX_FILE, segments: [pickleIndex(listed, extras)] };
 }
