@@ -40,7 +40,7 @@ test.each(["b.safetensors", "b.pdparams"])(
   "no flipped bit in %s changes what is read and goes unnoticed",
   async (name) => {
     const file = inScratch(name);
-    await convert(await save(), file, { sync: false });
+    await convert(await save(), file, { sync: false, allow: ["untransposed"] });
     const content = async () => (await open(file)).readAll();
     const [bytes, expected] = [fs.readFileSync(file), await content()];
     let noticed = 0;

@@ -1,4 +1,5 @@
 // A folder that holds the checkpoints which the docs name, with the commands they call on its PATH.
+import { execFileSync } from "node:child_process";
 import fs from "node:fs";
 import path from "node:path";
 import { fileURLToPath } from "node:url";
@@ -21,7 +22,12 @@ export const INPUTS = {
   "runs/zero3": copyOf("deepspeed/trainer_zero3"),
   "runs/verl/global_step_40/actor": copyOf("per-rank/fsdp2-ws4-tied"),
   "runs/paddle": copyOf("paddle/splits"),
-  "models/llama": copyOf("hf/llama-gqa"),
+  "models/llama"(to) {
+    // Beside runs/llama, it is that run's base model, so that its config fits the run's weights.
+    if (!fs.existsSync(path.join(to, "../../runs/llama"))) return copyOf("hf/llama-gqa")(to);
+    const { source, folder } = fixture(LLAMA);
+    execFileSync(process.execPath, [CLI, "convert", source, to, "--to", "hf", "--config", folder], { stdio: "pipe" });
+  },
   "models/qwen3": copyOf("hf/qwen3"),
   "models/nemo": copyOf("megatron/nemo2-llama"),
   nodes(to) {

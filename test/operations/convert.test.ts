@@ -134,7 +134,7 @@ describe("beside Adam's state", () => {
 
   test("a cast rounds weights to even, and leaves the step and the moments", async () => {
     const source = await saveDcp(scratch(), state());
-    const { output } = await converted(source, "out.safetensors", { dtype: "bfloat16" });
+    const { output } = await converted(source, "out.safetensors", { dtype: "bfloat16", allow: ["overflow"] });
     const others = async (place) => pick(await describeTensors(place), (name) => name !== "model.w");
     expect(await others(output)).toEqual(await others(source));
     expect(parseSafetensors(output).tensors["model.w"].data).toEqual(
