@@ -209,7 +209,7 @@ test.each([
     "megatron/hf-pair-qwen2",
     /model_optim_rng/,
     (it) => replaceIn(it.get("model"), /linear_fc2.weight/, empty),
-    /no rule says/,
+    /not known how tensor parallelism cuts it/,
   ],
   ["per-rank/fsdp2-ws4-tied", /^model_/, (it) => replaceIn(it, /model.norm.weight/, empty), /cannot be matched/],
 ])("placeholder: on every rank of %s", async (name, pattern, edit, refusalCause) => {
@@ -298,10 +298,10 @@ test.each([
 
 test("mixed-steps: a Paddle rank's file from a later save", async () => {
   const parameters = Array.from({ length: 12 }, (_, index) => `p${index}`);
-  const piece = (rank, offset, size, wholeShape) => ({
+  const piece = (rank, offset, size, globalShape) => ({
     offset,
     size,
-    wholeShape,
+    globalShape,
     dtype: "float32",
     files: [`${rank}_0.distcp`],
   });
