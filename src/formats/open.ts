@@ -84,11 +84,13 @@ async function readFile(file: Place, options: ReadOptions): Promise<Snapshot> {
 
 async function readFolder(folder: Place, options: ReadOptions): Promise<Snapshot> {
   const listing = await folder.list();
-  if (listing.has(TRACKER_FILE) || options.iteration !== undefined) {
+  const isTracked = listing.has(TRACKER_FILE);
+  if (isTracked || options.iteration !== undefined) {
     const run = await readRunFolder(folder, listing);
     const iteration = options.iteration ?? (await run.tracker?.read());
-    if (iteration !== undefined && (listing.has(TRACKER_FILE) || run.steps.size > 0))
-      return readRun(run, iteration, options);
+    // A format with its own tracker can know folders that are no steps, such as a Universal Checkpoint.
+    const isRun = isTracked || (run.steps.size > 0 && !run.tracker);
+    if (iteration !== undefined && (isRun || run.steps.has(iteration))) return readRun(run, iteration, options);
   }
   const revision = await mainRevisionIn(folder, listing);
   if (revision) return readFolder(revision, options);

@@ -1,6 +1,8 @@
 import { type VerifyOptions, type VerifyResult, verifyPlace } from "../checks/verify.ts";
 import { chooseStep } from "../runs/choose-step.ts";
+import { findMissingPartAround } from "../runs/steps.ts";
 import { locate } from "../storage/locate.ts";
+import { Place } from "../storage/place.ts";
 
 export type { VerifyOptions, VerifyResult };
 
@@ -17,5 +19,8 @@ export async function verify(path: string, options: VerifyOptions = {}): Promise
   const place = await locate(path);
   const { iteration, warnings } = await chooseStep(place, options.iteration);
   const result = await verifyPlace(place, { ...options, iteration });
-  return { ...result, warnings: [...warnings, ...result.warnings] };
+  const missing = await findMissingPartAround(place, new Place(place.storage, result.path));
+  const findings = [...result.findings];
+  if (missing) findings.push({ kind: "unreadable", reason: missing.reason, file: missing.file ?? result.path });
+  return { ...result, ok: findings.length === 0, findings, warnings: [...warnings, ...result.warnings] };
 }

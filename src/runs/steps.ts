@@ -31,6 +31,8 @@ const UNLISTED_PARTS = [
   ["trainer_state.json", "optimizer.pt", "scheduler.pt"],
 ];
 
+const FOLDER = { kind: "folder", size: 0 } as const;
+
 /** The run folder at `place`, which must have steps. */
 export async function openRun(place: Place): Promise<RunFolder> {
   if (!(await place.stat())) throw new RestitchError("not-found", "no such folder", { file: place.path });
@@ -57,6 +59,18 @@ export function folderOf({ place, steps }: RunFolder, iteration: Iteration): Pla
 export async function judgeStepOf(run: RunFolder, iteration: Iteration, options: JudgeOptions): Promise<Judgement> {
   const fault = await findMissingPart(run, iteration);
   return fault ? { fault } : judgeStep(folderOf(run, iteration), options);
+}
+
+/** The same comparison where `given` led to a checkpoint at `origin`, which is a step or lies directly in one. */
+export async function findMissingPartAround(given: Place, origin: Place): Promise<RestitchError | undefined> {
+  for (const step of [origin, origin.parent].filter(({ path }) => path.length >= given.path.length)) {
+    const [iteration] = (await readRunFolder(step.parent, new Map([[step.name, FOLDER]]))).steps.keys();
+    if (iteration === undefined) continue;
+    const run = await readRunFolder(step.parent, await step.parent.list().catch(() => new Map()));
+    const fault = run.steps.get(iteration) === step.name && (await findMissingPart(run, iteration));
+    if (fault) return fault;
+  }
+  return undefined;
 }
 
 /** It is compared with the step before it and with the tracker's, since the one before may be unfinished too. */

@@ -106,6 +106,9 @@ describe("a step is unfinished while it lacks what an earlier one has", () => {
       await saveDcp(`${run}/global_step_${part}`, { w: counting([2]) });
     fs.writeFileSync(`${run}/latest_checkpointed_iteration.txt`, "1");
     expect((await latest(run)).iteration).toBe(1);
+    for (const result of [await verify(run, { iteration: 2 }), await verify(`${run}/global_step_3`)])
+      expect(result).toMatchObject({ ok: false, findings: [{ reason: "it lacks critic, which global_step_1 has" }] });
+    expect([(await verify(run)).ok, (await verify(`${run}/global_step_2/actor`)).ok]).toEqual([true, true]);
   });
 
   test("but not an export", async () => {
