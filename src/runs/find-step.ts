@@ -19,13 +19,15 @@ export async function hasSteps(place: Place, open = openSnapshot): Promise<boole
 /** The checkpoint for a load, which must be complete. */
 export async function findStep(
   place: Place,
-  { iteration, fallback }: { iteration?: Iteration; fallback?: boolean },
+  { iteration, fallback, finetune }: { iteration?: Iteration; fallback?: boolean; finetune?: boolean },
   open = openSnapshot,
 ): Promise<Snapshot> {
   const run = await readRunFolder(place);
   try {
     const snapshot = await openCheckpoint(place, { iteration }, open);
-    const { fault } = await judgeStep(place, { open: async () => snapshot, parts: [] });
+    // A fine-tune starts its own optimizer, so the stored one's settings need not be sound.
+    const entries = snapshot.entries.filter(({ role }) => !finetune || role?.kind !== "optimizer" || role.parameter);
+    const { fault } = await judgeStep(place, { open: async () => ({ ...snapshot, entries }), parts: [] });
     if (fault) throw fault;
     return snapshot;
   } catch (error) {

@@ -109,6 +109,11 @@ test("every parameter with state must be in a group of its own optimizer", async
   const source = await save({ optimizer: optimizer(["a", "b"], ["b"]) });
   await expectAllRefuse(source, "param-groups", /no group lists a,/);
   await convertWeights(source);
+  const checkpointer = new Checkpointer(inScratch("run"));
+  const model = { a: new Float32Array(1), b: new Float32Array(1) };
+  await checkpointer.load({ model }, { from: source, finetune: true });
+  await checkpointer.close();
+  expect(model.b[0]).toBe(2);
 });
 
 describe("a model's folder with its weights in two forms", () => {
