@@ -4,7 +4,7 @@ import { reachableFrom } from "../encodings/pickle/values.ts";
 import type { Slot } from "../engine/plan.ts";
 import type { RestitchError } from "../errors.ts";
 import type { Entry, TensorEntry } from "../state/entry.ts";
-import { type Box, rowMajorStrides, type Shape } from "../tensor/box.ts";
+import { type Box, unravel } from "../tensor/box.ts";
 import { findCoverFault, groupReplicas } from "../tensor/cover.ts";
 import { type ByteSource, type RootSource, rootOf } from "../tensor/source.ts";
 import { type Piece, piecesIn, Tensor } from "../tensor/tensor.ts";
@@ -55,11 +55,6 @@ export function readableEntries(entries: readonly TensorEntry[]): TensorEntry[] 
     const value = readableCover(entry.value);
     return value ? { ...entry, value } : [];
   });
-}
-
-/** The index on each axis of the element that is `flat` elements in. */
-export function unravel(shape: Shape, flat: number): number[] {
-  return rowMajorStrides(shape).map((stride, axis) => Math.floor(flat / stride) % shape[axis]);
 }
 
 /** An element's region, and the file that holds it. */

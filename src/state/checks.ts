@@ -3,7 +3,7 @@ import { examine } from "../engine/execute.ts";
 import { Comparison } from "../engine/probes.ts";
 import type { ReadOptions } from "../engine/read.ts";
 import type { RestitchError } from "../errors.ts";
-import { type Box, formatShape, rowMajorStrides } from "../tensor/box.ts";
+import { type Box, formatShape, unravel } from "../tensor/box.ts";
 import { exactCover } from "../tensor/cover.ts";
 import { overlaps } from "../tensor/overlaps.ts";
 import { crop, type Piece, Tensor } from "../tensor/tensor.ts";
@@ -33,32 +33,21 @@ export function checksOf(
   return checks.filter(({ guards, alsoGuards }) => needed.has(alsoGuards) || guards.some((name) => names.has(name)));
 }
 
-/** Runs checks on all threads and in fixed memory, and gives an error for each that fails. None passes twice. */
-async function failedChecks(checks: readonly ValueCheck[], options: ReadOptions = {}): Promise<RestitchError[]> {
+/** Runs checks on all threads and in fixed memory, and throws for the first that fails. One that has passed is skipped. */
+export async function assertChecksPass(checks: readonly ValueCheck[], options: ReadOptions = {}): Promise<void> {
   const pending = checks.filter((check) => !passed.has(check));
   const parts = pending.map((check) => comparisonsOf(check, options.origin));
   const probes = parts.flat().map(({ probe }) => probe);
   const { signal, memory, threads } = options;
   if (probes.length > 0) await examine({ signal, memory, threads, probes, checkShare: Number.POSITIVE_INFINITY });
-  return pending.flatMap((check, index) => {
-    if (!check.equal) return [check.failure("")];
-    const differing = parts[index].find(({ probe }) => probe.count > 0);
-    if (!differing) {
-      passed.add(check);
-      return [];
+  for (const [index, check] of pending.entries()) {
+    if (!check.equal) throw check.failure("");
+    for (const { box, probe } of parts[index].filter(({ probe }) => probe.count > 0)) {
+      const at = unravel(box.size, probe.absolute.index).map((within, axis) => box.offset[axis] + within);
+      throw check.failure(`at ${formatShape(at)}`);
     }
-    const { box, probe } = differing;
-    const strides = rowMajorStrides(box.size);
-    const at = box.offset.map(
-      (start, axis) => start + (Math.floor(probe.absolute.index / strides[axis]) % box.size[axis]),
-    );
-    return [check.failure(`at ${formatShape(at)}`)];
-  });
-}
-
-export async function assertChecksPass(checks: readonly ValueCheck[], options: ReadOptions = {}): Promise<void> {
-  const [failure] = await failedChecks(checks, options);
-  if (failure) throw failure;
+    passed.add(check);
+  }
 }
 
 /** Comparing piece by piece reads each shard in one run, with nothing to weave together. */

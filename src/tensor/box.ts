@@ -65,3 +65,8 @@ export function formatShape(shape: Shape): string {
 export function formatBox({ offset, size }: Box): string {
   return `[${offset.map((start, axis) => `${start}:${start + size[axis]}`).join(", ")}]`;
 }
+
+/** The index on each axis of the element that is `flat` elements in. */
+export function unravel(shape: Shape, flat: number): number[] {
+  return rowMajorStrides(shape).map((stride, axis) => Math.floor(flat / stride) % shape[axis]);
+}

@@ -1,10 +1,10 @@
 import type { Findings } from "../../checks/findings.ts";
-import { readableCover, unravel } from "../../checks/pieces.ts";
+import { readableCover } from "../../checks/pieces.ts";
 import { checkCoverage, checkPieces } from "../../checks/structure.ts";
 import { type ExecuteOptions, examine } from "../../engine/execute.ts";
 import { Comparison, type Peak, type Tolerance } from "../../engine/probes.ts";
 import { openContainers } from "../../engine/unpack.ts";
-import { formatShape, sameShape } from "../../tensor/box.ts";
+import { formatShape, sameShape, unravel } from "../../tensor/box.ts";
 import { isFloat } from "../../tensor/dtype.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import type { Difference, GreatestDifference } from "./difference.ts";
