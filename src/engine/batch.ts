@@ -90,7 +90,11 @@ export class Batch {
 
   /** Adds to `error` the tensor that instruction `at` served. */
   explain(error: unknown, at: number): unknown {
-    return withDetails(error, { tensor: this.#labels.findLast(({ from }) => from <= at)?.name });
+    return withDetails(error, { tensor: this.tensorAt(at) });
+  }
+
+  tensorAt(at: number): string | undefined {
+    return this.#labels.findLast(({ from }) => from <= at)?.name;
   }
 }
 

@@ -41,6 +41,8 @@ export interface ExecuteOptions extends Resources {
   sharedChecks?: Map<StoredSource, Check>;
   /** With "overflow" among these, a cast may turn a finite value into infinity, as torch's does. */
   allow?: readonly string[];
+  /** Told of a tensor in which that happened, though not of every one. */
+  onOverflow?: (tensor: string | undefined) => void;
   /** Tensors that go nowhere, and whose stored CRCs are checked all the same. */
   alsoCheck?: readonly Slot[];
   /** Measures to take of values. */
@@ -149,8 +151,11 @@ class Job {
           onDamage(error, check.source);
         });
         // Probes write nothing, and judge what they are shown.
-        if (outcome.overflow && batch.length > 0 && !this.#options.allow?.includes("overflow"))
-          throw batch.explain(overflowError(outcome.overflow), outcome.overflow.at);
+        if (outcome.overflow && batch.length > 0) {
+          const tensor = batch.tensorAt(outcome.overflow.at);
+          if (!this.#options.allow?.includes("overflow")) throw overflowError(outcome.overflow, tensor);
+          this.#options.onOverflow?.(tensor);
+        }
         const bytes = writes ? batch.length : batch.probed + batch.checked;
         bytesDone += bytes;
         if (bytes > 0) onProgress?.({ bytesDone, bytesTotal });
@@ -239,8 +244,9 @@ class Job {
   }
 }
 
-function overflowError({ value, dtype }: Overflow): RestitchError {
+function overflowError({ value, dtype }: Overflow, tensor: string | undefined): RestitchError {
   return new RestitchError("invalid", `it holds ${value}, which is too large for ${dtype} and would become infinity`, {
+    tensor,
     hint: `Use a dtype with a wider range. To go on all the same, pass ${option("allow", ["overflow"])}`,
   });
 }

@@ -118,7 +118,9 @@ export async function planConversion(source: Place, destination: Place, options:
     report.omitted.push({ name: "__metadata__", kind: "object", reason: "only a single safetensors file keeps it" });
   }
   const checkShare = check ? CHECK_SHARE : Number.POSITIVE_INFINITY;
-  const reading = { signal, memory, threads, origin, checkShare, allow: options.allow };
+  const onOverflow = (tensor: string | undefined): void =>
+    report.warn(`${JSON.stringify(tensor)}: values too large for its dtype became infinity`);
+  const reading = { signal, memory, threads, origin, checkShare, allow: options.allow, onOverflow };
   let checks: readonly ValueCheck[] = [];
   const checkSelected = async (selected: readonly Entry[]): Promise<void> => {
     checks = checksOf(opened.checks, selected);

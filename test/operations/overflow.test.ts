@@ -40,7 +40,8 @@ test.each([
   expect(error).toMatchObject({ code: "invalid", tensor: "w.weight" });
   expect(error.message).toMatch(/too large for float16.*allow: \["overflow"\]/);
   expect(fs.readdirSync(path.dirname(output))).toEqual(["source"]);
-  await convert(source, output, { ...options, allow: ["overflow"] });
+  const { warnings } = await convert(source, output, { ...options, allow: ["overflow"] });
+  expect(warnings.join()).toMatch(/w\.weight.*became infinity/);
   expect(parseSafetensors(output).tensors["w.weight"].data.toString("hex")).toBe("003c007c");
 });
 
