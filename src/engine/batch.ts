@@ -1,7 +1,7 @@
 import { fromErrorRecord, type RestitchError, withDetails } from "../errors.ts";
 import type { ByteAddress } from "../storage/descriptors.ts";
 import type { ByteSource } from "../tensor/source.ts";
-import { Check, type Tally } from "./checksums.ts";
+import { CrcCheck, type Tally } from "./checksums.ts";
 import type { LateBytes } from "./plan.ts";
 import { CRC, type Outcome, READ, WRITE } from "./program.ts";
 
@@ -68,7 +68,7 @@ export class Batch {
       this.#results++;
     }
     this.#sums.push({ result: this.#results - 1, tally, start, length });
-    if (tally instanceof Check) this.checked += length;
+    if (tally instanceof CrcCheck) this.checked += length;
   }
 
   /** Adds an instruction that gives `count` results. */
@@ -79,12 +79,12 @@ export class Batch {
   }
 
   /** Takes in what running the batch gave. */
-  settle({ crcs, failure }: Outcome, onDamage: (error: RestitchError, check: Check) => void): void {
+  settle({ crcs, failure }: Outcome, onDamage: (error: RestitchError, check: CrcCheck) => void): void {
     if (failure) throw this.explain(fromErrorRecord(failure.error), failure.at);
     for (const { from, to, take } of this.#measures) take(crcs.slice(from, to));
     for (const { result, tally, start, length } of this.#sums) {
       tally.add(crcs[result], start, length);
-      if (tally instanceof Check && tally.damage) onDamage(tally.damage, tally);
+      if (tally instanceof CrcCheck && tally.damage) onDamage(tally.damage, tally);
     }
   }
 

@@ -37,7 +37,7 @@ export class Tally {
 const NOTHING_FREE: number[] = [];
 
 /** The check of one stored CRC. Reads claim the bytes they pass, so that each byte counts once. */
-export class Check extends Tally {
+export class CrcCheck extends Tally {
   readonly source: StoredSource;
   readonly tensor: string;
   /** How many bytes the job takes from the source. */
@@ -113,16 +113,16 @@ const CHEAP_REST_BYTES = 2 ** 20;
 export function chooseChecks(
   tensors: Iterable<readonly [string, Tensor]>,
   share: number,
-  shared?: Map<StoredSource, Check>,
-): Map<StoredSource, Check> {
-  const checks = new Map<StoredSource, Check>();
+  shared?: Map<StoredSource, CrcCheck>,
+): Map<StoredSource, CrcCheck> {
+  const checks = new Map<StoredSource, CrcCheck>();
   for (const [name, { pieces }] of tensors) {
     for (const piece of pieces) {
       const root = rootOf(piece.source);
       if (root.kind !== "stored" || root.crc === undefined) continue;
       let check = checks.get(root);
       if (!check) {
-        check = shared?.get(root) ?? new Check(root, name, shared !== undefined);
+        check = shared?.get(root) ?? new CrcCheck(root, name, shared !== undefined);
         shared?.set(root, check);
         checks.set(root, check);
       }

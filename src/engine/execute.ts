@@ -5,7 +5,7 @@ import { rootOf, type StoredSource } from "../tensor/source.ts";
 import type { Tensor } from "../tensor/tensor.ts";
 import type { Batch } from "./batch.ts";
 import { type Resources, threadCount } from "./budget.ts";
-import { type Check, chooseChecks, type Tally } from "./checksums.ts";
+import { type CrcCheck, chooseChecks, type Tally } from "./checksums.ts";
 import { compileChecks, compileFile } from "./compile.ts";
 import { FileWriter } from "./file-writer.ts";
 import { formulaNeeds, type Inputs, openInputs } from "./inputs.ts";
@@ -38,7 +38,7 @@ export interface ExecuteOptions extends Resources {
    * Checks that go on across jobs, for ranks that each read part of a range. A job that writes adds what it reads to
    * them, and reads nothing more. A job that only examines completes those of `alsoCheck`.
    */
-  sharedChecks?: Map<StoredSource, Check>;
+  sharedChecks?: Map<StoredSource, CrcCheck>;
   /** With "overflow" among these, a cast may turn a finite value into infinity, as torch's does. */
   allow?: readonly string[];
   /** Told of a tensor in which that happened, though not of every one. */
@@ -115,8 +115,8 @@ class Job {
   readonly #sinks = new Set<{ abort(): Promise<void> }>();
   readonly #finishing = new Set<Promise<void>>();
   /** Complete files, each with the checks that it still waits for. */
-  readonly #unproven = new Map<PlannedFile, Check[]>();
-  #checksOf: (file: PlannedFile) => Check[] = () => [];
+  readonly #unproven = new Map<PlannedFile, CrcCheck[]>();
+  #checksOf: (file: PlannedFile) => CrcCheck[] = () => [];
 
   constructor(plan: Plan, createSink: (file: PlannedFile) => Promise<ByteSink>, options: ExecuteOptions) {
     this.#plan = plan;
@@ -129,7 +129,7 @@ class Job {
     const { maxGap = DEFAULT_MAX_GAP, onProgress, onDamage, probes = [] } = this.#options;
     const named = Array.from(tensors, ([slot, tensor]) => [slot.name, tensor] as const);
     for (const [{ name }, operands] of inputs) for (const operand of operands) named.push([name, operand]);
-    const checks = checkShare > 1 ? new Map<StoredSource, Check>() : chooseChecks(named, checkShare, sharedChecks);
+    const checks = checkShare > 1 ? new Map<StoredSource, CrcCheck>() : chooseChecks(named, checkShare, sharedChecks);
     this.#checksOf = ({ covers }) =>
       [...covers.keys()].flatMap((slot) =>
         (tensors.get(slot) as Tensor).pieces.flatMap(({ source }) => checks.get(rootOf(source) as StoredSource) ?? []),
@@ -251,7 +251,7 @@ function overflowError({ value, dtype }: Overflow, tensor: string | undefined): 
   });
 }
 
-function examinedBytes(probes: readonly Probe[], checks: Iterable<Check>): number {
+function examinedBytes(probes: readonly Probe[], checks: Iterable<CrcCheck>): number {
   let bytes = 0;
   for (const { slots } of probes) for (const { tensor } of slots) bytes += tensor.byteLength;
   for (const { length } of checks) bytes += length;

@@ -1,13 +1,13 @@
 // Checks stored CRCs where each rank reads only part of a stored range, by combining the CRCs of the parts.
 import type { ProcessGroup } from "../../comm/process-group.ts";
-import type { Check } from "../../engine/checksums.ts";
+import type { CrcCheck } from "../../engine/checksums.ts";
 import { type ExecuteOptions, examine } from "../../engine/execute.ts";
 import type { StoredSource } from "../../tensor/source.ts";
 import { tensorOver } from "../../tensor/tensor.ts";
 import { planOnRoot } from "../root.ts";
 
 /** What one rank read of a stored range. The `crc`s of parts that make up the range XOR to the `recorded` one. */
-interface PartRead extends Pick<Check, "crc" | "covered" | "footprint" | "length"> {
+interface PartRead extends Pick<CrcCheck, "crc" | "covered" | "footprint" | "length"> {
   readonly range: string;
   readonly recorded: number | undefined;
   readonly rank: number;
@@ -24,7 +24,7 @@ export async function withChecksums(
   options: ExecuteOptions,
   read: (options: ExecuteOptions) => Promise<void>,
 ): Promise<void> {
-  const sharedChecks = new Map<StoredSource, Check>();
+  const sharedChecks = new Map<StoredSource, CrcCheck>();
   await read({ sharedChecks });
   const open = [...sharedChecks.values()].filter(({ complete }) => !complete);
   const parts = open.map(({ source, crc, covered, footprint, length }, index): PartRead => {
