@@ -279,11 +279,16 @@ const DRIFTED = { model: { w: WEIGHT }, optimizer: { state: { w: { param: MASTER
 
 test.each([
   ["placeholder", "a.safetensors", {}, UNGATHERED],
-  ["placeholder", "a.pdparams", {}, UNGATHERED],
+  ["placeholder", "a.pdparams", { allow: ["untransposed"] }, UNGATHERED],
   ["placeholder", "paddle", { to: "paddle", ranks: 2, allow: ["untransposed"] }, UNGATHERED],
   ["masters", "a.safetensors", {}, DRIFTED],
   ["masters", "dcp", { to: "dcp", ranks: 2 }, DRIFTED],
-  ["masters", "a.pdparams", {}, { "fc.weight": WEIGHT, master_weights: { "fc.weight": MASTER } }],
+  [
+    "masters",
+    "a.pdparams",
+    { allow: ["untransposed"] },
+    { "fc.weight": WEIGHT, master_weights: { "fc.weight": MASTER } },
+  ],
   [
     "masters",
     "paddle",
