@@ -37,3 +37,6 @@ export const TARGETS = Object.fromEntries(
 
 /** Names that are part of a checkpoint folder in some format, or that `import` leaves in one. */
 export const CHECKPOINT_FILES: readonly RegExp[] = [/^\.import\.json$/, ...FORMATS.flatMap(({ files = [] }) => files)];
+
+/** The files that make a folder a checkpoint in some format. */
+export const INDEX_FILES: readonly string[] = FORMATS.flatMap(({ indexes = [] }) => indexes);

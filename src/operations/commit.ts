@@ -7,12 +7,13 @@ import { copiedFile, type OutputFile, type Plan, planFiles } from "../engine/pla
 import { Receipts } from "../engine/receipts.ts";
 import { type Share, shareOf } from "../engine/shares.ts";
 import { RestitchError } from "../errors.ts";
-import { FORMATS } from "../formats/registry.ts";
+import { INDEX_FILES } from "../formats/registry.ts";
 import type { Output } from "../formats/writer.ts";
 import { option } from "../option-names.ts";
 import type { Report } from "../state/report.ts";
 import type { Place } from "../storage/place.ts";
 import { Staging } from "../storage/staging/staging.ts";
+import { UploadLost } from "../storage/storage.ts";
 import { type Admission, admit, canonical } from "./destination.ts";
 import { downloadSources } from "./download.ts";
 import { EarlierWork } from "./earlier-work.ts";
@@ -89,7 +90,15 @@ export interface CommitJob extends CommitOptions, ExecuteOptions {
 }
 
 /** Writes the complete output, or leaves the destination as it was. `sources` end with the checkpoint's own place. */
-export async function commitPlan(
+export async function commitPlan(...job: Parameters<typeof attemptCommit>): Promise<Committed> {
+  return attemptCommit(...job).catch((error) => {
+    // An object store drops an upload whose completion conflicts with another request. Only its own rank can resend it.
+    if (error instanceof UploadLost && !job[4].distributed) return attemptCommit(...job);
+    throw error;
+  });
+}
+
+async function attemptCommit(
   destination: Place,
   output: Output,
   plan: Plan,
@@ -143,7 +152,7 @@ export async function commitPlan(
       async (name) => copiedFile(name, await target.child(name).openAsIs()),
     );
     const files = [...(await writeMore(staging, copies, signal)), ...added, ...plan];
-    await staging.commit(files, tracker, { replace: overwrite, indexes: FORMATS.flatMap((it) => it.indexes ?? []) });
+    await staging.commit(files, tracker, { replace: overwrite, indexes: INDEX_FILES });
     return { resumedFiles, pendingRanks: [] };
   } catch (error) {
     await (keepsWork ? staging.leave() : staging.discard());

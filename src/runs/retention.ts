@@ -1,5 +1,6 @@
 // Removes the old steps of a run folder, for `prune` and for the Checkpointer's `keep`.
 import { RestitchError } from "../errors.ts";
+import { INDEX_FILES } from "../formats/registry.ts";
 import type { Iteration } from "../formats/run-folder.ts";
 import type { RunFolder } from "../formats/run-steps.ts";
 import { removeAtomically } from "../storage/staging/staging.ts";
@@ -61,7 +62,7 @@ export async function removeOldSteps(
     const step = folderOf(run, iteration);
     let reason = reasons.get(iteration);
     try {
-      if (reason === undefined && !options.dryRun) await removeAtomically(step, options.sync);
+      if (reason === undefined && !options.dryRun) await removeAtomically(step, INDEX_FILES, options.sync);
     } catch (error) {
       if (!(error instanceof RestitchError)) throw error;
       // Not found: another remover was first.

@@ -145,8 +145,12 @@ export async function startMemoryS3() {
     }
     if (method === "PUT") {
       checkConditions(key, headers);
-      objects.set(key, stored(body, metadataOf(headers)));
-      return { headers: { etag: objects.get(key).etag } };
+      const from = headers["x-amz-copy-source"];
+      const source = from && objects.get(decodeURIComponent(from).replace(/^\/?[^/]+\//, ""));
+      if (from && !source) return refusal(404, "NoSuchKey");
+      const object = source ? stored(source.bytes, source.metadata) : stored(body, metadataOf(headers));
+      objects.set(key, object);
+      return source ? xml("CopyObjectResult", summary(object)) : { headers: { etag: object.etag } };
     }
     if (method === "DELETE") {
       checkConditions(key, { "if-match": headers["if-match"] });

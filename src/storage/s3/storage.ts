@@ -4,7 +4,6 @@ import type { ListObjectsV2CommandOutput } from "@aws-sdk/client-s3";
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import type { ByteSource } from "../../tensor/source.ts";
-import { looksLikeIndex } from "../place.ts";
 import type { FileInfo, PartSink, Storage } from "../storage.ts";
 import { addressOf, type Connection, connect, explain, headObject, request, statusOf } from "./client.ts";
 import { backoff } from "./retries.ts";
@@ -126,10 +125,7 @@ export function s3Storage(connection: Connection, pageSize = MAX_PAGE_KEYS): Sto
       const keys: string[] = [];
       for await (const [{ Contents = [] }] of pages(path, {}))
         keys.push(...Contents.map((object) => object.Key as string));
-      // Indexes go first, so that a half-removed folder does not look whole.
-      for (const group of [keys.filter(looksLikeIndex), keys.filter((key) => !looksLikeIndex(key))]) {
-        await mapConcurrently(group, (key) => removeObject(`s3://${Bucket}/${key}`));
-      }
+      await mapConcurrently(keys, (key) => removeObject(`s3://${Bucket}/${key}`));
       if (Key) await removeObject(path);
     },
 

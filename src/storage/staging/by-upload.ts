@@ -3,9 +3,9 @@
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
 import { option } from "../../option-names.ts";
-import { looksLikeIndex, type Place } from "../place.ts";
+import type { Place } from "../place.ts";
 import { UploadLost, type Uploads } from "../storage.ts";
-import { INTENT_FILE, isStagingName, type StagedFiles, type StagingFolder } from "./files.ts";
+import { INTENT_FILE, isStagingName, type PublishOptions, type StagedFiles, type StagingFolder } from "./files.ts";
 import { readJson } from "./owners.ts";
 import { withUploadLock } from "./upload-lock.ts";
 
@@ -23,6 +23,8 @@ interface Intent {
   readonly uploads: readonly Held[];
   /** The path and version of each object that is being replaced. */
   readonly replaced: readonly (readonly [string, string | undefined])[];
+  /** How the names of indexes end. */
+  readonly indexes?: readonly string[];
 }
 
 export function stageByUpload(staging: StagingFolder, uploads: Uploads): StagedFiles {
@@ -55,26 +57,28 @@ export function stageByUpload(staging: StagingFolder, uploads: Uploads): StagedF
     const data = remaining.filter((held) => held !== last);
     const written = new Set(intent.uploads.map(({ path }) => path));
     const obsolete = [...replaced.keys()].filter((path) => !written.has(path) && isOld(path));
+    const isIndex = (path: string): boolean => intent.indexes?.some((name) => path.endsWith(name)) ?? false;
     // The old index goes first, so that no reader finds it over new data. A lone file is replaced in one step.
     if (data.length + obsolete.length > 0) {
       const old = [...obsolete, ...remaining.map(({ path }) => path).filter(isOld)];
-      await removeAll(old.filter((path) => path === last?.path || looksLikeIndex(path)));
+      await removeAll(old.filter((path) => path === last?.path || isIndex(path)));
     }
     // Amazon drops an upload that is completed on a condition after its key was deleted. So once anything is replaced,
     // the lock alone keeps writers apart.
     const complete = ({ path, ticket }: Held): Promise<void> =>
       uploads.complete(path, ticket, { exclusive: replaced.size === 0 });
     await mapConcurrently(data, complete);
-    await removeAll(obsolete.filter((path) => !looksLikeIndex(path)));
+    await removeAll(obsolete.filter((path) => !isIndex(path)));
     if (last && remaining.includes(last)) await complete(last);
   };
 
-  const replaceWith = (held: Held[], replace: boolean): Promise<void> =>
+  const replaceWith = (held: Held[], { replace, indexes }: PublishOptions): Promise<void> =>
     withUploadLock(staging, async (others) => {
-      const intent: Intent = { version: 1, kind, uploads: held, replaced: await objectsAt(target) };
+      const intent: Intent = { version: 1, kind, uploads: held, replaced: await objectsAt(target), indexes };
       if (!replace && intent.replaced.length > 0) throw taken(target);
       await save(intentFile, intent);
       await carryOut(intent, others).catch((error) => {
+        if (error instanceof UploadLost) throw error;
         throw withDetails(error, { hint: "The next job that writes there finishes this commit first" });
       });
     });
@@ -117,15 +121,15 @@ export function stageByUpload(staging: StagingFolder, uploads: Uploads): StagedF
 
     flush: async () => {},
 
-    async publish(files, { replace } = { replace: true }) {
+    async publish(files, options = { replace: true }) {
       const held = await mapConcurrently(files, async ({ name }) => (await readJson<Held>(ticketOf(name))) as Held);
-      await replaceWith(held, replace);
+      await replaceWith(held, options);
     },
 
     recover: async () => (await intentFile.stat()) !== undefined && withUploadLock(staging, finish),
 
-    async withdraw() {
-      await replaceWith([], true);
+    async withdraw(indexes) {
+      await replaceWith([], { replace: true, indexes });
       // Servers with real folders go on listing an empty one.
       if (!(await target.stat())) await target.remove();
     },

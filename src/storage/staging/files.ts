@@ -34,8 +34,8 @@ export interface StagedFiles {
   publish(files: readonly StagedFile[], options?: PublishOptions): Promise<void>;
   /** Finishes or undoes a `publish` that was cut short, so that the target is complete. Says whether it is the new one. */
   recover(): Promise<boolean>;
-  /** Takes the target away. Whatever is left of it then goes with the hidden folder. */
-  withdraw(): Promise<void>;
+  /** Takes the target away, `indexes` first. Whatever is left of it then goes with the hidden folder. */
+  withdraw(indexes: readonly string[]): Promise<void>;
   /** Frees whatever the files hold outside the hidden folder. */
   release(): Promise<void>;
 }

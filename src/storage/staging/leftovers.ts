@@ -13,6 +13,7 @@ import {
 } from "./files.ts";
 import { isInUse, namesIn } from "./owners.ts";
 import { moveForgottenTracker } from "./tracker.ts";
+import { LOCK } from "./upload-lock.ts";
 
 export interface FoundFolder extends StagingFolder {
   /** The plan that it belongs to. */
@@ -117,15 +118,16 @@ export async function findDisplaced(target: Place): Promise<Place | undefined> {
 }
 
 /** Removes a folder so that, whenever it is cut short, what is left never passes for complete and is cleared later. */
-export async function removeAtomically(target: Place, sync = true): Promise<void> {
+export async function removeAtomically(target: Place, indexes: readonly string[], sync = true): Promise<void> {
   const folder = target.parent.child(stagingName(target.name, REMOVAL));
-  await stagedFiles({ target, folder, kind: "folder", sync }).withdraw();
+  await stagedFiles({ target, folder, kind: "folder", sync }).withdraw(indexes);
   await folder.remove();
 }
 
 /** Finishes each `removeAtomically` in `parent` that was cut short, and touches no other work. */
 export async function finishRemovals(parent: Place): Promise<void> {
   for (const staging of await stagingFoldersIn(parent)) {
+    if (staging.key === LOCK) await clear([staging]);
     if (staging.key !== REMOVAL) continue;
     await stagedFiles(staging).recover();
     await staging.folder.remove();
