@@ -93,11 +93,6 @@ export class Place {
   }
 }
 
-/** Whether a file is one whose presence makes a checkpoint folder look whole. */
-export function looksLikeIndex(path: string): boolean {
-  return /(metadata(\.json)?|\.index\.json)$/.test(path);
-}
-
 /** UTF-8, less its byte order mark if it has one. */
 export async function readText(source: ByteSource): Promise<string> {
   if (source.size > MAX_TEXT_BYTES) {
