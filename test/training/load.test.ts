@@ -280,6 +280,16 @@ describe.each(READERS)("checks, with readers: %s", (readers) => {
     });
   });
 
+  test("a step with one rank's extra state from an earlier save is refused", async () => {
+    const run = scratch();
+    await job(2, run, async (checkpointer) => {
+      for (const iteration of [1, 2]) await checkpointer.save({ a: 1, extraState: { iteration } }, { iteration });
+      const file = (step) => `${run}/iter_000000${step}/extra_state/extra_state_rank_1.pt`;
+      fs.copyFileSync(file(1), file(2));
+      expect((await failure(checkpointer.load({ extraState: {} }, { readers }))).code).toBe("damaged");
+    });
+  });
+
   test("a cast that overflows is refused, unless it is allowed", async () => {
     const run = await saved(1, () => ({ w: Float32Array.of(1, 70000) }));
     await job(2, run, async (checkpointer, { rank }) => {

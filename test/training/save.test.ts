@@ -185,6 +185,16 @@ describe("in a run folder that another job has used", () => {
     expect(await saveAfter(load, { iteration })).toEqual(["exists", "20"]);
   });
 
+  test("of two new jobs that save one step at once, one wins", async () => {
+    const run = scratch();
+    const save = () =>
+      job(1, run, (it) => it.save(state(), { iteration: 1 })).then(
+        () => "saved",
+        ({ code }) => code,
+      );
+    expect((await Promise.all([save(), save()])).sort()).toEqual(["exists", "saved"]);
+  });
+
   test.each([
     ["resumed an older step", () => ({ iteration: 10 }), { iteration: 20 }, "20"],
     ["resumed by a step's path", (run) => ({ from: `${run}/iter_0000010` }), { iteration: 15 }, "15"],

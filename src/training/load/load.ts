@@ -112,7 +112,7 @@ async function openOnReaders(group: ProcessGroup, place: Place, options: LoadOpt
     throw new RestitchError("invalid", `readers is "all", "first" or "any", not ${readers}`);
   }
   if (readers === "any") {
-    if (!fallback) return openVisible(group, place, iteration);
+    if (!fallback) return openVisible(group, place, { iteration, judge: true });
     throw new RestitchError("invalid", 'fallback needs a rank that sees every file, so not readers: "any"');
   }
   const snapshot = await onRoot(group, "finding the checkpoint", () => findStep(place, options));

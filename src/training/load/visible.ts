@@ -1,15 +1,18 @@
 // Opens a checkpoint whose files are spread over the ranks' own disks. Only indexes are copied between ranks.
 import { crc32 } from "node:zlib";
+import { judgeStep } from "../../checks/judge.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { RestitchError } from "../../errors.ts";
 import { openSnapshot } from "../../formats/open.ts";
 import { type Iteration, TRACKER_FILE } from "../../formats/run-folder.ts";
 import { readRunFolder } from "../../formats/run-steps.ts";
+import { isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { memoryBytes, readAll } from "../../storage/bytes.ts";
 import { Place } from "../../storage/place.ts";
 import type { FileInfo, Storage } from "../../storage/storage.ts";
-import { disagreements } from "../root.ts";
+import { agreeOnRoot, disagreements } from "../root.ts";
+import { isReadable } from "./sources.ts";
 
 const isIndex = (name: string): boolean =>
   name === TRACKER_FILE || /\.metadata$|\.index\.json$|^config\.json$/.test(name);
@@ -18,7 +21,7 @@ const isIndex = (name: string): boolean =>
 export async function openVisible(
   group: ProcessGroup,
   place: Place,
-  chosen?: Iteration,
+  { iteration: chosen, judge = false }: { iteration?: Iteration; judge?: boolean } = {},
 ): Promise<Snapshot | undefined> {
   let folder = await withAllIndexes(group, place);
   const step = await group.collectively("finding the checkpoint", async () => {
@@ -41,7 +44,23 @@ export async function openVisible(
     const isAbsence = failure instanceof RestitchError && ["not-found", "damaged"].includes(failure.code);
     if (failure && !(isAbsence && opened.includes(true))) throw failure;
   });
+  if (judge) await judgeIfSeen(group, folder, snapshot);
   return snapshot && { ...snapshot, iteration: step?.iteration ?? snapshot.iteration };
+}
+
+/** Only a rank that sees every file can judge the step as `latest` does. The first such rank does. */
+async function judgeIfSeen(group: ProcessGroup, folder: Place, snapshot: Snapshot | undefined): Promise<void> {
+  const seesData = snapshot?.entries.every((it) => !it.damage && (!isTensorEntry(it) || isReadable(it.value)));
+  const own = { seesData, sideFiles: [...(snapshot?.sideFiles.keys() ?? [])] };
+  const judge = await agreeOnRoot(group, "opening the checkpoint", own, (all) => {
+    const { size } = new Set(all.flatMap(({ sideFiles }) => sideFiles));
+    return all.findIndex(({ seesData, sideFiles }) => seesData && sideFiles.length === size);
+  });
+  await group.collectively("checking the checkpoint", async () => {
+    if (!snapshot || group.rank !== judge) return;
+    const { fault } = await judgeStep(folder, { open: async () => snapshot, parts: [] });
+    if (fault) throw fault;
+  });
 }
 
 /** `folder`, as if it also held the index files and the folder names that any other rank sees in its own. */

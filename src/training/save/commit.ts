@@ -70,12 +70,15 @@ export async function commitStep<Share>(
       }
       const final = await write(staged, step.finalFiles(all.map(({ share }) => share)), options);
       await staging?.takeTurn();
+      // Of two jobs that save one step, the second finds the first's: here on a disk, and at the write in an object store.
+      await staging?.takeTurn();
+      const replace = (await target.stat()) !== undefined;
       const tracker = (await movesTracker(run, iteration))
         ? { name: TRACKER_FILE, text: String(iteration) }
         : undefined;
       await options.check();
       options.onPublish();
-      await staging?.commit([...all.flatMap((rank) => rank.written), ...final], tracker);
+      await staging?.commit([...all.flatMap((rank) => rank.written), ...final], tracker, { replace });
     });
   } catch (error) {
     await staging?.discard();
