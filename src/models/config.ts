@@ -1,6 +1,8 @@
 // A Hugging Face config, to a model and from one.
+
 import { PyFloat } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import type { JsonObject } from "../storage/json.ts";
 import { type Architecture, differences } from "./architecture.ts";
 import type { Dropout, Family } from "./family.ts";
@@ -15,7 +17,7 @@ export interface Model {
   readonly obstacles: readonly string[];
 }
 
-export const TRY_RULES = "Map the tensors with --rules";
+export const tryRules = (): string => `Map the tensors with ${option("rules")}`;
 
 export function familyOf(config: JsonObject | undefined): Family | undefined {
   return FAMILIES.find(({ modelType }) => modelType === config?.model_type);
@@ -26,7 +28,7 @@ export function modelOfConfig(config: JsonObject, file: string): Model {
   if (!family) {
     const known = FAMILIES.map(({ modelType }) => modelType).join(", ");
     const reason = `model_type ${JSON.stringify(config.model_type ?? null)} is none of the known families (${known})`;
-    throw new RestitchError("unsupported", reason, { file, hint: TRY_RULES });
+    throw new RestitchError("unsupported", reason, { file, hint: tryRules() });
   }
   const fields = new Fields({ ...family.defaults, ...config }, file);
   const architecture = family.readConfig(fields);
@@ -55,7 +57,7 @@ export function configFor(architecture: Architecture, dtype: string, file: strin
   const [{ family, dropout, text, faults }] = attempts.sort((a, b) => a.faults.length - b.faults.length);
   if (faults.length === 0) return { family, architecture, dropout, obstacles: [], text };
   const reason = `no known family has this architecture; against ${family.modelType}, the nearest, it has ${faults.join("; ")}`;
-  throw new RestitchError("unsupported", reason, { file, hint: `${TRY_RULES}, and pass --config` });
+  throw new RestitchError("unsupported", reason, { file, hint: `${tryRules()}, and pass ${option("config")}` });
 }
 
 /** JSON in which `10000.0` stays a float, as transformers' type checks require. */

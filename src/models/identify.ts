@@ -1,9 +1,11 @@
 // Which model a Megatron checkpoint holds, from its `args`, a config, or both.
+
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import type { Report } from "../state/report.ts";
 import type { Tensor } from "../tensor/tensor.ts";
 import { differences } from "./architecture.ts";
-import { configFor, type Model, TRY_RULES } from "./config.ts";
+import { configFor, type Model, tryRules } from "./config.ts";
 import type { Fields } from "./fields.ts";
 import { readArgs, vocabularyOf } from "./megatron/args.ts";
 
@@ -11,7 +13,6 @@ import { readArgs, vocabularyOf } from "./megatron/args.ts";
 const LIKELY_DIVISORS = Array.from({ length: 12 }, (_, power) => 2 ** power);
 /** Specs that build Megatron-Core's own GPT layers. */
 const PLAIN_SPEC = /^(|local|megatron\.core\.models\.gpt\.gpt_layer_specs get_gpt_\w+)$/;
-const DISTRUST_ARGS = "If the args are wrong, leave them out with --exclude args and pass --config";
 
 export function assertTranslatable(
   { obstacles }: Pick<Model, "obstacles">,
@@ -53,12 +54,12 @@ export function identify(
   if (!args) {
     if (configured) return configured;
     throw new RestitchError("invalid", "it has Megatron's names, and no args to describe the model", {
-      hint: `Pass --config. ${TRY_RULES} if the model is of no known family`,
+      hint: `Pass ${option("config")}. ${tryRules()} if the model is of no known family`,
     });
   }
 
   const architecture = readArgs(args, vocabulary);
-  assertTranslatable(args, args.file, "a Hugging Face config", `${TRY_RULES}, and pass --config`);
+  assertTranslatable(args, args.file, "a Hugging Face config", `${tryRules()}, and pass ${option("config")}`);
   const spec = [args.get("spec") ?? []].flat().join(" ");
   if (!PLAIN_SPEC.test(spec)) {
     const reason = `the run used --spec ${spec}, whose layers may compute something other than Megatron's own`;
@@ -68,13 +69,15 @@ export function identify(
     const faults = differences(architecture, configured.architecture);
     if (faults.length === 0) return configured;
     const reason = `its args and the config describe different models (${faults.join("; ")})`;
-    throw new RestitchError("invalid", reason, { hint: `Correct the config. ${DISTRUST_ARGS}` });
+    throw new RestitchError("invalid", reason, {
+      hint: `Correct the config. If the args are wrong, leave them out with ${option("exclude", ["args"])}`,
+    });
   }
   const made = configFor(architecture, embedding.dtype, args.file);
   report.warn("config.json was made from the run's args, and has no token ids");
   if (stated === undefined) {
     report.warn(
-      `the args do not give the vocabulary's true size, so all ${rows} rows were kept: pass --config to trim the padding`,
+      `the args do not give the vocabulary's true size, so all ${rows} rows were kept: pass ${option("config")} to trim the padding`,
     );
   }
   return made;

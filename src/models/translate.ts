@@ -1,12 +1,14 @@
 // Takes a model's parameters from one naming to another, by way of the published names.
+
 import { RestitchError } from "../errors.ts";
+import { option } from "../option-names.ts";
 import { type CompiledRule, compileRules, reversed } from "../rules/compile.ts";
 import { type Parameter, weightOf } from "../rules/parameters.ts";
 import type { Rule } from "../rules/rule.ts";
 import { type RuleEffects, runRules } from "../rules/run.ts";
 import { formatShape, type Shape, sameShape } from "../tensor/box.ts";
 import { symbolic } from "../tensor/tensor.ts";
-import { type Model, TRY_RULES } from "./config.ts";
+import { type Model, tryRules } from "./config.ts";
 import { NORMALIZE_TORCHTITAN } from "./families/torchtitan.ts";
 import { HEAD } from "./family.ts";
 import { megatronShapes, normalizeMegatron } from "./megatron/weights.ts";
@@ -20,7 +22,7 @@ function rulesTo(naming: Naming, { family, architecture }: Model): CompiledRule[
   const rules = family.rules[naming]?.(architecture);
   if (rules || naming === "transformers") return compileRules(rules ?? []);
   throw new RestitchError("unsupported", `${naming}'s names are not known for ${family.modelType}`, {
-    hint: TRY_RULES,
+    hint: tryRules(),
   });
 }
 
@@ -54,14 +56,14 @@ function assertShapes(parameters: readonly Parameter[], model: Model, naming: Na
       complete && missing.length > 0 ? `, and lacks ${JSON.stringify(missing[0])}${andOthers(missing)}` : "";
     throw new RestitchError("invalid", `${subject} has no such tensor${andOthers(strays)}${lacking}`, {
       tensor: strays[0],
-      hint: "Rename it with --rules, or leave it out with --exclude",
+      hint: `Rename it with ${option("rules")}, or leave it out with ${option("exclude")}`,
     });
   }
   if (complete && missing.length > 0) {
     const reason = `${subject} needs it${andOthers(missing)}, and it is missing`;
     throw new RestitchError("not-found", reason, {
       tensor: missing[0],
-      hint: "Check the config, or supply it with --rules",
+      hint: `Check the config, or supply it with ${option("rules")}`,
     });
   }
   for (const [name, shape] of found) {

@@ -1,10 +1,11 @@
 // The step of a conversion that gives a model the names, fusions and config that the target wants.
+
 import { float } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
 import { Args } from "../formats/megatron/args.ts";
 import type { Architecture } from "../models/architecture.ts";
 import { EMBEDDING } from "../models/blocks/decoder.ts";
-import { familyOf, type Model, modelOfConfig, TRY_RULES } from "../models/config.ts";
+import { familyOf, type Model, modelOfConfig, tryRules } from "../models/config.ts";
 import { Fields } from "../models/fields.ts";
 import { assertTranslatable, identify } from "../models/identify.ts";
 import { checkUnstated, readArgs, unrestoredFlags, vocabularyOf, writeArgs } from "../models/megatron/args.ts";
@@ -12,6 +13,7 @@ import { CONFIG_FILE, readConfig } from "../models/model-files.ts";
 import type { Naming } from "../models/naming.ts";
 import { translate, translateExperts } from "../models/translate.ts";
 import { modelWeights } from "../models/weights.ts";
+import { option } from "../option-names.ts";
 import { type Parameter, regroup, weightOf } from "../rules/parameters.ts";
 import { RuleEffects } from "../rules/run.ts";
 import { type Entry, entryAt } from "../state/entry.ts";
@@ -57,7 +59,7 @@ export async function renameModel(snapshot: Snapshot, renaming: Renaming, contex
       "invalid",
       `it has no ${CONFIG_FILE}, without which ${from} names cannot become ${to} names`,
       {
-        hint: `Pass --config. ${TRY_RULES} if the model is of no known family`,
+        hint: `Pass ${option("config")}. ${tryRules()} if the model is of no known family`,
       },
     );
   }
@@ -88,10 +90,10 @@ async function regroupExperts(
   if (!config || !familyOf(config)?.rules.transformers || config.quantization_config) {
     const why = config
       ? `this ${config.model_type} model's other form is not known`
-      : "there is no config (pass --config)";
+      : `there is no config (pass ${option("config")})`;
     const form = from === "hf" ? "separate" : "fused";
     if (from !== to && isNamed)
-      throw new RestitchError("unsupported", `its experts must stay ${form}, because ${why}`, { hint: TRY_RULES });
+      throw new RestitchError("unsupported", `its experts must stay ${form}, because ${why}`, { hint: tryRules() });
     if (from !== to) context.report.warn(`experts were left ${form}, because ${why}`);
     return snapshot;
   }
@@ -109,7 +111,7 @@ async function fromMegatron(
   const embedding = modelWeights(snapshot, new Report()).get(EMBEDDING)?.value;
   if (!embedding) {
     const reason = "Megatron-Core's GPT model needs it, and it is missing";
-    throw new RestitchError("not-found", reason, { tensor: EMBEDDING, hint: TRY_RULES });
+    throw new RestitchError("not-found", reason, { tensor: EMBEDDING, hint: tryRules() });
   }
   const model = identify(args && fieldsOf(args, snapshot.origin), configured, embedding, report);
   let renamed = await rewritten(snapshot, context, (parameters, effects) =>

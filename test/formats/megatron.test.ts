@@ -177,16 +177,16 @@ describe("writes", () => {
 
 describe("refuses to write", () => {
   test.each([
-    ["torch-dp2", { tp: 3 }, "--tp 1, 2, 4"],
-    ["torch-dp2", { tp: 8 }, "--tp 1, 2, 4"],
-    ["torch-tp2-pp2-dp2", { pp: 3 }, "--pp 1, 2, 4"],
-    ["torch-tp2-pp2-dp2", { vpp: 3 }, "--vpp 1, 2"],
-    ["torch-dp2", { vpp: 2 }, "--pp above 1"],
+    ["torch-dp2", { tp: 3 }, "`tp` 1, 2, 4"],
+    ["torch-dp2", { tp: 8 }, "`tp` 1, 2, 4"],
+    ["torch-tp2-pp2-dp2", { pp: 3 }, "`pp` 1, 2, 4"],
+    ["torch-tp2-pp2-dp2", { vpp: 3 }, "`vpp` 1, 2"],
+    ["torch-dp2", { vpp: 2 }, "`pp` above 1"],
     ["torch-dp2", { ep: 2 }, "0 experts"],
-    ["torch-moe-ep2", { ep: 3 }, "--ep 1, 2, 4"],
-    ["torch-moe-ep2", { dp: 3 }, "--dp 2, 4, 6"],
+    ["torch-moe-ep2", { ep: 3 }, "`ep` 1, 2, 4"],
+    ["torch-moe-ep2", { dp: 3 }, "`dp` 2, 4, 6"],
     ["torch-dp2", { spec: "apex" }, "te or local"],
-    ["torch-dp2", { dtype: "float16" }, "--weights-only"],
+    ["torch-dp2", { dtype: "float16" }, "`weightsOnly`"],
     ["torch-dp2", { exclude: ["*layers.1.mlp.linear_fc2*"] }, "1 layers or experts lack it"],
     ["torch-dp2", { exclude: ["*final_layernorm.weight.exp_avg"] }, "has no exp_avg"],
   ])("%s with %j", async (name, options, message) => {
@@ -321,7 +321,7 @@ describe("refuses to read", () => {
     await expectOptimizerRefused(run, /holds 4704 elements.*take 4736/);
   });
 
-  test("state with a file missing, which makes the step not whole", async () => {
+  test("state with a file missing, which makes the step incomplete", async () => {
     const run = copyOfFixture("megatron/layerwise-dp2");
     fs.rmSync(path.join(run, "iter_0000002/mp_rank_00/layer_wise_optimizer_1.pt"));
     await expectOptimizerRefused(run, /layer_wise_optimizer_1/);

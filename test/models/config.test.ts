@@ -81,7 +81,7 @@ describe("what affects logits and has no translation", () => {
     [
       "llama",
       { normalization: "LayerNorm" },
-      /no known family.*llama, the nearest, it has norm: layer against rms.*--rules/,
+      /no known family.*llama, the nearest, it has norm: layer against rms.*`rules`/,
     ],
     ["mixtral", { moe_router_score_function: "sigmoid" }, /args.moe_router_score_function/],
     ["mixtral", { moe_router_load_balancing_type: "sinkhorn" }, /args.moe_router_load_balancing_type/],

@@ -74,7 +74,7 @@ describe("Megatron to Hugging Face", () => {
     const dcp = await converted(source, { to: "dcp" });
     expect(await describeTensors((await converted(dcp.output, { to: "hf", weightsOnly: true })).output)).toEqual(twin);
     const flat = await converted(source, { to: "safetensors" });
-    await refused(flat.output, { to: "hf" }, /no args to describe the model. Pass --config/);
+    await refused(flat.output, { to: "hf" }, /no args to describe the model. Pass `config`/);
     expect(
       await describeTensors((await converted(flat.output, { to: "hf", config: folderWith(config) })).output),
     ).toEqual(twin);
@@ -85,7 +85,7 @@ describe("Megatron to Hugging Face", () => {
     [{ num_attention_heads: 4, num_key_value_heads: 2, head_dim: 8 }, /heads: 8 against 4/],
     [{ vocab_size: 40 }, /vocabulary should be 40, and args.vocab_size is 45/],
     [{ vocab_size: 100 }, /the embedding has 64 rows/],
-    [{ model_type: "gemma" }, /"gemma" is none of the known families.*--rules/],
+    [{ model_type: "gemma" }, /"gemma" is none of the known families.*`rules`/],
   ])("a config with %j is refused", (change, message) =>
     refused(source, { to: "hf", config: folderWith({ ...config, ...change }) }, message),
   );
@@ -164,7 +164,7 @@ describe("Hugging Face to Megatron", () => {
     const [right, wrong] = ["w3", "w4"].map((name) => `model.layers.0.block_sparse_moe.experts.1.${name}.weight`);
     const source = model(MOE, ({ [right]: tensor, ...rest }) => ({ ...rest, [wrong]: tensor }));
     for (const target of [options, { to: "hf" }, { to: "dcp", release: true }]) {
-      await refused(source, target, /experts.1.w4.weight": this mixtral model has no such tensor.*--rules/);
+      await refused(source, target, /experts.1.w4.weight": this mixtral model has no such tensor.*`rules`/);
     }
   });
 
@@ -289,7 +289,7 @@ describe("torchtitan", () => {
   test("queries and keys get the rotary permutation, and values do not", async () => {
     const folder = model(LLAMA, (tensors) => ({ ...tensors, freqs_cis: [[4]] }), "torchtitan");
     const source = path.join(folder, "model.safetensors");
-    await refused(source, { to: "hf" }, /Pass --config/);
+    await refused(source, { to: "hf" }, /Pass `config`/);
     const { output } = await converted(source, { to: "hf", config: folder });
     const [before, after] = await Promise.all([source, output].map(readTensors));
     const rows = (name, order) =>

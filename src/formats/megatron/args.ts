@@ -79,7 +79,7 @@ export class Args {
     };
   }
 
-  /** Whether each data-parallel rank owns whole parameters. */
+  /** Whether each data-parallel rank owns entire parameters. */
   get isLayerWise(): boolean {
     return this.flag("use_layer_wise_distributed_optimizer") || String(this.get("optimizer")).startsWith("dist_");
   }

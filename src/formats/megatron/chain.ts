@@ -4,8 +4,8 @@ import type { Args } from "./args.ts";
 import { assignToGroups, type GroupMember, matrixGroupTest } from "./groups.ts";
 
 /** One optimizer of the chain. */
-export interface Link {
-  /** Whether it keeps flat buffers, rather than whole parameters. */
+export interface ChainedOptimizer {
+  /** Whether it keeps flat buffers, rather than entire parameters. */
   readonly distributed: boolean;
   readonly groups: readonly PyDict[];
   /** The parameters it updates. */
@@ -14,15 +14,15 @@ export interface Link {
   readonly stepOfParameters?: number;
 }
 
-/** Dense and expert parameters get a link each, as do Muon's and Adam's. A layer-wise link takes both kinds. */
+/** Dense and expert parameters get an optimizer each, as do Muon's and Adam's. A layer-wise one takes both kinds. */
 export function buildChain(
   groups: readonly PyDict[],
   members: readonly GroupMember[],
   step: number,
   args: Args,
-): Link[] {
+): ChainedOptimizer[] {
   const isForMatrices = matrixGroupTest(groups);
-  const links = new Map<string, Link & { groups: PyDict[]; names: Set<string> }>();
+  const optimizers = new Map<string, ChainedOptimizer & { groups: PyDict[]; names: Set<string> }>();
   for (const [index, own] of assignToGroups(members, groups, args).entries()) {
     const options = new Map(groups[index]);
     const matrices = isForMatrices(options);
@@ -38,13 +38,13 @@ export function buildChain(
       const taken = own.filter((member) => (member.expertParallel ?? false) === expertParallel);
       if (taken.length === 0 && (expertParallel || own.length > 0)) continue;
       const key = `${matrices} ${expertParallel && !args.isLayerWise}`;
-      const link = links.get(key) ?? { distributed, groups: [], names: new Set(), stepOfParameters };
-      links.set(key, link);
-      link.groups.push(new Map(options).set("is_expert_parallel", expertParallel));
-      for (const { name } of taken) link.names.add(name);
+      const chainedOptimizer = optimizers.get(key) ?? { distributed, groups: [], names: new Set(), stepOfParameters };
+      optimizers.set(key, chainedOptimizer);
+      chainedOptimizer.groups.push(new Map(options).set("is_expert_parallel", expertParallel));
+      for (const { name } of taken) chainedOptimizer.names.add(name);
     }
   }
-  return [...links.values()];
+  return [...optimizers.values()];
 }
 
 /** Groups with every field by which Megatron matches them to its own. */

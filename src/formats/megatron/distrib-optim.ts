@@ -8,7 +8,7 @@ import { Tensor } from "../../tensor/tensor.ts";
 import { dtypeGlobal, dtypeOf } from "../torch/tensors.ts";
 
 export const DISTRIB_OPTIM_FILE = "distrib_optim.pt";
-/** Where a running job of ours records whose state lies where. Megatron passes over it. */
+/** Where a running job of ours records each parameter's name and place. Megatron ignores it. */
 export const NAMES_KEY = "restitch_names";
 
 export interface FlatBuffer {

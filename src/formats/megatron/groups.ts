@@ -71,7 +71,7 @@ export function assignToGroups<M extends GroupMember>(
       (group: PyDict) => (numberOf(group.get("wd_mult")) !== 0) === isDecayed(member, args),
       (group: PyDict) => isDecoupled(group) === isVocabulary(member.name),
     ];
-    // A distinction that this job's groups do not make is passed over.
+    // A test that no group passes is skipped: this job does not make that distinction.
     const [group] = tests.reduce((left, test) => (left.some(test) ? left.filter(test) : left), groups);
     assigned.get(group)?.push(member);
   }

@@ -1,4 +1,4 @@
-// The form of an optimizer that holds whole parameters and knows them by index: a plain one inside
+// The form of an optimizer that holds entire parameters and knows them by index: a plain one inside
 // `model_optim_rng.pt`, or one rank's share in `layer_wise_optimizer_<dp>.pt`.
 import { dict, entriesOf, itemsOf, lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";

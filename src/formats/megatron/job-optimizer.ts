@@ -10,7 +10,7 @@ import { exactCover } from "../../tensor/cover.ts";
 import { cast, type Tensor } from "../../tensor/tensor.ts";
 import type { WriteContext } from "../writer.ts";
 import type { Args } from "./args.ts";
-import { buildChain, type Link, withGroupDefaults } from "./chain.ts";
+import { buildChain, type ChainedOptimizer, withGroupDefaults } from "./chain.ts";
 import { isTrained } from "./descriptions.ts";
 import { regroupAdam } from "./foreign-adam.ts";
 import { MASTER_REMAINDER } from "./logical.ts";
@@ -19,8 +19,8 @@ import { expertOf } from "./names.ts";
 import { keepsExpertsApart } from "./shards.ts";
 
 export interface JobOptimizer {
-  readonly chain: readonly Link[];
-  /** Whole tensors, by parameter and then by state. Every parameter has a master. */
+  readonly chain: readonly ChainedOptimizer[];
+  /** Global tensors, by parameter and then by state. Every parameter has a master. */
   readonly states: ReadonlyMap<string, ReadonlyMap<string, Tensor>>;
   readonly step: number;
   /** The loss scaler of a float16 job. */
@@ -74,7 +74,7 @@ export async function takeOptimizer(source: OptimizerSource, context: WriteConte
   const { groups, decoupledRate } = isNative ? { groups: stated } : regroupAdam(settings, members, args, report);
   const changedArgs: Record<string, PyValue> = decoupledRate === undefined ? {} : { decoupled_lr: decoupledRate };
   const chain = buildChain(withGroupDefaults(groups, args), members, step, args.with(changedArgs));
-  for (const link of chain) assertAlike(link, states);
+  for (const each of chain) assertAlike(each, states);
   if (chain[0].distributed && args.get("ckpt_format") === "torch" && !args.flag("bf16") && !args.flag("fp16")) {
     const reason = "Megatron 0.19 fails to load a float32 model's distrib_optim.pt";
     const hint = `Pass ${option("dtype", "bfloat16")}, or ${option("to", "megatron")}`;
@@ -102,7 +102,7 @@ function statesOf(name: string, { weight, state }: Parameter, { args, fit }: Opt
 }
 
 /** An optimizer keeps the same states for each of its parameters. */
-function assertAlike({ names, groups }: Link, states: JobOptimizer["states"]): void {
+function assertAlike({ names, groups }: ChainedOptimizer, states: JobOptimizer["states"]): void {
   const wanted = new Set([...names].flatMap((name) => [...(states.get(name)?.keys() ?? [])]));
   if (groups[0].has("betas") && wanted.has("exp_avg_sq")) wanted.add("exp_avg");
   for (const name of names) {
@@ -111,7 +111,7 @@ function assertAlike({ names, groups }: Link, states: JobOptimizer["states"]): v
   }
 }
 
-function flagsFor(chain: readonly Link[], args: Args): string[] {
+function flagsFor(chain: readonly ChainedOptimizer[], args: Args): string[] {
   const [group] = chain[0].groups;
   // Megatron's scheduler sets these from its flags at every step, whatever the loaded groups say.
   const scheduled =

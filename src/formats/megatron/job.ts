@@ -39,7 +39,7 @@ export interface Job {
   readonly common: PyDict;
   /** What modules saved besides their parameters, by the name it has in the model. */
   readonly extraStates: ReadonlyMap<string, PyValue>;
-  /** Absent where the random number generators cannot follow. */
+  /** Absent where the random number generators do not fit the new layout. */
   readonly rngOf: ((rank: Rank) => PyValue) | undefined;
   /** Puts the step's files in a run folder, with the config and the tokenizer. */
   output(files: readonly OutputFile[]): Output;
@@ -138,7 +138,7 @@ function assertMegatronNames({ embedding, stacks }: Modules, names: readonly str
   if (names.includes(embedding) || stacks.has("decoder")) return;
   throw new RestitchError("unsupported", "its weights do not have Megatron's names, such as decoder.layers.0.*", {
     tensor: names[0],
-    hint: "Give --config for a model of a known family, or rename the tensors with --rules",
+    hint: `Give ${option("config")} for a model of a known family, or rename the tensors with ${option("rules")}`,
   });
 }
 
@@ -184,7 +184,7 @@ function assertSamePrecision(source: Args, args: Args): void {
   const [before, after] = [source, args].map((each) => dtypeOf(each.get("params_dtype")));
   if (source.get("optimizer") === undefined || !before || before === "float32" || before === after) return;
   throw new RestitchError("invalid", `the optimizer state belongs to a ${before} job, and the weights are ${after}`, {
-    hint: "Leave out --dtype, or pass --weights-only",
+    hint: `Leave out ${option("dtype")}, or pass ${option("weightsOnly")}`,
   });
 }
 
@@ -202,12 +202,12 @@ function unwantedFlags(args: Args, source: Args, format: CheckpointFormat): stri
   const dropped = [...STAGE_FIELDS, "overlap_param_gather_with_optimizer_step", "moe_use_legacy_grouped_gemm"].filter(
     (field) => source.get(field) && !args.get(field),
   );
-  // Such a job looks for other keys in per-rank files, and keeps its random experts without a word.
+  // Such a job looks for other keys in per-rank files, and silently keeps its random experts.
   if (format === "torch" && args.get("num_experts") && !args.flag("moe_grouped_gemm")) dropped.push("moe_grouped_gemm");
   return dropped.map(flagOf);
 }
 
-/** Each model-parallel rank has generators of its own, so they follow only where those ranks stay the same. */
+/** Each model-parallel rank has generators of its own, so they are kept only where those ranks stay the same. */
 function takeRng(
   byName: ReadonlyMap<string, Entry>,
   source: Args,
@@ -233,7 +233,7 @@ function takeOthers(
   const isFromMegatron = entries.some(({ name }) => name === "checkpoint_version");
   const others = entries.filter((entry) => entry.role?.kind === "other" && entry.name !== "args" && !rng.has(entry));
   const kept = report.keep(others, ({ name }) => {
-    if (/^(rng_state|rerun_state_machine)/.test(name)) return "per-rank state, which cannot follow to this layout";
+    if (/^(rng_state|rerun_state_machine)/.test(name)) return "per-rank state, which does not fit the new layout";
     if (isExtraState(name) || name === "iteration" || name.startsWith("opt_param_scheduler.")) return false;
     return (!isFromMegatron || name.includes("/shard_")) && "Megatron has no place for it";
   });

@@ -1,4 +1,4 @@
-// From what a reader found to the logical view, with the checks that prove its naming.
+// From what a reader found to the logical view, with checks that optimizer state got the right names.
 import { itemsOf, lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import type { ValueCheck } from "../../state/checks.ts";
@@ -19,7 +19,7 @@ import { Modules, withoutOptimizer } from "./modules.ts";
 export const MASTER_REMAINDER = "param_remainder";
 
 export interface FoundOptimizer {
-  /** Whole tensors, by the name of the state and then of the parameter. */
+  /** Global tensors, by the name of the state and then of the parameter. */
   readonly states: ReadonlyMap<string, ReadonlyMap<string, Tensor>>;
   /** What the optimizers saved besides: groups, steps and the loss scaler. */
   readonly saved: readonly PyValue[];
@@ -34,7 +34,7 @@ export interface FoundModel {
   readonly common: PyDict;
   /** Per-rank and per-module state, under its logical names. */
   readonly others: readonly Entry[];
-  /** Absent if no optimizer was saved. A failure here spares the weights. */
+  /** Absent if no optimizer was saved. If it fails, the weights can still be read. */
   readonly readOptimizer?: () => Promise<FoundOptimizer>;
 }
 

@@ -1,4 +1,4 @@
-// Which data-parallel rank of a layer-wise optimizer owns each whole parameter.
+// Which data-parallel rank of a layer-wise optimizer owns each entire parameter.
 
 export interface OwnedParameter {
   /** Its elements on this model-parallel rank. */
@@ -8,7 +8,7 @@ export interface OwnedParameter {
 }
 
 /** A rank's place in a group of ranks. */
-export interface Seat {
+export interface GroupRank {
   readonly rank: number;
   readonly ranks: number;
 }
@@ -19,8 +19,8 @@ export interface Seat {
  */
 export function ownedParameters<P extends OwnedParameter>(
   groups: readonly (readonly P[])[],
-  dense: Seat,
-  expert: Seat = dense,
+  dense: GroupRank,
+  expert: GroupRank = dense,
 ): P[][] {
   if (dense.ranks === 1) return groups.map((group) => [...group]);
   const owned = groups.map((): P[] => []);

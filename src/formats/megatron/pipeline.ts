@@ -18,8 +18,8 @@ export interface Unevenness {
  */
 export function stageLengths(layers: number, pp: number, vpp: number, uneven: Unevenness = {}): number[] | undefined {
   const lengths = uneven.layout ? parseLayout(uneven.layout) : divide(layers, pp, vpp, uneven);
-  const isWhole = lengths.length === pp * vpp && lengths.every((length) => Number.isInteger(length) && length >= 0);
-  return isWhole && lengths.reduce((sum, length) => sum + length, 0) === layers ? lengths : undefined;
+  const isValid = lengths.length === pp * vpp && lengths.every((length) => Number.isInteger(length) && length >= 0);
+  return isValid && lengths.reduce((sum, length) => sum + length, 0) === layers ? lengths : undefined;
 }
 
 function divide(layers: number, pp: number, vpp: number, uneven: Unevenness): number[] {

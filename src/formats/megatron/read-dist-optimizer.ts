@@ -15,7 +15,7 @@ import { Modules } from "./modules.ts";
 import { expertOf } from "./names.ts";
 import { savingRanks } from "./ranks.ts";
 import { addFlat, holdsFp8 } from "./read-rank-optimizers.ts";
-import { keepsExpertsApart, type Shard, shardModel, WholeStates } from "./shards.ts";
+import { GlobalStates, keepsExpertsApart, type Shard, shardModel } from "./shards.ts";
 
 const SHAPED = /^(?:chained_\d+\.)*optimizer\.state\.(\w+)\.(.+)$/;
 const PER_RANK = /^((?:chained_\d+\.)*)optimizer\.distributed\.dp_group_idx_(\d+)\.(.+)$/;
@@ -129,7 +129,7 @@ function nameFlatState(
   const hasExperts = keepsExpertsApart(degrees) && [...weights.keys()].some((name) => expertOf(name) !== undefined);
   const [dense, experts] = hasExperts && chain.length > 1 ? [chain.slice(0, -1), chain.at(-1)] : [chain];
   const chunksOf = shardModel(weights, args);
-  const states = new WholeStates();
+  const states = new GlobalStates();
   const seen = new Set<number>();
   for (const rank of savingRanks(degrees)) {
     const chunks = chunksOf(rank);

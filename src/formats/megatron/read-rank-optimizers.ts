@@ -13,7 +13,7 @@ import { layerWiseFileName, parseIndexedState } from "./indexed-optim.ts";
 import type { FoundOptimizer } from "./logical.ts";
 import { ownedParameters } from "./ownership.ts";
 import { allRanks, expertDataParallelism, type Rank } from "./ranks.ts";
-import { type Chunks, type Shard, WholeStates } from "./shards.ts";
+import { type Chunks, GlobalStates, type Shard } from "./shards.ts";
 
 export interface RankFolder {
   readonly rank: Rank;
@@ -30,7 +30,7 @@ export async function readRankOptimizers(
   args: Args,
   load: Load,
 ): Promise<FoundOptimizer> {
-  const states = new WholeStates();
+  const states = new GlobalStates();
   const saved = folders.map((folder) => lookup(folder.saved, "optimizer") ?? null);
   let hasFp8 = args.flag("fp8_param_gather");
   if (args.isLayerWise || (await folders[0].place.child(layerWiseFileName(0)).stat())) {
@@ -74,7 +74,7 @@ export function addFlat(
   rank: Rank,
   args: Args,
   takes: (shard: Shard) => boolean,
-  states: WholeStates,
+  states: GlobalStates,
 ): void {
   const plans = planBuffers(chunks, rank, args, { takes, splitsFp8: holdsFp8(buffers) });
   for (const [shard, state, tensor] of nameBuffers(buffers, plans)) states.add(shard, state, tensor);
@@ -85,7 +85,7 @@ function groupMembers(optimizer: PyValue, chunks: Chunks, args: Args): Shard[][]
   return assignToGroups(trained, groupsIn(optimizer), args);
 }
 
-function addIndexed(optimizer: PyValue, members: Shard[][], states: WholeStates): void {
+function addIndexed(optimizer: PyValue, members: Shard[][], states: GlobalStates): void {
   for (const [shard, own] of parseIndexedState(optimizer, members))
     for (const [state, tensor] of own) states.add(shard, state, tensor);
 }
@@ -94,7 +94,7 @@ async function readLayerWise(
   folders: readonly RankFolder[],
   args: Args,
   load: Load,
-  states: WholeStates,
+  states: GlobalStates,
 ): Promise<PyValue[]> {
   const { degrees } = args;
   const owners = allRanks(degrees).map((rank) => {

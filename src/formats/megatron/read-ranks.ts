@@ -22,7 +22,7 @@ import { Modules } from "./modules.ts";
 import { isExtraState, isVocabulary, layerOf, renumber, ungroupExpert } from "./names.ts";
 import { type Degrees, rankFolderName, savingRanks } from "./ranks.ts";
 import { type RankFolder, readRankOptimizers } from "./read-rank-optimizers.ts";
-import { placeShard, type Shard, Wholes } from "./shards.ts";
+import { GlobalTensors, placeShard, type Shard } from "./shards.ts";
 
 const MODEL_KEY = /^model\d*$/;
 const MIXED = "Files from different saves may be mixed";
@@ -125,7 +125,7 @@ function joinModel(
 ): { weights: Map<string, Tensor>; others: Entry[] } {
   const { pp, vpp } = args.degrees;
   const tied = args.get("untie_embeddings_and_output_weights") === false;
-  const wholes = new Wholes();
+  const weights = new GlobalTensors();
   const others = new Map<string, Entry>();
   const counts = new Map<string, number>();
   for (let stage = 0; stage < pp * vpp; stage++) {
@@ -142,7 +142,7 @@ function joinModel(
           const placed = placeShard(name, rank, args.degrees, () => modules.cutOf(localName), tied);
           return { name, localName, dtype, shape, count, ...placed };
         });
-        for (const shard of shards) wholes.add(shard, tensors.get(shard.localName) as Tensor);
+        for (const shard of shards) weights.add(shard, tensors.get(shard.localName) as Tensor);
         for (const [localName, value] of model) {
           const name = globalName(localName);
           if (isExtraState(name) && holdsExtraState(value) && !others.has(name))
@@ -162,7 +162,7 @@ function joinModel(
     const reason = `args.num_layers is ${stated}, and the files hold ${held} layers under Megatron-Core's names`;
     throw new RestitchError(held > 0 ? "damaged" : "unsupported", reason, { hint: held > 0 ? MIXED : undefined });
   }
-  return { weights: wholes.join(), others: [...others.values()] };
+  return { weights: weights.join(), others: [...others.values()] };
 }
 
 function modelOf(saved: PyValue, key: string): Map<string, PyValue> {

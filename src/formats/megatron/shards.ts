@@ -1,9 +1,9 @@
-// What one rank holds of a model, and the way between that and whole tensors.
+// What one rank holds of a model, and how that is cut from global tensors and joined into them.
 import { RestitchError, withDetails } from "../../errors.ts";
 import { formatShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import { type Cut, canCut, joinShards, shardOf } from "../../tensor/layouts/tensor-parallel.ts";
-import { Tensor } from "../../tensor/tensor.ts";
+import { piecesIn, Tensor } from "../../tensor/tensor.ts";
 import type { Args } from "./args.ts";
 import { isTrained } from "./descriptions.ts";
 import { Modules } from "./modules.ts";
@@ -13,7 +13,7 @@ import type { Degrees, Rank } from "./ranks.ts";
 
 /** One rank's part of a parameter. */
 export interface Shard {
-  /** The parameter's name in the whole model. */
+  /** The parameter's name in the global model. */
   readonly name: string;
   /** Its name on the rank. */
   readonly localName: string;
@@ -55,7 +55,7 @@ export function placeShard(
   };
 }
 
-/** Cuts a whole model as `args` say, and gives the chunks of any rank. */
+/** Cuts a global model as `args` say, and gives the chunks of any rank. */
 export function shardModel(weights: ReadonlyMap<string, Tensor>, args: Args): (rank: Rank) => Chunks {
   const { degrees } = args;
   const { pp, vpp, ep } = degrees;
@@ -75,14 +75,14 @@ export function shardModel(weights: ReadonlyMap<string, Tensor>, args: Args): (r
   const expertsPerRank = modules.experts / ep;
 
   const shard = (name: string, localName: string, rank: Rank): Shard => {
-    const { dtype, shape: whole } = weights.get(name) as Tensor;
+    const { dtype, shape: globalShape } = weights.get(name) as Tensor;
     const place = placeShard(name, rank, degrees, () => modules.cutOf(name), tied);
     const { share } = place;
-    if (share && !canCut(whole, share.cut, share.ranks)) {
-      const reason = `shape ${formatShape(whole)} cannot be cut over ${share.ranks} ranks`;
+    if (share && !canCut(globalShape, share.cut, share.ranks)) {
+      const reason = `shape ${formatShape(globalShape)} cannot be cut over ${share.ranks} ranks`;
       throw new RestitchError("invalid", reason, { tensor: name });
     }
-    const shape = share ? whole.with(share.cut.axis, whole[share.cut.axis] / share.ranks) : whole;
+    const shape = share ? globalShape.with(share.cut.axis, globalShape[share.cut.axis] / share.ranks) : globalShape;
     return { name, localName, dtype, shape, count: volume(shape), ...place };
   };
   return (rank) =>
@@ -99,13 +99,13 @@ export function shardModel(weights: ReadonlyMap<string, Tensor>, args: Args): (r
     });
 }
 
-/** The rank's part of a whole weight, or of optimizer state in its shape. */
-export function cutShard(whole: Tensor, { share }: Shard): Tensor {
-  return share ? shardOf(whole, share.cut, share.rank, share.ranks) : whole;
+/** The rank's part of a global weight, or of optimizer state in its shape. */
+export function cutShard(tensor: Tensor, { share }: Shard): Tensor {
+  return share ? shardOf(tensor, share.cut, share.rank, share.ranks) : tensor;
 }
 
-/** Collects ranks' parts into whole tensors. Replicas stay, so that they can be compared. */
-export class Wholes {
+/** Collects ranks' parts into global tensors. Replicas stay, so that they can be compared. */
+export class GlobalTensors {
   readonly #found = new Map<string, { shard: Shard; parts: [rank: number, Tensor][] }>();
 
   has({ name, share }: Shard): boolean {
@@ -127,34 +127,34 @@ export class Wholes {
   }
 
   join(): Map<string, Tensor> {
-    const wholes = new Map<string, Tensor>();
+    const tensors = new Map<string, Tensor>();
     for (const [name, { shard, parts }] of this.#found) {
       try {
-        wholes.set(name, shard.share ? joinShards(parts, shard.share.cut, shard.share.ranks) : overlay(parts));
+        tensors.set(name, shard.share ? joinShards(parts, shard.share.cut, shard.share.ranks) : overlay(parts));
       } catch (error) {
         throw withDetails(error, { tensor: name });
       }
     }
-    return wholes;
+    return tensors;
   }
 }
 
 function overlay(copies: readonly (readonly [number, Tensor])[]): Tensor {
   const [[, first]] = copies;
-  const pieces = copies.flatMap(([, copy]) => copy.pieces);
+  const pieces = copies.flatMap(([, copy]) => piecesIn(copy));
   return copies.length > 1 ? new Tensor(first.dtype, first.shape, pieces) : first;
 }
 
 /** The same for optimizer state, by the name of the state. Its replicas may be cut unalike, so only the first stays. */
-export class WholeStates {
-  readonly #states = new Map<string, Wholes>();
+export class GlobalStates {
+  readonly #states = new Map<string, GlobalTensors>();
   readonly #parameters = new Set<string>();
 
   add(shard: Shard, state: string, tensor: Tensor): void {
-    const wholes = this.#states.get(state) ?? new Wholes();
-    this.#states.set(state, wholes);
+    const tensors = this.#states.get(state) ?? new GlobalTensors();
+    this.#states.set(state, tensors);
     this.#parameters.add(shard.name);
-    if (!wholes.has(shard)) wholes.add(shard, tensor);
+    if (!tensors.has(shard)) tensors.add(shard, tensor);
   }
 
   /** Throws if a trained parameter was given no state at all. */
@@ -164,6 +164,6 @@ export class WholeStates {
   }
 
   join(): Map<string, Map<string, Tensor>> {
-    return new Map(Array.from(this.#states, ([state, wholes]) => [state, wholes.join()]));
+    return new Map(Array.from(this.#states, ([state, tensors]) => [state, tensors.join()]));
   }
 }

@@ -1,6 +1,8 @@
 // Chooses the degrees to write, refuses impossible ones, and restates `args` for them.
+
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
+import { option } from "../../option-names.ts";
 import { canCut } from "../../tensor/layouts/tensor-parallel.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import type { FormatOptions } from "../writer.ts";
@@ -32,8 +34,8 @@ function assertPossible(flag: string, value: number, objection: (value: number) 
   if (reason === undefined) return;
   const possible = Array.from({ length: MAX_SUGGESTED }, (_, at) => at + 1).filter((other) => !objection(other));
   const listed = possible.slice(0, 12).join(", ") + (possible.length > 12 ? ", ..." : "");
-  throw new RestitchError("invalid", `--${flag} ${value} is impossible: ${reason}`, {
-    hint: possible.length > 0 ? `These would work: --${flag} ${listed}` : undefined,
+  throw new RestitchError("invalid", `${option(flag, value)} is impossible: ${reason}`, {
+    hint: possible.length > 0 ? `These would work: ${option(flag)} ${listed}` : undefined,
   });
 }
 
@@ -42,7 +44,7 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
   for (const flag of ["tp", "pp", "vpp", "ep", "dp"] as const) {
     const value = options[flag] ?? 1;
     if (!Number.isInteger(value) || value < 1)
-      throw new RestitchError("invalid", `${flag} must be a whole number from 1, not ${value}`);
+      throw new RestitchError("invalid", `${option(flag)} must be a whole number from 1, not ${value}`);
   }
   const modules = new Modules(weights, source);
   const { layers, experts } = modules;
@@ -55,7 +57,7 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
 
   const keepsStages = (ranks: number, chunks: number): boolean => ranks === old.pp && chunks === old.vpp;
   const objectionToStages = (ranks: number, chunks: number): string | undefined => {
-    if (ranks === 1 && chunks > 1) return "virtual stages need --pp above 1";
+    if (ranks === 1 && chunks > 1) return `virtual stages need ${option("pp")} above 1`;
     if (stageLengths(layers, ranks, chunks, keepsStages(ranks, chunks) ? source.unevenness : {})) return undefined;
     return `${layers} layers do not divide into ${ranks * chunks} stages`;
   };

@@ -14,7 +14,7 @@ export function withPaddedVocabulary(args: Args, rows: number, sourceTp: number,
   const { tp } = args.degrees;
   const divisor = args.number("make_vocab_size_divisible_by") ?? DEFAULT_DIVISOR;
   const wasPadded = args.number("padded_vocab_size") === rows;
-  // Rows are never cut off, because `vocab_size` need not be the tokenizer's whole size.
+  // Rows are never cut off, because `vocab_size` need not be the tokenizer's full size.
   const padded = wasPadded && rows % tp === 0 ? rows : roundUp(rows, divisor * tp);
   if (wasPadded && padded !== rows) {
     report.warn(

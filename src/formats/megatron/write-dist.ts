@@ -11,7 +11,7 @@ import type { Tensor } from "../../tensor/tensor.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile, type Item } from "../dcp/write.ts";
 import { torchArchive } from "../torch/write.ts";
 import type { Writer } from "../writer.ts";
-import type { Link } from "./chain.ts";
+import type { ChainedOptimizer } from "./chain.ts";
 import { keyOf, objectName } from "./dist-keys.ts";
 import { COMMON_FILE, METADATA_FILE } from "./files.ts";
 import { type Job, prepareJob } from "./job.ts";
@@ -142,12 +142,13 @@ function commonState(job: Job): PyDict {
   const content = { singleton_local_shards: false, chained_optim_avoid_prefix: true };
   const common = new Map(job.common);
   common.set("content_metadata", dict({ distrib_optim_sharding_type: SHARDING_TYPE, ...content }));
-  const links = job.optimizer?.chain.map((link) => linkState(link, job)) ?? [];
-  if (links.length > 0) common.set("optimizer", links.length === 1 ? links[0] : new Map(links.entries()));
+  const optimizers = job.optimizer?.chain.map((each) => optimizerState(each, job)) ?? [];
+  if (optimizers.length > 0)
+    common.set("optimizer", optimizers.length === 1 ? optimizers[0] : new Map(optimizers.entries()));
   return common;
 }
 
-function linkState({ distributed, groups, stepOfParameters }: Link, { args, optimizer }: Job): PyDict {
+function optimizerState({ distributed, groups, stepOfParameters }: ChainedOptimizer, { args, optimizer }: Job): PyDict {
   const inner = dict({ param_groups: [...groups] });
   if (stepOfParameters) inner.set("state", dict({ common_step: scalarTensor(stepOfParameters) }));
   if (!distributed && !args.flag("bf16") && !args.flag("fp16")) return inner;

@@ -1,16 +1,18 @@
 // Writes Megatron's `torch` format: a folder for each model-parallel rank, with its optimizer's files.
+
 import { call, dict, type PyDict, PyGlobal, type PyValue } from "../../encodings/pickle/values.ts";
 import type { OutputFile, Slot } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
+import { option } from "../../option-names.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { scalarTensor } from "../../state/scalars.ts";
 import { zeros } from "../../storage/zeros.ts";
-import { Tensor } from "../../tensor/tensor.ts";
+import { piecesIn, Tensor } from "../../tensor/tensor.ts";
 import { JoinedTensor, torchArchive } from "../torch/write.ts";
 import type { Writer } from "../writer.ts";
 import { coalesce, layOutBuckets } from "./buckets.ts";
 import { type BufferPlan, planBuffers } from "./buffers.ts";
-import type { Link } from "./chain.ts";
+import type { ChainedOptimizer } from "./chain.ts";
 import { DISTRIB_OPTIM_FILE, type FlatBuffer, formatBuffers } from "./distrib-optim.ts";
 import { MODEL_FILE } from "./files.ts";
 import { assignToGroups } from "./groups.ts";
@@ -31,7 +33,7 @@ export const writeMegatronTorch: Writer = async (snapshot, context) => {
   if (optimizer) job.modules.assertOrderKnown();
   if (isLayerWise && (args.number("context_parallel_size") ?? 1) > 1) {
     throw new RestitchError("unsupported", "context-parallel ranks would share each layer-wise file", {
-      hint: "Write --to megatron instead",
+      hint: `Write ${option("to", "megatron")} instead`,
     });
   }
   const chunksOf = shardModel(job.weights, args);
@@ -68,7 +70,7 @@ class RankWriter {
     const settings = optimizer.chain.map(({ groups }) =>
       withScaler(dict({ optimizer: dict({ param_groups: [...groups] }) }), optimizer),
     );
-    const flat = optimizer.chain.map((link) => this.#flat(link, optimizer));
+    const flat = optimizer.chain.map((each) => this.#flat(each, optimizer));
     return [
       this.#file(DISTRIB_OPTIM_FILE, chained(flat)),
       this.#file(MODEL_FILE, state.set("optimizer", chained(settings))),
@@ -84,10 +86,10 @@ class RankWriter {
     return { name: `${rankFolderName(this.#rank, this.#job.args.degrees)}/${name}`, segments };
   }
 
-  #cut(whole: Tensor, shard: Shard, name: string): Tensor {
-    const { dtype, shape, pieces } = cutShard(whole, shard);
+  #cut(source: Tensor, shard: Shard, name: string): Tensor {
+    const part = cutShard(source, shard);
     // A plain tensor, whatever wrapped it in the source.
-    const tensor = new Tensor(dtype, shape, pieces);
+    const tensor = new Tensor(part.dtype, part.shape, piecesIn(part));
     this.#names.set(tensor, name);
     return tensor;
   }
@@ -111,14 +113,14 @@ class RankWriter {
   }
 
   #statesOf(shard: Shard, { states }: JobOptimizer): Map<string, Tensor> {
-    const cut = ([state, whole]: [string, Tensor]): [string, Tensor] => [
+    const cut = ([state, source]: [string, Tensor]): [string, Tensor] => [
       state,
-      this.#cut(whole, shard, `optimizer.state.${shard.name}.${state}`),
+      this.#cut(source, shard, `optimizer.state.${shard.name}.${state}`),
     ];
     return new Map(Array.from(states.get(shard.name) ?? [], cut));
   }
 
-  /** Whole parameters by index: all of the rank's, or under a layer-wise optimizer those it owns. */
+  /** Entire parameters by index: all of the rank's, or under a layer-wise optimizer those it owns. */
   #indexed(optimizer: JobOptimizer): PyValue {
     const { args } = this.#job;
     const trained = this.#chunks.flat().filter(({ name }) => optimizer.states.has(name));
@@ -130,7 +132,7 @@ class RankWriter {
     const dense = { rank: this.#rank.dp, ranks: args.degrees.dp };
     const expert = { rank: this.#rank.expertDp, ranks: expertDataParallelism(args.degrees) };
     const waiting = args.isLayerWise ? ownedParameters(members, dense, expert) : members;
-    const links = optimizer.chain.map(({ groups, stepOfParameters }) => {
+    const optimizers = optimizer.chain.map(({ groups, stepOfParameters }) => {
       const statesOf = (shard: Shard): Map<string, Tensor> => {
         const states = this.#statesOf(shard, optimizer);
         if (shard.dtype === "float32") states.delete(MASTER);
@@ -139,11 +141,11 @@ class RankWriter {
       const filled = groups.map((options) => ({ options, members: (waiting.shift() ?? []).map(statesOf) }));
       return withScaler(formatIndexedState(filled, args.flag("bf16") || args.flag("fp16")), optimizer);
     });
-    return chained(links);
+    return chained(optimizers);
   }
 
   /** Only the first of the ranks that share a buffer saves it. */
-  #flat({ names, groups }: Link, optimizer: JobOptimizer): PyDict | null {
+  #flat({ names, groups }: ChainedOptimizer, optimizer: JobOptimizer): PyDict | null {
     const { args } = this.#job;
     if ((groups[0].get("is_expert_parallel") ? this.#rank.expertDp : this.#rank.dp) !== 0) return null;
     const choice = { takes: ({ name }: Shard) => names.has(name), splitsFp8: args.flag("fp8_param_gather") };
@@ -175,8 +177,8 @@ class RankWriter {
 }
 
 /** A chain of one is saved as that one. */
-function chained(links: PyValue[]): PyValue {
-  return links.length === 1 ? links[0] : links;
+function chained(optimizers: PyValue[]): PyValue {
+  return optimizers.length === 1 ? optimizers[0] : optimizers;
 }
 
 function withScaler(state: PyDict, { scaler }: JobOptimizer): PyDict {

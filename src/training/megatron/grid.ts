@@ -1,7 +1,7 @@
 // Where the ranks of a job stand in Megatron's grid.
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
-import type { Seat } from "../../formats/megatron/ownership.ts";
+import type { GroupRank } from "../../formats/megatron/ownership.ts";
 import {
   allRanks,
   type Degrees,
@@ -58,7 +58,7 @@ export class Grid {
   }
 
   /** A rank's place among those that hold the same dense parameters, or the same experts. */
-  groupRank(expertParallel = false, rank = this.rank, dp = this.degrees.dp): Seat {
+  groupRank(expertParallel = false, rank = this.rank, dp = this.degrees.dp): GroupRank {
     if (!expertParallel) return { rank: rank.dp, ranks: dp };
     return { rank: rank.expertDp, ranks: expertDataParallelism({ ...this.degrees, dp }) };
   }

@@ -4,7 +4,7 @@ import { RestitchError } from "../../errors.ts";
 import { NAMES_KEY } from "../../formats/megatron/distrib-optim.ts";
 import { groupsIn } from "../../formats/megatron/groups.ts";
 import { chainOf, formatIndexedState, parseIndexedState } from "../../formats/megatron/indexed-optim.ts";
-import type { Seat } from "../../formats/megatron/ownership.ts";
+import type { GroupRank } from "../../formats/megatron/ownership.ts";
 import { groupOptions } from "../../state/optimizer.ts";
 import { readScalars, scalarTensor } from "../../state/scalars.ts";
 import { tensorIn } from "../state/shard.ts";
@@ -46,7 +46,12 @@ export function formatShare(state: LayerWiseOptimizerState, options: readonly Py
 }
 
 /** The state in the file that the rank with these group ranks wrote. */
-export function nameShare(file: PyValue, state: LayerWiseOptimizerState, dense: Seat, expert: Seat): NamedState[] {
+export function nameShare(
+  file: PyValue,
+  state: LayerWiseOptimizerState,
+  dense: GroupRank,
+  expert: GroupRank,
+): NamedState[] {
   const chain = chainOf(file);
   const inferred = chain.some((optimizer) => lookup(optimizer, NAMES_KEY) === undefined);
   const members = inferred ? deal(state, dense, expert) : chain.flatMap((it) => recordedMembers(it, dense.ranks));

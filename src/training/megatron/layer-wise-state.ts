@@ -1,7 +1,7 @@
 import { singleRank } from "../../comm/local.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { RestitchError } from "../../errors.ts";
-import { ownedParameters, type Seat } from "../../formats/megatron/ownership.ts";
+import { type GroupRank, ownedParameters } from "../../formats/megatron/ownership.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { volume } from "../../tensor/box.ts";
 import type { FloatDType } from "../../tensor/dtype.ts";
@@ -79,7 +79,7 @@ export function statesOfGroups({ optimizers }: LayerWiseOptimizerState): StateTy
   return optimizers.flatMap(({ states, paramGroups }) => paramGroups.map(() => states));
 }
 
-const rankIn = ({ rank, size }: ProcessGroup): Seat => ({ rank, ranks: size });
+const rankIn = ({ rank, size }: ProcessGroup): GroupRank => ({ rank, ranks: size });
 
 /** What the rank with these group ranks, by default this one, owns of each group. */
 export function deal(
