@@ -12,18 +12,36 @@ export type EnvironmentName = "torch" | "paddle";
 /** Where things that are slow to make are kept, outside the checkout. */
 export const CACHE = path.join(process.env.XDG_CACHE_HOME || path.join(os.homedir(), ".cache"), "restitch-dev");
 
+const pinsOf = (name: string, file: string): string =>
+  fileURLToPath(new URL(`../environments/${name}/${file}`, import.meta.url));
+
+const run = (command: string, ...args: string[]) =>
+  promisify(execFile)(command, args, { maxBuffer: 2 ** 28, env: { ...process.env, PYTHONNOUSERSITE: "1" } });
+
+/** The folder of a pinned Python environment, which is built on first use. */
+export function environment(name: EnvironmentName): Promise<string> {
+  const [conda, pip] = [pinsOf(name, "conda.txt"), pinsOf(name, "pip.txt")];
+  return builtOnce(name, [conda, pip], (prefix) => install(prefix, conda, pip));
+}
+
 /**
- * The folder of a pinned Python environment, which is built on first use.
- *
+ * A folder of packages to put ahead of an environment's own on PYTHONPATH: other versions, or further packages, without
+ * a second copy of torch. They are pinned in ../environments/NAME/pip.txt, and installed on first use.
+ */
+export async function overlay(name: string, base: EnvironmentName = "torch"): Promise<string> {
+  const [python, pip] = [path.join(await environment(base), "bin", "python"), pinsOf(name, "pip.txt")];
+  return builtOnce(name, [pinsOf(base, "conda.txt"), pip], (target) =>
+    run(python, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", target, "-r", pip),
+  );
+}
+
+/**
  * An environment cannot be moved, so each builder works in a folder of its own and then publishes a link to it.
  * The link exists only for a whole environment, and of two builders at once only one can make it.
  */
-export async function environment(name: EnvironmentName): Promise<string> {
-  const [conda, pip] = ["conda.txt", "pip.txt"].map((file) =>
-    fileURLToPath(new URL(`../environments/${name}/${file}`, import.meta.url)),
-  );
-  const pins = createHash("sha256").update(fs.readFileSync(conda)).update(fs.readFileSync(pip)).digest("hex");
-  const link = path.join(CACHE, "python", `${name}-${pins.slice(0, 12)}`);
+async function builtOnce(name: string, pins: string[], build: (folder: string) => Promise<unknown>): Promise<string> {
+  const hash = pins.reduce((sum, file) => sum.update(fs.readFileSync(file)), createHash("sha256")).digest("hex");
+  const link = path.join(CACHE, "python", `${name}-${hash.slice(0, 12)}`);
   if (fs.existsSync(link)) return fs.realpathSync(link);
 
   fs.mkdirSync(path.dirname(link), { recursive: true });
@@ -31,7 +49,7 @@ export async function environment(name: EnvironmentName): Promise<string> {
   const prefix = path.join(workshop, "env");
   process.stderr.write(`Building the Python environment "${name}" in ${prefix}. This happens once.\n`);
   try {
-    await install(prefix, conda, pip);
+    await build(prefix);
     fs.symlinkSync(prefix, link);
   } catch (error) {
     fs.rmSync(workshop, { recursive: true, force: true });
@@ -43,8 +61,6 @@ export async function environment(name: EnvironmentName): Promise<string> {
 }
 
 async function install(prefix: string, conda: string, pip: string): Promise<void> {
-  const run = (command: string, ...args: string[]) =>
-    promisify(execFile)(command, args, { maxBuffer: 2 ** 28, env: { ...process.env, PYTHONNOUSERSITE: "1" } });
   try {
     await run("micromamba", "create", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge", "-f", conda);
   } catch (error) {

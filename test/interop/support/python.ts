@@ -2,7 +2,7 @@ import { spawn } from "node:child_process";
 import path from "node:path";
 import { createInterface } from "node:readline";
 import { fileURLToPath } from "node:url";
-import { type EnvironmentName, environment } from "./environment.ts";
+import { type EnvironmentName, environment, overlay } from "./environment.ts";
 
 const SERVER = fileURLToPath(new URL("serve.py", import.meta.url));
 /** Relative script paths start here, and any script can import the modules here. */
@@ -12,17 +12,20 @@ const LOG_TAIL = 20_000;
 export interface PythonOptions {
   /** "torch" by default. */
   environment?: EnvironmentName;
+  /** A folder of ../environments whose packages are laid over the environment's. */
+  overlay?: string;
   /** More environment variables. */
   env?: Record<string, string>;
 }
 
 async function start(args: string[], options: PythonOptions) {
   const bin = path.join(await environment(options.environment ?? "torch"), "bin");
+  const packages = options.overlay ? [await overlay(options.overlay, options.environment)] : [];
   const child = spawn(path.join(bin, "python"), args, {
     env: {
       ...process.env,
       PATH: `${bin}${path.delimiter}${process.env.PATH}`,
-      PYTHONPATH: MODULES,
+      PYTHONPATH: [MODULES, ...packages].join(path.delimiter),
       PYTHONNOUSERSITE: "1",
       // A process that has started OpenMP threads cannot fork safely.
       OMP_NUM_THREADS: "1",
