@@ -83,6 +83,34 @@ export function withDetails(error: unknown, details: ErrorDetails): unknown {
   );
 }
 
+/** Runs `action`, and adds `details` to what it throws or rejects with. */
+export function errorsAbout<T>(details: ErrorDetails, action: () => T): T {
+  const fail = (error: unknown): Promise<never> => Promise.reject(withDetails(error, details));
+  try {
+    const result = action();
+    return result instanceof Promise ? (result.catch(fail) as T) : result;
+  } catch (error) {
+    throw withDetails(error, details);
+  }
+}
+
+/** The result of `action`, or `undefined` if it throws. */
+export function attempt<T>(action: () => T): T | undefined {
+  try {
+    return action();
+  } catch {
+    return undefined;
+  }
+}
+
+/** Checks options by their names. One that is left out passes. */
+export function assertPositiveIntegers(options: Readonly<Record<string, number | undefined>>): void {
+  for (const [name, value] of Object.entries(options)) {
+    if (value === undefined || (Number.isSafeInteger(value) && value >= 1)) continue;
+    throw new RestitchError("invalid", `${name} must be a whole number from 1, not ${value}`);
+  }
+}
+
 /** A `RestitchError` as plain data, to cross to another thread or rank. */
 export interface ErrorRecord extends Omit<ErrorDetails, "cause"> {
   code: ErrorCode;

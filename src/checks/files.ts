@@ -1,4 +1,5 @@
 // The files of a checkpoint, each on its own. They hold more than the logical view shows: per-rank state, replicas, configs.
+
 import { mapConcurrently } from "../concurrency.ts";
 import { RestitchError } from "../errors.ts";
 import { isFromTorch } from "../formats/dcp/index-file.ts";
@@ -6,7 +7,7 @@ import { rankOfDataFile } from "../formats/dcp/read.ts";
 import { EXTRA_STATE_FOLDER, extraStateFile, extraStateRanks, readRankCount } from "../formats/extra-state.ts";
 import { isModelFile } from "../models/model-files.ts";
 import { isTensorEntry } from "../state/entry.ts";
-import { openSideFiles } from "../state/side-files.ts";
+import { withSideFiles } from "../state/side-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { isJsonObject, parseJsonObject } from "../storage/json.ts";
 import { Place, readText } from "../storage/place.ts";
@@ -44,8 +45,7 @@ function needsRankState({ snapshot, wanted = snapshot.entries }: Omit<Subject, "
 export async function withExtraState(snapshot: Snapshot, folder: Place): Promise<Snapshot> {
   if (extraStateRanks(snapshot.sideFiles.keys()).length > 0 || (await folder.stat())?.kind !== "folder")
     return snapshot;
-  const found = await openSideFiles(folder, await folder.list(), () => false, [EXTRA_STATE_FOLDER]);
-  return { ...snapshot, sideFiles: new Map([...snapshot.sideFiles, ...found]) };
+  return withSideFiles(snapshot, folder, await folder.list(), () => false, [EXTRA_STATE_FOLDER]);
 }
 
 /** Opens the side files, or for a job only the ranks' own. To find every checksum, it opens all files and the stored keys. */

@@ -1,6 +1,7 @@
 // A save over an old step that only some ranks finished passes every checksum. What gives it away is that the ranks
 // disagree on how far training had come.
 
+import { getOrInsert } from "../collections.ts";
 import { itemsOf, numberOf, type PyValue } from "../encodings/pickle/values.ts";
 import { isDcpDataFile, rankFilesOf } from "../formats/dcp/read.ts";
 import { mixedSteps } from "../formats/mixed-steps.ts";
@@ -26,8 +27,7 @@ function checkRankSteps(files: readonly View[], findings: Findings): void {
     for (const { name, value } of isRankFile(file) ? entries : []) {
       if (!STEP_KEY.test(name) || typeof value !== "number") continue;
       const key = `${file.replace(/\d+/g, "#")}\0${name}`;
-      const other = first.get(key) ?? { file, value };
-      first.set(key, other);
+      const other = getOrInsert(first, key, () => ({ file, value }));
       if (other.value === value) continue;
       addMix(findings, `it is ${value} here, and ${other.value} in ${other.file}`, file, name);
       break;

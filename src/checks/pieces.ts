@@ -1,9 +1,9 @@
 // Questions about where a tensor's elements lie. Containers must be open, unless a function says otherwise.
 
-import { reachableFrom } from "../encodings/pickle/values.ts";
 import type { Slot } from "../engine/plan.ts";
 import type { RestitchError } from "../errors.ts";
 import type { Entry, TensorEntry } from "../state/entry.ts";
+import { tensorsIn } from "../state/tensors-only.ts";
 import { type Box, unravel } from "../tensor/box.ts";
 import { findCoverFault, groupReplicas } from "../tensor/cover.ts";
 import { type ByteSource, type RootSource, rootOf } from "../tensor/source.ts";
@@ -11,11 +11,7 @@ import { type Piece, piecesIn, Tensor } from "../tensor/tensor.ts";
 
 /** Each tensor, those inside objects included. */
 export function slotsOf(entries: readonly Entry[]): Slot[] {
-  return entries.flatMap(({ name, value }) =>
-    (value instanceof Tensor ? [value] : [...reachableFrom(value)])
-      .filter((inner) => inner instanceof Tensor)
-      .map((tensor) => ({ name, tensor })),
-  );
+  return entries.flatMap(({ name, value }) => tensorsIn(value).map((tensor) => ({ name, tensor })));
 }
 
 /** What a piece is read from in the end. For a container that is not open, the container. */

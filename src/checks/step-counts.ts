@@ -1,5 +1,6 @@
 // The optimizer's step counts, which DCP spreads over the ranks. Parameters can have different counts for good reasons,
 // so a difference is damage only where it follows the ranks or the files, beyond chance.
+import { groupBy } from "../collections.ts";
 import { type ReadOptions, readInto } from "../engine/read.ts";
 import { openContainers } from "../engine/unpack.ts";
 import { rankFilesOf } from "../formats/dcp/read.ts";
@@ -59,12 +60,7 @@ function groupByStepCount(counts: readonly Count[], writerOf: Writer): Count[][]
     const [a, b] = [rootOf(writerOf(file)), rootOf(value)];
     if (!Object.is(a, b)) parents.set(a, b);
   }
-  const groups = new Map<string | number, Count[]>();
-  for (const count of counts) {
-    const key = rootOf(count.value);
-    if (!groups.get(key)?.push(count)) groups.set(key, [count]);
-  }
-  return [...groups.values()];
+  return [...groupBy(counts, ({ value }) => rootOf(value)).values()];
 }
 
 /** About the chance that counts dealt to writers at random would split so cleanly. */

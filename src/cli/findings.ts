@@ -1,14 +1,11 @@
 import type { Finding } from "../checks/findings.ts";
+import { groupBy } from "../collections.ts";
 import { formatBox } from "../tensor/box.ts";
 import { printable } from "./output.ts";
 
 /** A paragraph for each cause, with the tensors that it affects. A hint is given once. */
 export function describeFindings(findings: readonly Finding[]): string[] {
-  const groups = new Map<string, Finding[]>();
-  for (const finding of findings) {
-    const heading = `${finding.kind}: ${finding.file}: ${finding.reason}`;
-    if (!groups.get(heading)?.push(finding)) groups.set(heading, [finding]);
-  }
+  const groups = groupBy(findings, ({ kind, file, reason }) => `${kind}: ${file}: ${reason}`);
   const hints = new Set<string | undefined>([undefined]);
   const lines: string[] = [];
   for (const [heading, group] of groups) {

@@ -1,3 +1,5 @@
+import { consecutiveRuns, groupBy } from "../collections.ts";
+
 /** Items whose names differ only in their numbers. */
 export interface Fold<T> {
   /** Such as `layers.{0..31}.mlp.weight`. */
@@ -9,13 +11,7 @@ const NUMBER = /(?<=^|[._])\d+(?=$|[._/])/g;
 
 /** Folds repeated layers and experts into one line each. Only items of the same `kind` go together. */
 export function fold<T extends { name: string }>(items: readonly T[], kind: (item: T) => string): Fold<T>[] {
-  const groups = new Map<string, T[]>();
-  for (const item of items) {
-    const key = `${item.name.replace(NUMBER, "\0")}\0${kind(item)}`;
-    const group = groups.get(key);
-    if (group) group.push(item);
-    else groups.set(key, [item]);
-  }
+  const groups = groupBy(items, (item) => `${item.name.replace(NUMBER, "\0")}\0${kind(item)}`);
   return Array.from(groups.values(), (group) => {
     const numbers = group.map(({ name }) => (name.match(NUMBER) ?? []).map(Number));
     let position = 0;
@@ -30,12 +26,6 @@ export function fold<T extends { name: string }>(items: readonly T[], kind: (ite
 
 /** `0..3,7` */
 export function ranges(values: readonly number[]): string {
-  const runs: number[][] = [];
-  for (const value of values) {
-    const run = runs.at(-1);
-    if (run?.at(-1) === value - 1) run[1] = value;
-    else runs.push([value]);
-  }
-  const texts = runs.map((run) => run.join(".."));
+  const texts = consecutiveRuns(values).map((run) => run.join(".."));
   return (texts.length > 4 ? [...texts.slice(0, 2), "…", texts.at(-1)] : texts).join(",");
 }

@@ -1,3 +1,4 @@
+import { getOrInsert } from "../collections.ts";
 import { RestitchError } from "../errors.ts";
 import type { Channel } from "./channel.ts";
 import type { Exchange } from "./process-group.ts";
@@ -28,9 +29,7 @@ export async function runExchange(channel: Channel, exchange: Exchange): Promise
     for (const { rank, bytes } of exchange[direction] ?? []) {
       checkRank(rank, channel.size);
       checkBytes(bytes);
-      const traffic = byPeer.get(rank) ?? { send: [], receive: [] };
-      traffic[direction].push(bytes);
-      byPeer.set(rank, traffic);
+      getOrInsert(byPeer, rank, () => ({ send: [], receive: [] }))[direction].push(bytes);
     }
   }
   await Promise.all([...byPeer].map(([peer, traffic]) => exchangeWith(channel, peer, traffic)));

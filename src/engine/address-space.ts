@@ -1,5 +1,7 @@
 // Under `ulimit -v`, V8 ends the process when it cannot reserve addresses. So room is looked for first.
+
 import fs from "node:fs";
+import { attempt } from "../errors.ts";
 
 /** Left for the calling thread's heap, buffers and helper threads to grow into. */
 const RESERVE_BYTES = 2 ** 30;
@@ -14,7 +16,6 @@ export function spareAddressSpace(): number {
 }
 
 function procFigure(name: string, pattern: RegExp): number | undefined {
-  const file = `/proc/self/${name}`;
-  const figure = fs.existsSync(file) ? pattern.exec(fs.readFileSync(file, "utf8"))?.[1] : undefined;
+  const figure = attempt(() => fs.readFileSync(`/proc/self/${name}`, "utf8"))?.match(pattern)?.[1];
   return figure === undefined ? undefined : Number(figure);
 }

@@ -1,4 +1,4 @@
-import { formatShape, rowMajorStrides, sameShape, volume } from "../tensor/box.ts";
+import { formatShape, sameShape, unravel, volume } from "../tensor/box.ts";
 import { exactCover } from "../tensor/cover.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import { slice } from "../tensor/primitives.ts";
@@ -33,8 +33,7 @@ export async function firstDifference(a: Slot, b: Slot, options: ReadOptions = {
     await readInto(reads, { ...options, allow: ["overflow"] });
     if (left.equals(right)) continue;
     const element = Math.floor(left.findIndex((byte, index) => byte !== right[index]) / size);
-    const strides = rowMajorStrides(box.size);
-    return `at ${formatShape(box.offset.map((start, axis) => start + (Math.floor(element / strides[axis]) % box.size[axis])))}`;
+    return `at ${formatShape(unravel(box.size, element).map((within, axis) => box.offset[axis] + within))}`;
   }
   return undefined;
 }

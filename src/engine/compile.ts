@@ -1,4 +1,5 @@
 // Turns files into batches, lazily, so that memory does not grow with a file's size.
+import { getOrInsert } from "../collections.ts";
 import { memoryBytes } from "../storage/bytes.ts";
 import { type Box, intersect, rowMajorStrides, volume } from "../tensor/box.ts";
 import { itemSize } from "../tensor/dtype.ts";
@@ -36,10 +37,7 @@ export function* compileFile(file: PlannedFile, context: CompileContext, size: B
     filled = 0;
   };
   const literals = new Map<Uint8Array, Tensor>();
-  const literal = (bytes: Uint8Array): Tensor => {
-    if (!literals.has(bytes)) literals.set(bytes, bytesAsTensor(memoryBytes(bytes)));
-    return literals.get(bytes) as Tensor;
-  };
+  const literal = (bytes: Uint8Array): Tensor => getOrInsert(literals, bytes, () => bytesAsTensor(memoryBytes(bytes)));
   for (const segment of file.segments) {
     if ("render" in segment) {
       flush();

@@ -1,3 +1,4 @@
+import { getOrInsert } from "../collections.ts";
 import { withDetails } from "../errors.ts";
 import { type PackedSource, rootOf, type Unpacker, type View } from "../tensor/source.ts";
 import { type Piece, Tensor } from "../tensor/tensor.ts";
@@ -9,10 +10,7 @@ export async function openContainers(tensors: Iterable<Tensor>): Promise<void> {
   for (const { pieces } of tensors) {
     for (const piece of pieces) {
       const root = rootOf(piece.source);
-      if (root.kind !== "packed" || root.content) continue;
-      const sources = waiting.get(root.unpacker);
-      if (sources) sources.add(root);
-      else waiting.set(root.unpacker, new Set([root]));
+      if (root.kind === "packed" && !root.content) getOrInsert(waiting, root.unpacker, () => new Set()).add(root);
     }
   }
   for (const [unpacker, sources] of waiting) await unpacker.unpack([...sources]);

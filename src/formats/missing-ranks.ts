@@ -1,15 +1,12 @@
+import { abridged, consecutiveRuns } from "../collections.ts";
 import { RestitchError } from "../errors.ts";
 import type { Place } from "../storage/place.ts";
 
 /** `0, 2 to 5, 9` */
 function formatRanks(ranks: readonly number[]): string {
-  const runs: [number, number][] = [];
-  for (const rank of ranks) {
-    const last = runs.at(-1);
-    if (last?.[1] === rank - 1) last[1] = rank;
-    else runs.push([rank, rank]);
-  }
-  return runs.map(([from, to]) => (from === to ? from : `${from}${to > from + 1 ? " to" : ","} ${to}`)).join(", ");
+  return consecutiveRuns(ranks)
+    .map((run) => run.join(run[1] > run[0] + 1 ? " to " : ", "))
+    .join(", ");
 }
 
 /** One error for all the absent `files`, so that whoever gathers them from the nodes need do so only once. */
@@ -20,7 +17,7 @@ export function missingRanks(
 ): RestitchError {
   const ranks = [...new Set(files.flatMap((file) => rankOf(file) ?? []).map(Number))].sort((a, b) => a - b);
   const owners = ranks.length === 0 ? "" : ` of rank${ranks.length > 1 ? "s" : ""} ${formatRanks(ranks)}`;
-  const names = files.toSorted().slice(0, 4).join(", ") + (files.length > 4 ? ", ..." : "");
+  const names = abridged(files.toSorted(), 4);
   const reason = files.length === 1 ? `the file${owners} is missing` : `the files${owners} are missing`;
   return new RestitchError("damaged", `${reason} (${names})`, {
     file: folder.path,

@@ -1,9 +1,11 @@
 // Finds the checkpoint that a path means, and reads it with the format that recognizes it.
-import { RestitchError, withDetails } from "../errors.ts";
+
+import { abridged } from "../collections.ts";
+import { errorsAbout, RestitchError } from "../errors.ts";
 import { isModelFile } from "../models/model-files.ts";
 import { option } from "../option-names.ts";
 import { withRoles } from "../state/roles.ts";
-import { openSideFiles } from "../state/side-files.ts";
+import { withSideFiles } from "../state/side-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { readRange } from "../storage/bytes.ts";
 import { lfsPointerAt } from "../storage/lfs.ts";
@@ -16,13 +18,10 @@ import { type Iteration, iterationOf, stepFolderName, TRACKER_FILE } from "./run
 import { type RunFolder, readRunFolder } from "./run-steps.ts";
 
 const HEAD_BYTES = 64;
-const MAX_LISTED = 8;
 
 /** The checkpoint at a file, a checkpoint folder or a run folder, with a role on every entry. */
 export async function openSnapshot(place: Place, options: ReadOptions = {}): Promise<Snapshot> {
-  const snapshot = await read(place, options).catch((error) => {
-    throw withDetails(error, { file: place.path });
-  });
+  const snapshot = await errorsAbout({ file: place.path }, () => read(place, options));
   if (options.iteration !== undefined && options.iteration !== snapshot.iteration) {
     throw new RestitchError("invalid", "it is not a run folder, so an iteration cannot be chosen", {
       file: place.path,
@@ -59,7 +58,7 @@ async function assertNotDisplaced(missing: Place): Promise<void> {
   if (missing.storage !== localStorage) return;
   const old = await (await import("../storage/staging/staging.ts")).findDisplaced(missing);
   if (!old) return;
-  throw new RestitchError("not-found", `a job was replacing it, and what it held is whole in ${old.path}`, {
+  throw new RestitchError("not-found", `a job was replacing it, and what it held is complete in ${old.path}`, {
     file: missing.path,
     hint: "Run that job again, or move the folder back",
   });
@@ -119,7 +118,7 @@ async function readRun(
       await assertNotDisplaced(run.child(stepFolderName(iteration)));
       throw new RestitchError("not-found", `it has no iteration ${iteration}`, { file: run.path });
     }
-    return await withModelFilesOf(run, listing, { ...(await readStep(name)), iteration });
+    return await withSideFiles({ ...(await readStep(name)), iteration }, run, listing, isModelFile);
   } catch (error) {
     if (!(error instanceof RestitchError) || !["not-found", "damaged"].includes(error.code)) throw error;
     for (const [other, name] of [...steps].reverse()) {
@@ -143,25 +142,17 @@ async function readBelow(folder: Place, listing: Listing, options: ReadOptions):
       .catch(() => new Map());
     if (inner.has(TRACKER_FILE) || FORMATS.some((format) => format.folder?.recognizes(inner))) found.push(name);
   }
-  if (found.length === 1) return withModelFilesOf(folder, listing, await readFolder(folder.child(found[0]), options));
-  const listed = (names: string[]): string =>
-    names.slice(0, MAX_LISTED).join(", ") + (names.length > MAX_LISTED ? ", ..." : "");
+  if (found.length === 1)
+    return withSideFiles(await readFolder(folder.child(found[0]), options), folder, listing, isModelFile);
+
   if (found.length > 1) {
     const hint = `Give one of them, such as ${folder.child(found[0]).path}`;
-    throw new RestitchError("invalid", `it holds several checkpoints: ${listed(found)}`, { file: folder.path, hint });
+    throw new RestitchError("invalid", `it holds several checkpoints: ${abridged(found)}`, { file: folder.path, hint });
   }
   const files = [...listing.keys()].filter((name) => /\.(safetensors|pt|pth|bin|ckpt|pdparams|pdopt)$/.test(name));
   const reason = listing.size === 0 ? "the folder is empty" : "the folder holds no checkpoint in a known format";
   throw new RestitchError("not-found", [reason, ...warningsOf(folder.storage)].join("; "), {
     file: folder.path,
-    hint: files.length > 0 ? `If you meant one of its files, give that: ${listed(files)}` : undefined,
+    hint: files.length > 0 ? `If you meant one of its files, give that: ${abridged(files)}` : undefined,
   });
-}
-
-/** A config and a tokenizer in the folder above belong to the checkpoint too. */
-async function withModelFilesOf(folder: Place, listing: Listing, snapshot: Snapshot): Promise<Snapshot> {
-  return {
-    ...snapshot,
-    sideFiles: new Map([...(await openSideFiles(folder, listing, isModelFile)), ...snapshot.sideFiles]),
-  };
 }

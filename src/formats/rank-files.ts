@@ -1,5 +1,6 @@
 // Checkpoints in which every rank wrote a torch.save file of its own.
 
+import { consecutiveRuns } from "../collections.ts";
 import { mapConcurrently } from "../concurrency.ts";
 import type { PyValue } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
@@ -17,17 +18,6 @@ export interface RankFolder {
   readonly options: ReadOptions;
 }
 
-/** `1, 4-7`, for rising numbers. */
-function formatRuns(ranks: readonly number[]): string {
-  const runs: number[][] = [];
-  for (const rank of ranks) {
-    const last = runs.at(-1);
-    if (last?.[1] === rank - 1) last[1] = rank;
-    else runs.push([rank, rank]);
-  }
-  return runs.map(([first, last]) => (first === last ? first : `${first}-${last}`)).join(", ");
-}
-
 /** The name of each rank's file. If any is absent, the error names the ranks. */
 export function rankFileNames(
   { folder, listing }: RankFolder,
@@ -39,8 +29,8 @@ export function rankFileNames(
   const names = Array.from({ length: ranks }, (_, rank) => nameOf(rank));
   const missing = [...names.keys()].filter((rank) => !listing.has(names[rank]));
   if (missing.length === 0) return names;
-  const which =
-    missing.length === 1 ? `rank ${missing[0]} of ${ranks} is` : `ranks ${formatRuns(missing)} of ${ranks} are`;
+  const runs = consecutiveRuns(missing).map((run) => run.join("-"));
+  const which = missing.length === 1 ? `rank ${missing[0]} of ${ranks} is` : `ranks ${runs.join(", ")} of ${ranks} are`;
   throw new RestitchError("damaged", `${which} missing: there is no ${names[missing[0]]}`, {
     file: folder.path,
     hint: "If each node saved to its own disk, give every node's folder",

@@ -1,4 +1,4 @@
-import { type PyValue, reachableFrom } from "../encodings/pickle/values.ts";
+import type { PyValue } from "../encodings/pickle/values.ts";
 import { readInto } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
 import { locateSource } from "../formats/locate-source.ts";
@@ -11,6 +11,7 @@ import { toPlain } from "../state/plain.ts";
 import { Report } from "../state/report.ts";
 import { repr } from "../state/repr.ts";
 import type { Snapshot } from "../state/snapshot.ts";
+import { tensorsIn } from "../state/tensors-only.ts";
 import { nest } from "../state/tree.ts";
 import { tensorData } from "../tensor/data.ts";
 import { Tensor } from "../tensor/tensor.ts";
@@ -137,7 +138,7 @@ class OpenCheckpoint implements Checkpoint {
     for (const { damage } of entries) if (damage) throw damage;
     await assertChecksPass(checksOf(this.#snapshot.checks, entries), { ...this.#reading, signal });
     const state = nest(entries, tree);
-    const tensors = [...reachableFrom(state)].filter((value) => value instanceof Tensor);
+    const tensors = tensorsIn(state);
     const data = new Map(tensors.map((it) => [it, tensorData(it.dtype, it.shape, new ArrayBuffer(it.byteLength))]));
     const reads = Array.from(data, ([tensor, { data: into }]) => ({
       name: this.#names.get(tensor) ?? "a tensor in an object",

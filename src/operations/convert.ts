@@ -3,7 +3,7 @@ import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { type Plan, planFiles } from "../engine/plan.ts";
 import type { ReadOptions } from "../engine/read.ts";
-import { RestitchError, withDetails } from "../errors.ts";
+import { errorsAbout, RestitchError } from "../errors.ts";
 import { locateSource } from "../formats/locate-source.ts";
 import { type OutputFormat, TARGETS } from "../formats/registry.ts";
 import type { Output } from "../formats/writer.ts";
@@ -60,7 +60,7 @@ const CHECK_SHARE = 0.5;
 
 /**
  * Converts a checkpoint to another format or layout, in fixed memory. The source is never changed, and the
- * destination appears whole or not at all. `source` may list several folders that hold one checkpoint between them,
+ * destination appears complete or not at all. `source` may list several folders that hold one checkpoint between them,
  * as when each node saved to its own disk.
  *
  * @example
@@ -130,9 +130,7 @@ export async function planConversion(source: Place, destination: Place, options:
     for (const warning of await refuseDamage(opened, wanted, source.storage, reading)) report.warn(warning);
   };
   const snapshot = await applyTransforms(opened, target, { options, report, reading, checkSelected });
-  const output = await write(snapshot, { options, report, reading }).catch((error) => {
-    throw withDetails(error, { file: origin });
-  });
+  const output = await errorsAbout({ file: origin }, () => write(snapshot, { options, report, reading }));
   const plan = planFiles(
     output.kind === "file" ? [{ name: destination.name, segments: output.segments }] : output.files,
     origin,

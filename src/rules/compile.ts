@@ -1,5 +1,5 @@
 // Rules in the one form that is run, forwards or backwards.
-import { RestitchError, withDetails } from "../errors.ts";
+import { errorsAbout, RestitchError } from "../errors.ts";
 import { type FloatDType, itemSize } from "../tensor/dtype.ts";
 import type { Rule, RuleParts } from "./rule.ts";
 import { Template } from "./template.ts";
@@ -50,14 +50,12 @@ const cuts = ({ verb }: CompiledRule): boolean => verb === "split" || verb === "
 export function compileRule(rule: Rule, where?: string): CompiledRule {
   const verb = VERBS.find((each) => each in rule) as RuleVerb;
   const patterns = rule as unknown as Record<string, string | string[] | undefined>;
-  try {
+  return errorsAbout({ file: where }, () => {
     const [from, to] = [patterns[verb], patterns.to ?? patterns[verb]].map((side) =>
       [side as string | string[]].flat().map((text) => new Template(text)),
     );
     return checked({ ...(rule as Settings), optional: rule.optional, verb, from, to, where });
-  } catch (error) {
-    throw withDetails(error, { file: where });
-  }
+  });
 }
 
 export function compileRules(rules: readonly Rule[]): CompiledRule[] {

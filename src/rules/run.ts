@@ -1,6 +1,7 @@
 // Runs rules over parameters.
 
-import { RestitchError, withDetails } from "../errors.ts";
+import { groupBy } from "../collections.ts";
+import { errorsAbout, RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import type { Entry } from "../state/entry.ts";
 import { repr } from "../state/repr.ts";
@@ -33,22 +34,16 @@ export function runRules(
   effects = new RuleEffects(),
 ): readonly Parameter[] {
   let current = parameters;
-  for (const rule of rules) {
-    try {
-      current = runRule(rule, current, effects);
-    } catch (error) {
-      throw withDetails(error, { file: rule.where });
-    }
-  }
+  for (const rule of rules) current = errorsAbout({ file: rule.where }, () => runRule(rule, current, effects));
   return current;
 }
 
 function runRule(rule: CompiledRule, parameters: readonly Parameter[], effects: RuleEffects): readonly Parameter[] {
   const matches = new Map<Parameter, Match>();
   for (const parameter of parameters) {
-    for (const [place, template] of rule.from.entries()) {
+    for (const template of rule.from) {
       const captures = template.match(parameter.name);
-      if (captures && !matches.has(parameter)) matches.set(parameter, { parameter, captures, place });
+      if (captures && !matches.has(parameter)) matches.set(parameter, { parameter, captures });
     }
   }
   if (matches.size === 0) {
@@ -59,17 +54,14 @@ function runRule(rule: CompiledRule, parameters: readonly Parameter[], effects: 
   if (rule.verb === "merge") return mergeCopies(rule, parameters, matches, effects);
 
   const made = new Map<Parameter, Parameter[]>();
+  const make = (from: Parameter, action: () => Parameter[]): unknown =>
+    made.set(from, errorsAbout({ tensor: from.name }, action));
   if (joins(rule)) {
-    for (const [name, group] of byTarget(rule, matches.values())) {
-      made.set(group[0].parameter, [about(group[0].parameter, () => joined(rule, name, group, effects))]);
-    }
+    for (const [name, group] of groupBy(matches.values(), ({ captures }) => rule.to[0].fill(captures)))
+      make(group[0].parameter, () => [joined(rule, name, group, effects)]);
   } else {
-    for (const { parameter, captures } of matches.values()) {
-      made.set(
-        parameter,
-        about(parameter, () => rewritten(rule, parameter, captures, effects)),
-      );
-    }
+    for (const { parameter, captures } of matches.values())
+      make(parameter, () => rewritten(rule, parameter, captures, effects));
   }
   const result = parameters.flatMap((it) => made.get(it) ?? (matches.has(it) ? [] : [it]));
   const names = new Set<string>();
@@ -83,16 +75,6 @@ function runRule(rule: CompiledRule, parameters: readonly Parameter[], effects: 
 interface Match {
   readonly parameter: Parameter;
   readonly captures: Captures;
-  /** Which of the rule's patterns matched. */
-  readonly place: number;
-}
-
-function about<T>({ name }: Parameter, action: () => T): T {
-  try {
-    return action();
-  } catch (error) {
-    throw withDetails(error, { tensor: name });
-  }
 }
 
 function unmatched({ from: [template] }: CompiledRule, parameters: readonly Parameter[]): RestitchError {
@@ -147,15 +129,6 @@ function rewritten(rule: CompiledRule, parameter: Parameter, captures: Captures,
   return [{ name, fields: new Map(changed) }];
 }
 
-function byTarget({ to }: CompiledRule, matches: Iterable<Match>): Map<string, Match[]> {
-  const groups = new Map<string, Match[]>();
-  for (const match of matches) {
-    const name = to[0].fill(match.captures);
-    if (!groups.get(name)?.push(match)) groups.set(name, [match]);
-  }
-  return groups;
-}
-
 function joined(rule: CompiledRule, name: string, group: readonly Match[], effects: RuleEffects): Parameter {
   const { from, index } = rule;
   const count = index ? (rule.count ?? rule.sizes?.length ?? group.length) : from.length;
@@ -199,7 +172,7 @@ function mergeCopies(
     const fields = new Map(kept.get(name)?.fields);
     for (const [key, field] of parameter.fields) {
       const original = fields.get(key);
-      if (original) about(parameter, () => requireEqual(key, original, field, effects));
+      if (original) errorsAbout({ tensor: parameter.name }, () => requireEqual(key, original, field, effects));
       if (original && field.source) effects.merged.push(field.source.entry);
       fields.set(key, original ?? field);
     }

@@ -55,14 +55,14 @@ export function cut(rule: CompiledRule, tensor: Tensor, count: number): Tensor[]
 export function join(rule: CompiledRule, parts: readonly Tensor[]): Tensor {
   if (rule.verb === "stack") return stack(parts, axisOf(rule, parts[0], 1));
   const axis = axisOf(rule, parts[0]);
-  const whole = concat(parts, axis);
+  const joined = concat(parts, axis);
   const lengths = parts.map(({ shape }) => shape[axis]);
   const proportions = proportionsOf(rule);
-  if (proportions && !sameShape(lengths, shares(whole.shape[axis], proportions))) {
+  if (proportions && !sameShape(lengths, shares(joined.shape[axis], proportions))) {
     throw invalid(`the parts are ${lengths.join(", ")} long, which is not in proportion ${proportions.join(":")}`);
   }
   const { groups = 1 } = rule;
-  if (groups === 1) return whole;
+  if (groups === 1) return joined;
   if (lengths.some((length) => length % groups !== 0)) {
     throw invalid(`parts that are ${lengths.join(", ")} long do not divide into ${groups} groups`);
   }

@@ -1,5 +1,5 @@
 // Removes the old steps of a run folder, for `prune` and for the Checkpointer's `keep`.
-import { RestitchError } from "../errors.ts";
+import { assertPositiveIntegers, RestitchError } from "../errors.ts";
 import { INDEX_FILES } from "../formats/registry.ts";
 import type { Iteration } from "../formats/run-folder.ts";
 import type { RunFolder } from "../formats/run-steps.ts";
@@ -41,10 +41,7 @@ export interface RemovalOptions extends Retention, VerdictOptions {
 const QUIET_MS = 3_600_000;
 
 export function assertRetention({ keep, keepEvery }: Retention): void {
-  for (const [name, value] of Object.entries({ keep, keepEvery })) {
-    if (value === undefined || (Number.isSafeInteger(value) && value >= 1)) continue;
-    throw new RestitchError("invalid", `${name} must be a whole number from 1, not ${value}`);
-  }
+  assertPositiveIntegers({ keep, keepEvery });
   if (keep === undefined && keepEvery !== undefined) {
     throw new RestitchError("invalid", "keepEvery means nothing without keep, since no step is removed then");
   }

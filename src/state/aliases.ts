@@ -1,4 +1,5 @@
 // Which tensors of a checkpoint are one tensor under several names. What a config ties is in models/ties.ts.
+import { getOrInsert, groupBy } from "../collections.ts";
 import { firstDifference } from "../engine/compare.ts";
 import { type ReadOptions, readBuffer } from "../engine/read.ts";
 import { wholeBox } from "../tensor/box.ts";
@@ -23,8 +24,8 @@ export class AliasMap<T> {
   add(tensor: Tensor, value: T): T {
     const [first] = piecesIn(tensor);
     if (!first) return value;
-    const starts = this.#byStart.get(first.source) ?? new Map<number, [Tensor, T][]>();
-    this.#byStart.set(first.source, starts.set(first.start, [...(starts.get(first.start) ?? []), [tensor, value]]));
+    const starts = getOrInsert(this.#byStart, first.source, () => new Map());
+    getOrInsert(starts, first.start, () => []).push([tensor, value]);
     return value;
   }
 }
@@ -46,12 +47,7 @@ export async function findAliases(
     return sample;
   };
   const kindOf = ({ dtype, shape }: Tensor): string => `${dtype} ${shape}`;
-  const byKind = new Map<string, [string, Tensor][]>();
-  for (const owner of owners) {
-    const alike = byKind.get(kindOf(owner[1])) ?? [];
-    byKind.set(kindOf(owner[1]), alike);
-    alike.push(owner);
-  }
+  const byKind = groupBy(owners, ([, tensor]) => kindOf(tensor));
 
   const aliases = new Map<string, string>();
   for (const [name, tensor] of suspects) {

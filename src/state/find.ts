@@ -1,11 +1,10 @@
+import { abridged } from "../collections.ts";
 import { attributesOf, entriesOf, itemsOf, type PyValue } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
 import { type Entry, pathWithout } from "./entry.ts";
 import { keyName } from "./plain.ts";
 import type { Snapshot } from "./snapshot.ts";
 import { nest } from "./tree.ts";
-
-const MAX_LISTED = 8;
 
 /** The value at a dotted path: an entry, a group of entries, or something inside an object. */
 export function findValue({ entries, origin }: Snapshot, path: string): PyValue {
@@ -23,10 +22,10 @@ export function findValue({ entries, origin }: Snapshot, path: string): PyValue 
   const missing = (found: number, choices: string[]): RestitchError => {
     const owner = found === 0 ? "the checkpoint" : JSON.stringify(parts.slice(0, found).join("."));
     const distinct = [...new Set(choices)];
-    const listed = distinct.slice(0, MAX_LISTED).join(", ") + (distinct.length > MAX_LISTED ? ", ..." : "");
+
     const fuller = entries.find(({ name }) => name.endsWith(`.${path}`));
     const choice = fuller ? `. Did you mean ${JSON.stringify(fuller.name)}?` : "";
-    const hint = distinct.length > 0 ? `It has ${listed}${choice}` : undefined;
+    const hint = distinct.length > 0 ? `It has ${abridged(distinct)}${choice}` : undefined;
     return new RestitchError("not-found", `${owner} has no ${JSON.stringify(parts[found])}`, {
       file: origin,
       tensor: path,

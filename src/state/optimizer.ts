@@ -1,5 +1,6 @@
 // An optimizer as another framework needs it: state by parameter, and the settings of each group.
 
+import { getOrInsert } from "../collections.ts";
 import { itemsOf, type PyDict, type PyValue } from "../encodings/pickle/values.ts";
 import type { ReadOptions } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
@@ -42,8 +43,7 @@ export function parametersOf({ entries, origin }: Snapshot): Map<string, Paramet
     const { role } = entry;
     if (role?.kind === "weight" && isTensorEntry(entry)) add(weights, role.parameter, entry);
     if (role?.kind !== "optimizer" || role.parameter === undefined || role.state === undefined) continue;
-    const state = states.get(role.parameter) ?? new Map<string, Entry>();
-    states.set(role.parameter, state);
+    const state = getOrInsert(states, role.parameter, () => new Map());
     add(state, role.state, entry);
   }
 
@@ -118,9 +118,7 @@ function regroup(byParameter: ReadonlyMap<string, PyDict>): Group[] {
   for (const [parameter, stored] of byParameter) {
     const options = groupOptions(stored);
     const key = String(Array.from(options, ([name, value]) => `${name}=${repr(value)}`).sort());
-    const group = groups.get(key) ?? { parameters: [], options };
-    groups.set(key, group);
-    group.parameters.push(parameter);
+    getOrInsert(groups, key, () => ({ parameters: [], options })).parameters.push(parameter);
   }
   return [...groups.values()];
 }

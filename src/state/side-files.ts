@@ -1,6 +1,7 @@
 import type { Place } from "../storage/place.ts";
 import type { FileInfo } from "../storage/storage.ts";
 import type { ByteSource } from "../tensor/source.ts";
+import type { Snapshot } from "./snapshot.ts";
 
 /** The folder that each side file was found in, where the files that it names are looked for. */
 export const sideFileFolders = new WeakMap<ByteSource, Place>();
@@ -21,6 +22,11 @@ export async function openSideFiles(
       files.set(`${name}/${inner}`, bytes);
   }
   return files;
+}
+
+/** Adds those that `snapshot` lacks. A config and a tokenizer in the folder above belong to a checkpoint too. */
+export async function withSideFiles(snapshot: Snapshot, ...which: Parameters<typeof openSideFiles>): Promise<Snapshot> {
+  return { ...snapshot, sideFiles: new Map([...(await openSideFiles(...which)), ...snapshot.sideFiles]) };
 }
 
 export async function openSideFile(file: Place, info: FileInfo): Promise<ByteSource> {

@@ -12,12 +12,15 @@ export function tensorsOnly(entries: readonly Entry[], report: Report, origin: s
   return report.keep(entries, (entry) => {
     if (isTensorEntry(entry)) return undefined;
     assertNotForeign(entry, origin);
-    return hidesTensors(entry) ? "an object with tensors inside, which only torch and dcp can hold" : "not a tensor";
+    return hidesTensors(entry.value)
+      ? "an object with tensors inside, which only torch and dcp can hold"
+      : "not a tensor";
   }) as TensorEntry[];
 }
 
-function hidesTensors(entry: Entry): boolean {
-  return !isTensorEntry(entry) && tensorsIn(entry.value).length > 0;
+/** Whether `value` is no tensor, and has some inside. */
+export function hidesTensors(value: PyValue): boolean {
+  return !(value instanceof Tensor) && tensorsIn(value).length > 0;
 }
 
 export function tensorsIn(value: PyValue): Tensor[] {
@@ -26,7 +29,7 @@ export function tensorsIn(value: PyValue): Tensor[] {
 
 /** Why a checkpoint may seem to have no tensors, as after `torch.save(model)`. */
 export function hintOfHidden(entries: readonly Entry[]): string | undefined {
-  if (!entries.some(hidesTensors)) return undefined;
+  if (!entries.some(({ value }) => hidesTensors(value))) return undefined;
   return "It has tensors inside a pickled object, such as a whole module. Save its state_dict() instead";
 }
 

@@ -1,7 +1,8 @@
 // What a local file system knows of a path beyond its content: links, mounts, owners and permissions.
+
 import fs from "node:fs";
 import path, { posix } from "node:path";
-import { RestitchError, withDetails } from "../errors.ts";
+import { attempt, RestitchError, withDetails } from "../errors.ts";
 import { localStorage } from "./local.ts";
 import type { Place } from "./place.ts";
 
@@ -40,12 +41,8 @@ export function assertUnprotected(target: Place): void {
 }
 
 function identityOf(file: string): string {
-  try {
-    const { dev, ino } = fs.statSync(file, { bigint: true });
-    return ino === 0n ? file : `${dev} ${ino}`;
-  } catch {
-    return file;
-  }
+  const stats = attempt(() => fs.statSync(file, { bigint: true }));
+  return stats?.ino ? `${stats.dev} ${stats.ino}` : file;
 }
 
 /** Whether `inner` is `outer` or lies in it. Both must be canonical. Inodes see through bind mounts and letter case. */
@@ -64,7 +61,7 @@ export function isMountPoint(place: Place): boolean {
   if (!stats) return false;
   if (stats.isDirectory() && stats.dev !== statOf(place.parent)?.dev) return true;
   // A bind mount may be on its parent's device.
-  const mounts = fs.existsSync("/proc/self/mountinfo") ? fs.readFileSync("/proc/self/mountinfo", "utf8") : "";
+  const mounts = attempt(() => fs.readFileSync("/proc/self/mountinfo", "utf8")) ?? "";
   const escaped = place.path.replace(/[ \t\n\\]/g, (each) => `\\${each.charCodeAt(0).toString(8).padStart(3, "0")}`);
   return mounts.split("\n").some((line) => line.split(" ")[4] === escaped);
 }

@@ -1,8 +1,10 @@
 // Whether the owner of a lock or a staging folder is still at work.
+
 import { createHash, randomBytes } from "node:crypto";
 import fs from "node:fs";
 import { hostname } from "node:os";
 import { threadId } from "node:worker_threads";
+import { attempt } from "../errors.ts";
 
 export interface Owner {
   readonly host: string;
@@ -21,13 +23,7 @@ const ownTokens: Set<string> = Reflect.get(globalThis, TOKENS) ?? new Set();
 Reflect.set(globalThis, TOKENS, ownTokens);
 
 /** What Linux says, and "" elsewhere. */
-function fromProc(read: () => string): string {
-  try {
-    return read();
-  } catch {
-    return "";
-  }
-}
+const fromProc = (read: () => string): string => attempt(read) ?? "";
 
 /** When a process started, which tells it from a later one with its PID. A zombie has "0". */
 function startOf(pid: number | "self"): string {

@@ -53,7 +53,7 @@ function leave(folder: string, name: string): void {
     fs.rmSync(path.join(folder, name), { force: true });
     fs.rmdirSync(folder);
   } catch {
-    // Another contender is inside, or else the next one tidies up.
+    // Another contender is inside, or else the next one removes the folder.
   }
 }
 

@@ -1,4 +1,5 @@
 // Several nodes' folders as one, so that no format need know that a checkpoint is spread out.
+import { getOrInsert } from "../collections.ts";
 import { RestitchError } from "../errors.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { readRange } from "./bytes.ts";
@@ -98,9 +99,7 @@ async function assertAgree(folders: readonly Place[], perNode: readonly string[]
     if (seen.has(real)) continue;
     seen.add(real);
     for (const [name, info] of await folder.list()) {
-      if (perNode.includes(name)) continue;
-      if (!byName.has(name)) byName.set(name, []);
-      byName.get(name)?.push({ place: folder.child(name), info });
+      if (!perNode.includes(name)) getOrInsert(byName, name, () => []).push({ place: folder.child(name), info });
     }
   }
   for (const [first, ...others] of byName.values()) {

@@ -1,6 +1,6 @@
 import prettyMs from "pretty-ms";
+import { abridged, groupBy } from "../../collections.ts";
 import { type ConvertOptions, type ConvertResult, convert } from "../../operations/convert.ts";
-import type { Omission } from "../../state/report.ts";
 import type { CommonFlags } from "../arguments.ts";
 import { interruptSignal } from "../exit.ts";
 import { fold, ranges } from "../fold.ts";
@@ -41,16 +41,10 @@ export function onceDone(ranks: readonly number[]): string {
 
 /** What was left out, a line for each reason, and the warnings. */
 export function sayRemarks({ omitted, warnings }: ConvertResult, { verbose }: CommonFlags): void {
-  const groups = new Map<string, Omission[]>();
-  for (const omission of omitted) {
-    const key = `${omission.kind} ${omission.reason}`;
-    if (!groups.has(key)) groups.set(key, []);
-    groups.get(key)?.push(omission);
-  }
-  for (const group of groups.values()) {
+  for (const group of groupBy(omitted, ({ kind, reason }) => `${kind} ${reason}`).values()) {
     const names = (verbose ? group : fold(group, () => "")).map(({ name }) => name);
-    const examples = verbose || names.length <= MAX_EXAMPLES ? names : [...names.slice(0, MAX_EXAMPLES), "..."];
-    say(printable(`left out ${plural(group.length, group[0].kind)} (${group[0].reason}): ${examples.join(", ")}`));
+    const examples = abridged(names, verbose ? names.length : MAX_EXAMPLES);
+    say(printable(`left out ${plural(group.length, group[0].kind)} (${group[0].reason}): ${examples}`));
   }
   warn(warnings);
 }

@@ -23,8 +23,8 @@ export function modernGlobal(module: string, name: string): PyGlobal {
 /** A global as protocol 2 names it. */
 export function protocol2Name({ module, name }: PyGlobal): string {
   // Python 3.13 names paths by a private module that no other version has.
-  const home = module === "pathlib._local" ? "pathlib" : (NEW_MODULES.get(module) ?? module);
-  return `${home}\n${(module === "builtins" && NEW_BUILTINS.get(name)) || name}\n`;
+  const spelt = module === "pathlib._local" ? "pathlib" : (NEW_MODULES.get(module) ?? module);
+  return `${spelt}\n${(module === "builtins" && NEW_BUILTINS.get(name)) || name}\n`;
 }
 
 /** UTF-8, in which Python lets surrogates pass, as it must for undecodable file names. */

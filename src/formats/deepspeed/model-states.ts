@@ -1,7 +1,7 @@
 // The `*_model_states.pt` files: the names and shapes of parameters, all that is not trained, and the job's counters.
 
 import { entriesOf, itemsOf, lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { AliasMap } from "../../state/aliases.ts";
 import { underlying } from "../../storage/overlay.ts";
 import { isShape, type Shape, sameShape } from "../../tensor/box.ts";
@@ -111,16 +111,13 @@ async function readFrozen(
     const parts = [saved, ...others].map((file) => lookup(file, "frozen_param_fragments", name));
     if (!parts.every((part) => part instanceof Tensor))
       throw new RestitchError("damaged", "a rank lacks its part of this frozen parameter", { tensor: name });
-    try {
-      return !isPartitioned && sameShape(parts[0].shape, shape) ? parts[0] : cutApart(parts, [shape])[0];
-    } catch (error) {
-      throw withDetails(error, { tensor: name });
-    }
+    if (!isPartitioned && sameShape(parts[0].shape, shape)) return parts[0];
+    return errorsAbout({ tensor: name }, () => cutApart(parts, [shape])[0]);
   };
   return new Map(Array.from(shapes, ([name, shape]) => [name, join(name, shape)]));
 }
 
-/** The model's whole state dict, in its order: masters, frozen parameters, buffers, and every name of a tied weight. */
+/** The model's complete state dict, in its order: masters, frozen parameters, buffers, and every name of a tied weight. */
 export async function readWeights(
   source: RankFolder,
   states: ModelStates,

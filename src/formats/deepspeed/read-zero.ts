@@ -1,6 +1,7 @@
 // The `*_optim_states.pt` files of ZeRO stages 1 to 3: each rank's partition of the masters and of the moments.
+
 import { entriesOf, itemsOf, lookup, numberOf, type PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { cutApart, cutTogether } from "../../tensor/layouts/zero.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { agreedStep, type RankFolder, rankFileNames, readAllSaved, readSaved } from "../rank-files.ts";
@@ -56,20 +57,14 @@ export async function joinPartitions(partitions: readonly PyValue[], flatGroups:
   const states = new Map<string, Map<string, PyValue>>();
   for (const [group, shapes] of flatGroups.entries()) {
     const names = [...shapes.keys()];
-    const join = (label: string, parts: (PyValue | undefined)[]): Tensor[] => {
+    const join = (label: string, partOf: (rank: number) => PyValue | undefined): Tensor[] => {
+      const parts = partitions.map((_, rank) => partOf(rank));
       const tensor = `${label} of flat group ${group}`;
       if (!parts.every((part) => part instanceof Tensor))
         throw new RestitchError("damaged", "a rank holds no tensor for it", { tensor });
-      try {
-        return unflatten(parts, [...shapes.values()]);
-      } catch (error) {
-        throw withDetails(error, { tensor });
-      }
+      return errorsAbout({ tensor }, () => unflatten(parts, [...shapes.values()]));
     };
-    const joined = join(
-      "masters",
-      partitions.map((partition) => lookup(partition, mastersKey, group)),
-    );
+    const joined = join("masters", (rank) => lookup(partitions[rank], mastersKey, group));
     for (const [index, name] of names.entries()) masters.set(name, joined[index]);
 
     // With `elastic_checkpoint`, the optimizer's state is a bare list.
@@ -79,12 +74,7 @@ export async function joinPartitions(partitions: readonly PyValue[], flatGroups:
     const step = await agreedStep(ofRanks.map((state, rank) => lookup(state, "step") ?? groupStep(partitions[rank])));
     for (const [key, value] of entriesOf(ofRanks[0]) ?? []) {
       const isCut = key !== "step" && value instanceof Tensor && value.shape.length > 0;
-      const values = isCut
-        ? join(
-            String(key),
-            ofRanks.map((state) => lookup(state, String(key))),
-          )
-        : undefined;
+      const values = isCut ? join(String(key), (rank) => lookup(ofRanks[rank], String(key))) : undefined;
       for (const [index, name] of names.entries()) {
         const state = states.get(name) ?? new Map<string, PyValue>(step === undefined ? [] : [["step", step]]);
         states.set(name, key === "step" ? state : state.set(String(key), values?.[index] ?? value));

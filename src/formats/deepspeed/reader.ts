@@ -1,7 +1,8 @@
 // Finds the tag folder of a DeepSpeed save, from that folder or from the one above it.
+
 import { RestitchError } from "../../errors.ts";
 import { isModelFile } from "../../models/model-files.ts";
-import { openSideFiles } from "../../state/side-files.ts";
+import { withSideFiles } from "../../state/side-files.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import type { Place } from "../../storage/place.ts";
 import { huggingFaceReader } from "../huggingface/reader.ts";
@@ -30,10 +31,10 @@ export const deepSpeedReader: FolderReader = {
     if (isTagFolder(listing)) {
       const snapshot = await readTag(folder, listing, options);
       const above = await folder.parent.list().catch((): Listing => new Map());
-      return trackersIn(above).length > 0 ? withSideFiles(snapshot, folder.parent, above) : snapshot;
+      return trackersIn(above).length > 0 ? withSideFiles(snapshot, folder.parent, above, isSideFile) : snapshot;
     }
     const tag = folder.child(await chooseTag(folder, listing, options));
-    return withSideFiles(await readTag(tag, await tag.list(), options), folder, listing);
+    return withSideFiles(await readTag(tag, await tag.list(), options), folder, listing, isSideFile);
   },
 };
 
@@ -44,12 +45,7 @@ async function readTag(folder: Place, listing: Listing, options: ReadOptions): P
   }
   const { readDeepSpeed } = await import("./read.ts");
   const snapshot = await readDeepSpeed({ folder, listing, options });
-  return withSideFiles({ ...snapshot, iteration: stepOfTag(folder.name) }, folder, listing);
-}
-
-async function withSideFiles(snapshot: Snapshot, folder: Place, listing: Listing): Promise<Snapshot> {
-  const sideFiles = new Map([...(await openSideFiles(folder, listing, isSideFile)), ...snapshot.sideFiles]);
-  return { ...snapshot, sideFiles };
+  return withSideFiles({ ...snapshot, iteration: stepOfTag(folder.name) }, folder, listing, isSideFile);
 }
 
 async function chooseTag(run: Place, listing: Listing, { iteration }: ReadOptions): Promise<string> {

@@ -1,5 +1,6 @@
 // A torch optimizer numbers its parameters and records no names. These infer the names, and check every length.
 
+import { getOrInsert } from "../../collections.ts";
 import { type Shape, sameShape, volume } from "../../tensor/box.ts";
 import { partitionLength } from "../../tensor/layouts/zero.ts";
 
@@ -28,11 +29,8 @@ export function nameParameters(slots: readonly Slot[], shapes: Shapes, isFlat = 
 
   // A group keeps the model's order. That settles the names if one group has all the parameters of each shape in use.
   const waiting = new Map<string, { group?: number; positions: number[] }>();
-  for (const [position, name] of names.entries()) {
-    const alike = waiting.get(String(shapeOf(name))) ?? { positions: [] };
-    waiting.set(String(shapeOf(name)), alike);
-    alike.positions.push(position);
-  }
+  for (const [position, name] of names.entries())
+    getOrInsert(waiting, String(shapeOf(name)), () => ({ positions: [] })).positions.push(position);
   const reached = new Map<number, number>();
   const naming: string[][] = [];
   for (const { group, shape } of slots) {
@@ -80,8 +78,7 @@ function* wrappings(names: readonly string[]): Generator<string[][]> {
     const units = new Map<string, string[]>([["", []]]);
     for (const [index, block] of blocks.entries()) {
       const key = block && wrapped.includes(block[1]) ? block[0] : "";
-      if (!units.has(key)) units.set(key, []);
-      units.get(key)?.push(names[index]);
+      getOrInsert(units, key, () => []).push(names[index]);
     }
     yield [...units.values()].filter((unit) => unit.length > 0);
   }

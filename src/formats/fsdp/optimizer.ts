@@ -1,7 +1,7 @@
 // The `optim_*` files: each rank's `optimizer.state_dict()`, joined and put under the parameters' names.
 
 import { entriesOf, itemsOf, lookup, type PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { option } from "../../option-names.ts";
 import { findAliases } from "../../state/aliases.ts";
 import { commonStep, groupOptions } from "../../state/optimizer.ts";
@@ -59,11 +59,8 @@ export function joinSlots(files: readonly PyValue[], weights: ReadonlyMap<string
         const first = values.find((value) => value !== undefined) as PyValue;
         const isSlice = isMoment(field, first) && first.shape.length === 1;
         if (isSlice) slices = holders?.length;
-        try {
-          state.set(field, isSlice ? joinSlices(values, holders) : (joinShards(values)?.tensor ?? first));
-        } catch (error) {
-          throw withDetails(error, { tensor: `optim.state.${key}.${field}` });
-        }
+        const join = (): PyValue => (isSlice ? joinSlices(values, holders) : (joinShards(values)?.tensor ?? first));
+        state.set(field, errorsAbout({ tensor: `optim.state.${key}.${field}` }, join));
       }
       const name = typeof key === "string" ? key : lookup(options, "param_names", index);
       const shape = ([...state].find(([field, value]) => isMoment(field, value))?.[1] as Tensor | undefined)?.shape;

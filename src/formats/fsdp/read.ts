@@ -1,15 +1,16 @@
 // A folder of per-rank files, which has no index: `model_*`, `optim_*` and `extra_state_*` for each rank.
-import { entriesOf, lookup, type PyValue, reachableFrom } from "../../encodings/pickle/values.ts";
+
+import { entriesOf, lookup, type PyValue } from "../../encodings/pickle/values.ts";
 import { pickle } from "../../encodings/pickle/write.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { isModelFile } from "../../models/model-files.ts";
 import { type Entry, entryAt } from "../../state/entry.ts";
 import { optimizerEntries, weightEntry } from "../../state/resumable.ts";
 import { openSideFiles } from "../../state/side-files.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
+import { tensorsIn } from "../../state/tensors-only.ts";
 import { flatten } from "../../state/tree.ts";
 import type { ByteSource } from "../../tensor/source.ts";
-import { Tensor } from "../../tensor/tensor.ts";
 import { type RankFolder, rankFileNames, readAllSaved } from "../rank-files.ts";
 import { RANK_FILE } from "./files.ts";
 import { joinSlots, nameOptimizer } from "./optimizer.ts";
@@ -64,13 +65,9 @@ function joinModel(files: readonly PyValue[]): { weights: Map<string, Joined>; e
   for (const key of new Set(states.flatMap((state) => [...state.keys()]))) {
     const name = String(key);
     const values = states.map((state) => state.get(key));
-    try {
-      const joined = joinShards(values);
-      if (joined) weights.set(name, joined);
-      entries.push(weightEntry(name, joined?.tensor ?? values.find((value) => value !== undefined) ?? null));
-    } catch (error) {
-      throw withDetails(error, { tensor: name });
-    }
+    const joined = errorsAbout({ tensor: name }, () => joinShards(values));
+    if (joined) weights.set(name, joined);
+    entries.push(weightEntry(name, joined?.tensor ?? values.find((value) => value !== undefined) ?? null));
   }
   return { weights, entries };
 }
@@ -86,7 +83,7 @@ function storedOptimizer(files: readonly PyValue[], weights: ReadonlyMap<string,
 function sharedExtraState(files: readonly PyValue[]): Entry[] {
   const isShared = (key: PyValue, value: PyValue): boolean => {
     const values = files.map((file) => entriesOf(file)?.get(key) ?? null);
-    if (values.some((each) => [...reachableFrom(each)].some((inner) => inner instanceof Tensor))) return false;
+    if (values.some((each) => tensorsIn(each).length > 0)) return false;
     const pickled = pickle(value);
     return values.every((each) => pickle(each).equals(pickled));
   };

@@ -1,4 +1,5 @@
 // Which of a rank's parameters share each flat buffer of the distributed optimizer, and where they lie in it.
+import { groupBy } from "../../collections.ts";
 import { RestitchError } from "../../errors.ts";
 import { reshape, split } from "../../tensor/compose.ts";
 import { type DType, isNarrowFloat } from "../../tensor/dtype.ts";
@@ -45,14 +46,11 @@ export function planBuffers(
   const bucketSize = args.bucketSize(trained.flat().reduce((sum, { count }) => sum + count, 0));
   const usual = args.flag("fp16") ? "float16" : "bfloat16";
   return trained.flatMap((chunk, index) => {
-    const byDType = new Map<DType, Shard[]>();
-    for (const shard of chunk.filter(takes)) {
+    const byDType = groupBy(chunk.filter(takes), (shard): DType => {
       const isNarrow = isNarrowFloat(shard.dtype) || shard.dtype === "uint8";
       const isApart = splitsFp8 && (isNarrow || isQuantizable(shard.name, args));
-      const dtype = isApart ? "uint8" : isNarrow ? usual : shard.dtype;
-      if (!byDType.has(dtype)) byDType.set(dtype, []);
-      byDType.get(dtype)?.push(shard);
-    }
+      return isApart ? "uint8" : isNarrow ? usual : shard.dtype;
+    });
     const isBucketed = index === 0 && rank.pp === 0 && !args.flag("overlap_param_gather_with_optimizer_step");
     return Array.from(byDType, ([dtype, shards]) => ({
       dtype,

@@ -1,7 +1,8 @@
 // Names the optimizer state in a set of rank folders.
+
 import { mapConcurrently } from "../../concurrency.ts";
 import { lookup, type PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import type { Place } from "../../storage/place.ts";
 import type { Args } from "./args.ts";
 import { nameBuffers, planBuffers } from "./buffers.ts";
@@ -56,12 +57,8 @@ export async function readRankOptimizers(
   return { states: states.join(), saved, hasFp8 };
 }
 
-function inFile(file: Place, work: () => void): void {
-  try {
-    work();
-  } catch (error) {
-    throw withDetails(error, { file: file.path });
-  }
+function inFile({ path }: Place, work: () => void): void {
+  errorsAbout({ file: path }, work);
 }
 
 export function holdsFp8(buffers: readonly FlatBuffer[]): boolean {

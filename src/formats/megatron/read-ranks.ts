@@ -1,8 +1,9 @@
 // Megatron's `torch` format: a folder of files for each model-parallel rank.
 
+import { abridged } from "../../collections.ts";
 import { mapConcurrently } from "../../concurrency.ts";
 import { entriesOf, lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { EMBEDDING } from "../../models/blocks/decoder.ts";
 import { option } from "../../option-names.ts";
 import { type Entry, entryAt, stepName } from "../../state/entry.ts";
@@ -109,8 +110,7 @@ function assertSameFolders(found: readonly string[], expected: readonly { name: 
   const wanted = new Set(expected.map(({ name }) => name));
   const missing = [...wanted].filter((name) => !found.includes(name));
   if (missing.length > 0) {
-    const listed = missing.slice(0, 8).join(", ") + (missing.length > 8 ? ", ..." : "");
-    throw new RestitchError("damaged", `it was saved at ${layout}, and lacks ${listed}`, {
+    throw new RestitchError("damaged", `it was saved at ${layout}, and lacks ${abridged(missing)}`, {
       hint: "If each node saved to its own disk, give every node's folder",
     });
   }
@@ -131,7 +131,7 @@ function joinModel(
   for (let stage = 0; stage < pp * vpp; stage++) {
     const earlier = new Map(counts);
     for (const { rank, place, saved, chunks } of folders.filter((folder) => folder.rank.pp === stage % pp)) {
-      try {
+      errorsAbout({ file: place.child(MODEL_FILE).path }, () => {
         const model = modelOf(saved, vpp > 1 ? `model${Math.floor(stage / pp)}` : "model");
         const tensors = tensorsOf(model);
         const modules = new Modules(tensors, args);
@@ -151,9 +151,7 @@ function joinModel(
         chunks.push(shards);
         for (const [stack, { layers }] of modules.stacks)
           counts.set(stack, Math.max(counts.get(stack) ?? 0, (earlier.get(stack) ?? 0) + layers));
-      } catch (error) {
-        throw withDetails(error, { file: place.child(MODEL_FILE).path });
-      }
+      });
     }
   }
   const stated = args.number("num_layers");

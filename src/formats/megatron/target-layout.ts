@@ -1,7 +1,8 @@
 // Chooses the degrees to write, refuses impossible ones, and restates `args` for them.
 
+import { abridged } from "../../collections.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError } from "../../errors.ts";
+import { assertPositiveIntegers, RestitchError } from "../../errors.ts";
 import { option } from "../../option-names.ts";
 import { canCut } from "../../tensor/layouts/tensor-parallel.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
@@ -33,24 +34,20 @@ function assertPossible(flag: string, value: number, objection: (value: number) 
   const reason = objection(value);
   if (reason === undefined) return;
   const possible = Array.from({ length: MAX_SUGGESTED }, (_, at) => at + 1).filter((other) => !objection(other));
-  const listed = possible.slice(0, 12).join(", ") + (possible.length > 12 ? ", ..." : "");
+
   throw new RestitchError("invalid", `${option(flag, value)} is impossible: ${reason}`, {
-    hint: possible.length > 0 ? `These would work: ${option(flag)} ${listed}` : undefined,
+    hint: possible.length > 0 ? `These would work: ${option(flag)} ${abridged(possible, 12)}` : undefined,
   });
 }
 
 /** `source`, changed to the layout that `options` ask for. An omitted degree keeps the source's where it can. */
 export function withLayout(source: Args, weights: Weights, options: FormatOptions): Args {
-  for (const flag of ["tp", "pp", "vpp", "ep", "dp"] as const) {
-    const value = options[flag] ?? 1;
-    if (!Number.isInteger(value) || value < 1)
-      throw new RestitchError("invalid", `${option(flag)} must be a whole number from 1, not ${value}`);
-  }
   const modules = new Modules(weights, source);
   const { layers, experts } = modules;
   const old = source.degrees;
   const { tp = old.tp, pp = old.pp, ep = old.ep } = options;
   const vpp = options.vpp ?? (pp > 1 ? old.vpp : 1);
+  assertPositiveIntegers({ tp, pp, vpp, ep, dp: options.dp });
   const etpAt = (ranks: number): number => (old.etp !== old.tp && ranks % old.etp === 0 ? old.etp : ranks);
   const etp = etpAt(tp);
   assertPossible("tp", tp, (ranks) => objectionToTp(ranks, etpAt(ranks), weights, modules, source));

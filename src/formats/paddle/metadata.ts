@@ -1,5 +1,6 @@
 // `{id}.metadata`: which pieces each tensor has, and which files hold them.
 
+import { groupBy } from "../../collections.ts";
 import { numpyArrayOf } from "../../encodings/pickle/numpy.ts";
 import { unpickle } from "../../encodings/pickle/read.ts";
 import {
@@ -44,14 +45,12 @@ export function parseMetadata(bytes: Buffer): StoredTensor[] {
   const [described, storage] = ["state_dict_metadata", "storage_metadata"].map((it) => entriesOf(lookup(metadata, it)));
   if (!described || !storage) throw new RestitchError("damaged", "it is not the metadata of a Paddle checkpoint");
 
-  const holders = new Map<string, { file: string; size?: Shape; replica: number }[]>();
-  for (const [index, file] of storage) {
+  const copies = Array.from(storage, ([index, file]) => {
     const name = String(lookup(index, "tensor_key"));
-    const key = placeKey(name, index);
-    const size = countsOf(index, "local_shape", name);
-    if (!holders.has(key)) holders.set(key, []);
-    holders.get(key)?.push({ file: String(file), size, replica: Number(lookup(index, "replica_id") ?? 0) });
-  }
+    const replica = Number(lookup(index, "replica_id") ?? 0);
+    return { key: placeKey(name, index), file: String(file), size: countsOf(index, "local_shape", name), replica };
+  });
+  const holders = groupBy(copies, ({ key }) => key);
 
   return Array.from(described, ([key, records]) => {
     const name = String(key);

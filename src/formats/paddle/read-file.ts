@@ -1,7 +1,8 @@
 // What `paddle.save` writes: one pickle with the tensors' bytes inside it, or a safetensors file.
+
 import { unpickleInPlace } from "../../encodings/pickle/outline.ts";
 import { entriesOf, itemsOf, lookup, type PyDict, PyTuple, type PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { cutShort, readRange } from "../../storage/bytes.ts";
 import { isShape } from "../../tensor/box.ts";
 import { concat, reshape } from "../../tensor/compose.ts";
@@ -22,8 +23,8 @@ export interface PaddleFileOptions {
 }
 
 /** The saved value, with lazy tensors in it. */
-export async function readPaddleFile(bytes: ByteSource, options: PaddleFileOptions = {}): Promise<PyValue> {
-  try {
+export function readPaddleFile(bytes: ByteSource, options: PaddleFileOptions = {}): Promise<PyValue> {
+  return errorsAbout({ file: bytes.name }, async () => {
     const head = await readRange(bytes, 0, Math.min(bytes.size, 9));
     if (startsAsSafetensors(head)) {
       const { tensors } = await readSafetensors(bytes, 0, options);
@@ -31,7 +32,7 @@ export async function readPaddleFile(bytes: ByteSource, options: PaddleFileOptio
     }
     if (startsAsPickle(head)) {
       const crcs = options.check === false ? undefined : await readChecksums(bytes);
-      return await unpickleInPlace(bytes, (value) => interpret(value, options, crcs));
+      return unpickleInPlace(bytes, (value) => interpret(value, options, crcs));
     }
     if (head.length < 2) throw cutShort(bytes.name, 2, bytes.size);
     throw new RestitchError(
@@ -39,9 +40,7 @@ export async function readPaddleFile(bytes: ByteSource, options: PaddleFileOptio
       "it is not a pickle: Paddle's programs, inference weights and use_binary_format=True files cannot be read",
       { hint: "Load it in Paddle, and save its state_dict() with paddle.save" },
     );
-  } catch (error) {
-    throw withDetails(error, { file: bytes.name });
-  }
+  });
 }
 
 function interpret(root: PyValue, { raw, doubtful }: PaddleFileOptions, crcs?: ReadonlyMap<number, number>): PyValue {

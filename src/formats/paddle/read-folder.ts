@@ -1,7 +1,8 @@
 // What `paddle.distributed.save_state_dict` writes: the metadata, and a `paddle.save` file for each rank.
+
 import { mapConcurrently } from "../../concurrency.ts";
 import { entriesOf, type PyDict } from "../../encodings/pickle/values.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError, withDetails } from "../../errors.ts";
 import type { Entry } from "../../state/entry.ts";
 import { readAll } from "../../storage/bytes.ts";
 import type { Place } from "../../storage/place.ts";
@@ -12,6 +13,7 @@ import type { DType } from "../../tensor/dtype.ts";
 import { assemble } from "../../tensor/primitives.ts";
 import { Tensor, tensorOver } from "../../tensor/tensor.ts";
 import { missingRanks } from "../missing-ranks.ts";
+import type { Listing } from "../reader.ts";
 import { internalNames, reinterpret, STORED_AS } from "./arrays.ts";
 import { parseMetadata, type StoredPiece, type StoredTensor } from "./metadata.ts";
 import { DATA_FILE } from "./names.ts";
@@ -31,7 +33,7 @@ type RankFiles = ReadonlyMap<string, PyDict | RestitchError>;
 /** Reads the save with this id. A file that is missing or damaged harms only the tensors that need it. */
 export async function readPaddleFolder(
   folder: Place,
-  listing: ReadonlyMap<string, FileInfo>,
+  listing: Listing,
   id: number,
   check?: boolean,
 ): Promise<PaddleFolder> {
@@ -60,21 +62,13 @@ export async function readPaddleFolder(
   return { entries, ranks, losses };
 }
 
-async function readMetadata(
-  folder: Place,
-  listing: ReadonlyMap<string, FileInfo>,
-  name: string,
-): Promise<StoredTensor[]> {
+async function readMetadata(folder: Place, listing: Listing, name: string): Promise<StoredTensor[]> {
   if (!listing.has(name)) {
     const hint = "If it is on another node, give that node's folder too";
     throw new RestitchError("damaged", `${name} is missing`, { file: folder.path, hint });
   }
   const bytes = await folder.child(name).open(listing.get(name));
-  try {
-    return parseMetadata(await readAll(bytes));
-  } catch (error) {
-    throw withDetails(error, { file: bytes.name });
-  }
+  return errorsAbout({ file: bytes.name }, async () => parseMetadata(await readAll(bytes)));
 }
 
 async function readRank(file: Place, info: FileInfo, check?: boolean): Promise<PyDict | RestitchError> {

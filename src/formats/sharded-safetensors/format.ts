@@ -1,5 +1,6 @@
+import { getOrInsert } from "../../collections.ts";
 import { mapConcurrently } from "../../concurrency.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { entryAt } from "../../state/entry.ts";
 import { openSideFiles } from "../../state/side-files.ts";
 import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
@@ -30,8 +31,7 @@ export const shardedSafetensors = {
           const offset = isJsonObject(sharding[name]) ? sharding[name].saved_offsets : undefined;
           if (!isShape(offset))
             throw new RestitchError("damaged", `${SHARDING_KEY} does not place it`, { file, tensor: name });
-          if (!parts.has(name)) parts.set(name, []);
-          parts.get(name)?.push({ tensor, offset });
+          getOrInsert(parts, name, () => []).push({ tensor, offset });
         }
       }
       assertNoFileMissing(folder, names, ranks);
@@ -40,11 +40,7 @@ export const shardedSafetensors = {
         const extent = shape.map((_, axis) =>
           placed.reduce((end, { tensor, offset }) => Math.max(end, offset[axis] + tensor.shape[axis]), 0),
         );
-        try {
-          return entryAt([name], assemble(dtype, extent, placed));
-        } catch (error) {
-          throw withDetails(error, { tensor: name });
-        }
+        return errorsAbout({ tensor: name }, () => entryAt([name], assemble(dtype, extent, placed)));
       });
       return {
         format: "dcp",

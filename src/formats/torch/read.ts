@@ -1,11 +1,12 @@
 // torch.save's zip form. A DCP item is one of these too.
+
 import { crc32 } from "node:zlib";
 import { mapConcurrently } from "../../concurrency.ts";
 import { unpickle } from "../../encodings/pickle/read.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { locateEntry, readDirectory, type ZipEntry } from "../../encodings/zip/read.ts";
 import { startsAsZip } from "../../encodings/zip/records.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { FREE_DECODED_BYTES, MAX_COMPRESSION_RATIO, MAX_PICKLE_BYTES, overLimit } from "../../limits.ts";
 import { readRange, wholeRange } from "../../storage/bytes.ts";
 import type { ByteRange, ByteSource } from "../../tensor/source.ts";
@@ -35,11 +36,9 @@ export async function readTorchFile(bytes: ByteSource, options?: TorchReadOption
   const head = await readRange(bytes, 0, Math.min(bytes.size, LEGACY_HEAD_BYTES));
   if (!startsAsTorch(head))
     throw new RestitchError("damaged", "it does not begin as a torch.save file does", { file: bytes.name });
-  try {
-    return startsAsZip(head) ? (await readTorchArchive(wholeRange(bytes), options)).value : await readLegacy(bytes);
-  } catch (error) {
-    throw withDetails(error, { file: bytes.name });
-  }
+  return errorsAbout({ file: bytes.name }, async () =>
+    startsAsZip(head) ? (await readTorchArchive(wholeRange(bytes), options)).value : readLegacy(bytes),
+  );
 }
 
 export async function readTorchArchive(

@@ -1,4 +1,5 @@
 // How torch spells tensors in a pickle, in both directions.
+import { getOrInsert } from "../../collections.ts";
 import type { UnpickleHooks } from "../../encodings/pickle/read.ts";
 import {
   call,
@@ -88,22 +89,11 @@ const spellings = new WeakMap<Tensor, (plain: PyObject) => PyValue>();
 export function tensorHooks(find: (id: StorageId) => StorageRange, bigEndian = false): UnpickleHooks {
   const storages = new Map<Tensor, { id: StorageId; range: StorageRange }>();
   const sources = new Map<string, Source>();
-  const sourceOf = (key: string, range: StorageRange, dtype: DType): Source => {
-    let source = sources.get(`${dtype} ${key}`);
-    if (!source) {
-      source = {
-        kind: "stored",
-        dtype,
-        bytes: range.bytes,
-        position: range.position,
-        length: range.length,
-        crc: range.crc,
-      };
-      if (bigEndian && itemSize(dtype) > 1) source = converted(source, "swap-bytes");
-      sources.set(`${dtype} ${key}`, source);
-    }
-    return source;
-  };
+  const sourceOf = (key: string, { bytes, position, length, crc }: StorageRange, dtype: DType): Source =>
+    getOrInsert(sources, `${dtype} ${key}`, () => {
+      const source: Source = { kind: "stored", dtype, bytes, position, length, crc };
+      return bigEndian && itemSize(dtype) > 1 ? converted(source, "swap-bytes") : source;
+    });
 
   const view = (
     [storage, offset, size, stride]: PyValue[],

@@ -1,4 +1,5 @@
 import { crc32 } from "node:zlib";
+import { getOrInsert } from "../../collections.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { pickle } from "../../encodings/pickle/write.ts";
 import { layOutZip } from "../../encodings/zip/write.ts";
@@ -57,17 +58,12 @@ export function torchArchive(
 export function tensorArchiver(): (name: string, tensor: Tensor) => Segment[] {
   const framings = new Map<string, Framing>();
   return (name, tensor) => {
-    const key = `${tensor.dtype} ${tensor.shape}`;
-    let frame = framings.get(key);
-    if (!frame) {
+    const frame = getOrInsert(framings, `${tensor.dtype} ${tensor.shape}`, () => {
       // It is stored as a plain tensor, even if it was read as a Parameter.
       const plain = new Tensor(tensor.dtype, tensor.shape, []);
-      frame = framing(
-        pickle(plain, () => spellTensor(plain, "0")),
-        [tensor.byteLength],
-      );
-      framings.set(key, frame);
-    }
+      const pickled = pickle(plain, () => spellTensor(plain, "0"));
+      return framing(pickled, [tensor.byteLength]);
+    });
     return frame([[{ name, tensor, checksum: true }]]);
   };
 }

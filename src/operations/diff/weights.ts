@@ -1,6 +1,6 @@
 import { isSlot } from "../../engine/plan.ts";
 import type { ReadOptions } from "../../engine/read.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { TARGETS } from "../../formats/registry.ts";
 import { CONFIG_FILE } from "../../models/model-files.ts";
 import { modelWeights } from "../../models/weights.ts";
@@ -28,9 +28,8 @@ async function publishedWeights(source: Snapshot, other: Snapshot, options: Read
   const snapshot = { ...source, sideFiles: new Map(config && [[CONFIG_FILE, config]]) };
   const context = { options: {}, report: new Report(), reading: { ...options, origin: source.origin } };
   const write = await TARGETS.hf.load("");
-  const output = await write(await applyTransforms(snapshot, TARGETS.hf, context), context).catch((error) => {
-    throw withDetails(error, { file: source.origin });
-  });
+  const published = await applyTransforms(snapshot, TARGETS.hf, context);
+  const output = await errorsAbout({ file: source.origin }, () => write(published, context));
   const files = "files" in output ? output.files.filter(({ name }) => name.endsWith(".safetensors")) : [];
   return files.flatMap(({ segments }) => segments.filter(isSlot)).map(({ name, tensor }) => entryAt([name], tensor));
 }

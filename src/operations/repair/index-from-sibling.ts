@@ -1,9 +1,11 @@
 // Steps of one run store the same items in the same order. Only objects change their length from step to step.
+
+import { groupBy } from "../../collections.ts";
 import { unpickle } from "../../encodings/pickle/read.ts";
 import { attributesOf, entriesOf, lookup, type PyDict } from "../../encodings/pickle/values.ts";
 import { pickle } from "../../encodings/pickle/write.ts";
 import { END, startsAsZip } from "../../encodings/zip/records.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { type ItemPlace, parseIndex } from "../../formats/dcp/index-file.ts";
 import { isDcpDataFile } from "../../formats/dcp/read.ts";
 import { readTorchArchive } from "../../formats/torch/read.ts";
@@ -30,17 +32,13 @@ export async function indexFromSibling(
   siblingIndex: ByteSource,
 ): Promise<{ index: Buffer; items: number }> {
   const pickled = await readAll(siblingIndex);
-  const byFile = new Map<string, Item[]>();
-  try {
-    for (const entry of parseIndex(pickled).entries) {
-      for (const { place } of entry.kind === "tensor" ? entry.chunks : [entry]) {
-        const item = place && { ...place, name: entry.name, isObject: entry.kind === "object" };
-        if (item && !byFile.get(item.file)?.push(item)) byFile.set(item.file, [item]);
-      }
-    }
-  } catch (error) {
-    throw withDetails(error, { file: siblingIndex.name });
-  }
+  const { entries } = errorsAbout({ file: siblingIndex.name }, () => parseIndex(pickled));
+  const listed = entries.flatMap((entry) =>
+    (entry.kind === "tensor" ? entry.chunks : [entry]).flatMap(({ place }): Item | [] =>
+      place ? { ...place, name: entry.name, isObject: entry.kind === "object" } : [],
+    ),
+  );
+  const byFile = groupBy(listed, ({ file }) => file);
   for (const [name, { size }] of await folder.list()) {
     if (!isDcpDataFile(name) || size === 0 || byFile.has(name)) continue;
     throw mismatch("the sibling's index has no item in it", folder.child(name).path);
@@ -50,13 +48,11 @@ export async function indexFromSibling(
   for (const [name, items] of byFile) {
     const file = folder.child(name);
     if (!(await file.stat())) throw mismatch("the file is missing", file.path);
-    const places = await relocate(await file.open(), items).catch((error) => {
-      throw withDetails(error, { file: file.path });
-    });
+    const places = await errorsAbout({ file: file.path }, async () => relocate(await file.open(), items));
     for (const [old, place] of places) moved.set(`${name}\0${old}`, place);
   }
-  const items = [...byFile.values()].reduce((sum, { length }) => sum + length, 0);
-  return { index: moved.size === 0 ? pickled : withPlaces(pickled, moved), items };
+
+  return { index: moved.size === 0 ? pickled : withPlaces(pickled, moved), items: listed.length };
 }
 
 function mismatch(reason: string, file: string, tensor?: string): RestitchError {

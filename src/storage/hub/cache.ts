@@ -1,9 +1,10 @@
 // One model in the cache that Python's huggingface_hub keeps: contents in blobs/, links to them in snapshots/COMMIT/,
 // the commits of branches in refs/, and lists of files in trees/.
+
 import { createHash, type Hash, randomUUID } from "node:crypto";
 import fs from "node:fs";
 import path from "node:path";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { attempt, errorsAbout, RestitchError, withDetails } from "../../errors.ts";
 import { type RemoteFile, transfer } from "../http/ranges.ts";
 import { withLock } from "../lock.ts";
 import { COMMIT, type HubFile, hubFile, isPlainPath, type Repository, type Revision } from "./api.ts";
@@ -26,12 +27,8 @@ export function wrongHash(file: string): RestitchError {
 }
 
 function sizeOf(file: string): number | undefined {
-  try {
-    const stats = fs.statSync(file);
-    return stats.isFile() ? stats.size : undefined;
-  } catch {
-    return undefined;
-  }
+  const stats = attempt(() => fs.statSync(file));
+  return stats?.isFile() ? stats.size : undefined;
 }
 
 /** Makes a file under a temporary name, so that no reader sees a part of it. */
@@ -144,9 +141,9 @@ export class ModelCache {
       if (!isRight) throw wrongHash(remote.name);
       fs.renameSync(partial, blob);
     };
-    await withLock(path.join(this.#locks, `${hash}.restitch`), work, options.signal).catch((error) => {
-      throw withDetails(error, { file: partial });
-    });
+    await errorsAbout({ file: partial }, () =>
+      withLock(path.join(this.#locks, `${hash}.restitch`), work, options.signal),
+    );
     options.onBytes?.(remote.size);
   }
 

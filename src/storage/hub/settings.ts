@@ -1,8 +1,9 @@
 // The environment variables of Python's huggingface_hub, with its defaults.
+
 import fs from "node:fs";
 import { homedir } from "node:os";
 import path from "node:path";
-import { RestitchError } from "../../errors.ts";
+import { attempt, RestitchError } from "../../errors.ts";
 
 export interface HubSettings {
   readonly endpoint: string;
@@ -26,14 +27,6 @@ export function userCacheFolder(): string {
   return expanded(process.env.XDG_CACHE_HOME || "~/.cache");
 }
 
-function storedToken(file: string): string | undefined {
-  try {
-    return fs.readFileSync(file, "utf8");
-  } catch {
-    return undefined;
-  }
-}
-
 export function hubSettings(): HubSettings {
   const { env } = process;
   const home = expanded(env.HF_HOME || path.join(userCacheFolder(), "huggingface"));
@@ -45,7 +38,7 @@ export function hubSettings(): HubSettings {
     ? undefined
     : env.HF_TOKEN ||
       env.HUGGING_FACE_HUB_TOKEN ||
-      storedToken(expanded(env.HF_TOKEN_PATH || path.join(home, "token")));
+      attempt(() => fs.readFileSync(expanded(env.HF_TOKEN_PATH || path.join(home, "token")), "utf8"));
   return {
     endpoint,
     token: token?.replace(/\s/g, "") || undefined,

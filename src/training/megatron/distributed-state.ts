@@ -1,6 +1,7 @@
+import { groupBy } from "../../collections.ts";
 import { singleRank } from "../../comm/local.ts";
 import type { Resources } from "../../engine/budget.ts";
-import { RestitchError } from "../../errors.ts";
+import { assertPositiveIntegers, RestitchError } from "../../errors.ts";
 import { layOutBuckets, ownedRanges } from "../../formats/megatron/buckets.ts";
 import { isFloat } from "../../tensor/dtype.ts";
 import { gatherToFile, scatterFromFile } from "./dp-zero.ts";
@@ -70,23 +71,15 @@ export class DistributedOptimizerState {
 }
 
 function intoBuffers(parameters: readonly MegatronParameter[]): MegatronParameter[][] {
-  const buffers = new Map<string, MegatronParameter[]>();
-  for (const parameter of parameters.toSorted((a, b) => (a.chunk ?? 0) - (b.chunk ?? 0))) {
-    const key = `${parameter.chunk ?? 0} ${bufferDType(parameter)}`;
-    if (!buffers.get(key)?.push(parameter)) buffers.set(key, [parameter]);
-  }
-  return [...buffers.values()];
+  const byChunk = parameters.toSorted((a, b) => (a.chunk ?? 0) - (b.chunk ?? 0));
+  return [...groupBy(byChunk, (parameter) => `${parameter.chunk ?? 0} ${bufferDType(parameter)}`).values()];
 }
 
 function assertUsable({ parameters, options }: FlatState): void {
   assertParameters(parameters);
   assertStateTypes(options.states);
-  for (const name of ["bucketSize", "alignment", "endAlignment"] as const) {
-    const value = options[name];
-    if ((Number.isInteger(value) && value >= 1) || (name === "bucketSize" && value === Number.POSITIVE_INFINITY))
-      continue;
-    throw new RestitchError("invalid", `${name} must be a whole number from 1, not ${value}`);
-  }
+  const { bucketSize, alignment, endAlignment } = options;
+  assertPositiveIntegers({ ...(bucketSize !== Number.POSITIVE_INFINITY && { bucketSize }), alignment, endAlignment });
   if (!isFloat(options.gradientDType))
     throw new RestitchError("invalid", `gradientDType must be a floating dtype, not ${options.gradientDType}`);
   const odd = parameters.find(({ expertParallel }) => !expertParallel !== !parameters[0].expertParallel);

@@ -1,10 +1,11 @@
 // One distributed optimizer's gather to its rank 0 and scatter back, through a file of its own.
+
 import { randomBytes } from "node:crypto";
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import type { Resources } from "../../engine/budget.ts";
 import { execute } from "../../engine/execute.ts";
 import { planFiles } from "../../engine/plan.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError, withDetails } from "../../errors.ts";
 import { parseDistribOptim } from "../../formats/megatron/distrib-optim.ts";
 import { MODEL_FILE } from "../../formats/megatron/files.ts";
 import { readTorchFile } from "../../formats/torch/read.ts";
@@ -59,7 +60,7 @@ export async function scatterFromFile(
   const { group, states: types } = optimizer.options;
   const options = { ...resources, origin: path };
   const read = await onRoot(group, "reading the optimizer state", () =>
-    readNamed(optimizer, options).catch((error) => Promise.reject(withDetails(error, { file: path }))),
+    errorsAbout({ file: path }, () => readNamed(optimizer, options)),
   );
   const owned = optimizer.owned.map((range) => ({ ...range, types }));
   const { move, unused } = await planDelivery(group, { found: read?.found ?? [], owned, placeOf: () => "" }, options);

@@ -1,4 +1,5 @@
 // Between a live distributed optimizer and its entry in `distrib_optim.pt`.
+import { groupBy } from "../../collections.ts";
 import type { PyDict, PyValue } from "../../encodings/pickle/values.ts";
 import type { Slot } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
@@ -13,7 +14,7 @@ import type { MemoryRange } from "../../storage/bytes.ts";
 import { volume } from "../../tensor/box.ts";
 import { narrow, reshape } from "../../tensor/compose.ts";
 import { type Tensor, tensorOver } from "../../tensor/tensor.ts";
-import type { FlatState, OptimizerBucket } from "./flat-state.ts";
+import type { FlatState } from "./flat-state.ts";
 import { formatNames, type NamedState, parseNames } from "./naming.ts";
 import { bufferDType, type MegatronParameter } from "./parameters.ts";
 import type { RemoteMemory } from "./remote-memory.ts";
@@ -43,9 +44,7 @@ export function flatArgsOf({ parameters, options }: FlatState): Record<string, P
 /** Shares this rank's slices. Rank 0 gets the entry, whose arrays are read from the ranks as it is written. */
 export function gatherBuffers(optimizer: FlatState, remote: RemoteMemory, memoryOf: MemoryOf): PyDict | null {
   const { group, states, gradientDType } = optimizer.options;
-  const byBuffer: OptimizerBucket[][] = [];
-  for (const bucket of optimizer.buckets) byBuffer[bucket.buffer] = [...(byBuffer[bucket.buffer] ?? []), bucket];
-  const buffers = byBuffer.map((buckets): FlatBuffer => {
+  const buffers = Array.from(groupBy(optimizer.buckets, ({ buffer }) => buffer).values(), (buckets): FlatBuffer => {
     const arrays = Object.entries(states).map(([name, dtype]) => {
       const parts = buckets.flatMap(({ slice: { [name]: slice }, length }) =>
         remote.share(memoryOf(slice)).flatMap((bytes, rank): Slot[] => {

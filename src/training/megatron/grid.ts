@@ -1,6 +1,7 @@
 // Where the ranks of a job stand in Megatron's grid.
+
 import type { PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError } from "../../errors.ts";
+import { assertPositiveIntegers, RestitchError } from "../../errors.ts";
 import type { GroupRank } from "../../formats/megatron/ownership.ts";
 import {
   allRanks,
@@ -36,10 +37,7 @@ export class Grid {
 
   constructor(parallelism: Parallelism, job: { rank: number; size: number }) {
     const { tp = 1, pp = 1, ep = 1, etp = tp, cp = 1 } = parallelism;
-    for (const [name, value] of Object.entries({ tp, pp, ep, etp, cp })) {
-      if (!Number.isInteger(value) || value < 1)
-        throw new RestitchError("invalid", `${name} must be a whole number from 1, not ${value}`);
-    }
+    assertPositiveIntegers({ tp, pp, ep, etp, cp });
     const layout = `TP ${tp}, PP ${pp}, CP ${cp}, EP ${ep} and expert TP ${etp}`;
     if (job.size % (tp * pp * cp) !== 0 || job.size % (etp * ep * pp) !== 0)
       throw new RestitchError("invalid", `${job.size} ranks do not divide into ${layout}`);

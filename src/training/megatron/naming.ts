@@ -1,7 +1,8 @@
 // Names the parameters of stored optimizer state. Our files record them; for Megatron's they are inferred, then checked.
+
 import { entriesOf, lookup, type PyValue } from "../../encodings/pickle/values.ts";
 import type { ReadOptions } from "../../engine/read.ts";
-import { RestitchError } from "../../errors.ts";
+import { attempt, RestitchError } from "../../errors.ts";
 import { assertChecksPass, type ValueCheck } from "../../state/checks.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { formatShape, isShape, sameShape } from "../../tensor/box.ts";
@@ -34,12 +35,7 @@ export function formatNames({ ranks, parameters }: NameRecord): string {
 }
 
 export function parseNames(text: PyValue): NameRecord {
-  let record: (NameRecord & { version: number }) | undefined;
-  try {
-    record = JSON.parse(text as string);
-  } catch {
-    // Reported below.
-  }
+  const record: (NameRecord & { version: number }) | undefined = attempt(() => JSON.parse(text as string));
   if (record && record.version > VERSION)
     throw new RestitchError("unsupported", `its names are of version ${record.version}`, { hint: "Upgrade restitch" });
   const isSound = (it: PlacedParameter | undefined): boolean =>

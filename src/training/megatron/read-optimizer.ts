@@ -1,7 +1,8 @@
 // What one rank reads of a step's optimizer files, for all the ranks that own some of it.
+
 import { mapConcurrently } from "../../concurrency.ts";
 import { lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { Args } from "../../formats/megatron/args.ts";
 import { DISTRIB_OPTIM_FILE, parseDistribOptim } from "../../formats/megatron/distrib-optim.ts";
 import { groupsIn } from "../../formats/megatron/groups.ts";
@@ -30,12 +31,8 @@ export interface RankFolder {
   readonly modelFile: PyValue;
 }
 
-async function reading<T>(file: Place, work: (content: PyValue) => T | Promise<T>): Promise<T> {
-  try {
-    return await work(await readTorchFile(await file.open()));
-  } catch (error) {
-    throw withDetails(error, { file: file.path });
-  }
+function reading<T>(file: Place, work: (content: PyValue) => T | Promise<T>): Promise<T> {
+  return errorsAbout({ file: file.path }, async () => work(await readTorchFile(await file.open())));
 }
 
 function assertSameChain(stored: number, own: number): void {

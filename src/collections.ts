@@ -1,0 +1,30 @@
+// What arrays and maps lack on Node 20, and how messages shorten long lists.
+
+/** As `Map.groupBy` does from Node 21. Groups are in the order of their first items. */
+export function groupBy<T, K>(items: Iterable<T>, keyOf: (item: T) => K): Map<K, T[]> {
+  const groups = new Map<K, T[]>();
+  for (const item of items) getOrInsert(groups, keyOf(item), () => []).push(item);
+  return groups;
+}
+
+/** The value at `key`, which is made and kept if there is none. */
+export function getOrInsert<K, V>(map: Map<K, V>, key: K, make: () => NoInfer<V>): V {
+  if (!map.has(key)) map.set(key, make());
+  return map.get(key) as V;
+}
+
+/** Each run in rising whole numbers, as its first and its last. A lone number has no last. */
+export function consecutiveRuns(values: readonly number[]): number[][] {
+  const runs: number[][] = [];
+  for (const value of values) {
+    const run = runs.at(-1);
+    if (run?.at(-1) === value - 1) run[1] = value;
+    else runs.push([value]);
+  }
+  return runs;
+}
+
+/** `a, b, c, ...` */
+export function abridged(items: readonly (string | number)[], most = 8): string {
+  return items.slice(0, most).join(", ") + (items.length > most ? ", ..." : "");
+}
