@@ -1,5 +1,5 @@
-// Bundles the command line, the worker and the HTML page. One CommonJS file, whose parts run only when they are first
-// needed, loads in a fraction of the time that hundreds of ES modules do.
+// Bundles the command line, the sidecar, the worker and the HTML page. One CommonJS file, whose parts run only when they
+// are first needed, loads in a fraction of the time that hundreds of ES modules do.
 import fs from "node:fs";
 import { isBuiltin } from "node:module";
 import path from "node:path";
@@ -34,7 +34,7 @@ fs.rmSync("dist/bin", { recursive: true, force: true });
 
 await build({
   ...forNode,
-  entryPoints: { restitch: "src/cli/main.ts", worker: "src/engine/worker.ts" },
+  entryPoints: { restitch: "src/cli/main.ts", sidecar: "src/sidecar/main.ts", worker: "src/engine/worker.ts" },
   plugins: [librariesApart],
   minifyWhitespace: true,
   lineLimit: 200,

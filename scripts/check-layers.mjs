@@ -6,7 +6,7 @@ import ts from "typescript";
 
 /** Rooms on one row do not import each other. */
 const LAYERS = [
-  ["cli"],
+  ["cli", "sidecar"],
   ["index.ts"],
   ["operations"],
   ["training"],

@@ -1,6 +1,5 @@
-import { fileURLToPath } from "node:url";
 import { afterAll, expect, test } from "vitest";
-import { pythonModule, runPython } from "./support/python.ts";
+import { pythonModule } from "./support/python.ts";
 
 const probe = pythonModule("harness_probe.py");
 afterAll(probe.close);
@@ -19,11 +18,4 @@ test("a crash fails the call", async () => {
 
 test("a module that cannot be imported fails the call", async () => {
   await expect(pythonModule("absent.py").call("anything")).rejects.toThrow("No module named 'absent'");
-});
-
-test("all Python in the repository is linted and formatted", async () => {
-  const root = fileURLToPath(new URL("../..", import.meta.url));
-  const ruff = (...args) => runPython(["-m", "ruff", ...args, "--no-cache", root]);
-  expect(await ruff("check")).toContain("All checks passed");
-  expect(await ruff("format", "--check")).toMatch(/^\d+ files already formatted/);
 });

@@ -1,0 +1,21 @@
+import type { Command } from "./call.ts";
+
+/** Mirrors a call of the library whose last parameter is its options. */
+function mirror(load: () => Promise<(...args: never[]) => unknown>): () => Promise<Command> {
+  return async () => {
+    const run = (await load()) as (...args: unknown[]) => unknown;
+    return ({ args, options }: { args: unknown[]; options: object }, { signal, onProgress }) =>
+      run(...args, { ...options, signal, onProgress });
+  };
+}
+
+/** What Python can call. Each loads its code when it is first used. */
+export const COMMANDS: Readonly<Record<string, () => Promise<Command>>> = {
+  convert: mirror(async () => (await import("../operations/convert.ts")).convert),
+  diff: mirror(async () => (await import("../operations/diff.ts")).diff),
+  importCheckpoint: mirror(async () => (await import("../operations/import.ts")).importCheckpoint),
+  latest: mirror(async () => (await import("../operations/latest.ts")).latest),
+  prune: mirror(async () => (await import("../operations/prune.ts")).prune),
+  repair: mirror(async () => (await import("../operations/repair.ts")).repair),
+  verify: mirror(async () => (await import("../operations/verify.ts")).verify),
+};

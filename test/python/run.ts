@@ -1,0 +1,35 @@
+// Runs `python -m ...ARGS` in python/, in the pinned torch environment with pytest and mypy beside it.
+import { execFileSync, spawnSync } from "node:child_process";
+import { createHash } from "node:crypto";
+import fs from "node:fs";
+import path from "node:path";
+import { CACHE, environment } from "../interop/support/environment.ts";
+
+const PINS = path.join(import.meta.dirname, "tools.txt");
+const PACKAGE = path.join(import.meta.dirname, "../../python");
+
+const bin = path.join(await environment("torch"), "bin");
+const python = path.join(bin, "python");
+const pins = createHash("sha256").update(bin).update(fs.readFileSync(PINS)).digest("hex");
+const tools = path.join(CACHE, "python", `tools-${pins.slice(0, 12)}`);
+if (!fs.existsSync(tools)) {
+  const unfinished = fs.mkdtempSync(`${tools}.`);
+  execFileSync(python, ["-m", "pip", "install", "--no-deps", "--target", unfinished, "-r", PINS]);
+  fs.renameSync(unfinished, tools);
+}
+
+const { status } = spawnSync(python, ["-m", ...process.argv.slice(2)], {
+  cwd: PACKAGE,
+  stdio: "inherit",
+  env: {
+    ...process.env,
+    PATH: `${bin}${path.delimiter}${process.env.PATH}`,
+    PYTHONPATH: `${PACKAGE}${path.delimiter}${tools}`,
+    PYTHONNOUSERSITE: "1",
+    MYPY_CACHE_DIR: path.join(CACHE, "mypy"),
+    // A process that has started OpenMP threads cannot fork safely.
+    OMP_NUM_THREADS: "1",
+    GLOO_SOCKET_IFNAME: process.platform === "darwin" ? "lo0" : "lo",
+  },
+});
+process.exitCode = status ?? 1;
