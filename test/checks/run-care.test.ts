@@ -2,12 +2,11 @@ import fs from "node:fs";
 import path from "node:path";
 import { describe, expect, test } from "vitest";
 import { diff, repair } from "../../src/index.ts";
+import { loseIndex, makeRun, stepAt } from "../runs/support.ts";
 import { along, contentOf, counting, refusal, saveDcp } from "../support/checkpoints.ts";
 import { attempt } from "../support/cli.ts";
 import { copyOfFixture, fixture } from "../support/fixtures.ts";
 import { flipElement, inScratch } from "./support.ts";
-
-const loseIndex = (step) => fs.rmSync(path.join(step, ".metadata"));
 
 describe("repair", () => {
   test("restores a step that torch saved, and changes neither source", async () => {

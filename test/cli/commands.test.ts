@@ -87,7 +87,7 @@ test("convert puts its result on stdout, and what it left out on stderr", async 
 test("a failure exits with 2 and one line, and only --verbose adds the stack", () => {
   const missing = path.join(scratch(), "none");
   const stderr = `restitch: ${missing}: no such file or folder\n`;
-  expect(attempt("inspect", missing, "--json")).toMatchObject({ status: 2, stdout: "", stderr });
+  expect(attempt("inspect", missing)).toMatchObject({ status: 2, stdout: "", stderr });
   expect(attempt("inspect", missing, "--verbose").stderr).toMatch(/\n +at /);
   expect(attempt("convert", missing, missing, "--memory", "lots")).toMatchObject({ status: 2, stdout: "" });
 });

@@ -142,7 +142,7 @@ const randomResources = (random) => ({
 
 // A small job would end before a new worker had started.
 beforeAll(async () => {
-  const threads = [Thread.borrow(), Thread.borrow(), Thread.borrow()];
+  const threads = Thread.borrow(3);
   expect(await Promise.all(threads.map(({ ready }) => ready))).toEqual([true, true, true]);
   await Promise.all(threads.map((thread) => thread.giveBack()));
 });

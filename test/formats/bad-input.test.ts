@@ -130,6 +130,6 @@ test("a Hugging Face folder with a shard missing", async () => {
   expect(await failure(folder)).toMatchObject({ code: "damaged", file });
 });
 
-test("a tracker that is ahead of the data points to the newest whole step", async () => {
-  expect((await failure(path.dirname(fixture("run-dir/tracker-ahead").source))).hint).toContain("--iteration 4");
+test("a tracker that is ahead of the data points to the newest complete step", async () => {
+  expect((await failure(path.dirname(fixture("run-dir/tracker-ahead").source))).hint).toContain("iteration: 4");
 });

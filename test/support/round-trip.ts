@@ -9,8 +9,13 @@ export const STATE_TARGETS = [{ to: "torch" }, { to: "dcp", ranks: 2 }];
 /** The output holds every tensor and object that the fixture's framework says it has. */
 export async function expectConversionKeeps(name, options) {
   const { source, tensors, objects } = fixture(name);
-  const output = path.join(scratch(), "out");
-  await convert(source, output, { ...options, sync: false });
-  expectTensors(await describeTensors(output), tensors);
+  const [output, nested] = ["out", "out.pt"].map((file) => path.join(scratch(), file));
+  const shared = { sync: false, allow: ["untransposed"] };
+  await convert(source, output, { ...options, ...shared });
+  // To DCP a tuple is one object, so the tensors in one have names again only in a torch file.
+  const found = await describeTensors(output);
+  const hasTuples = options.to === "dcp" && name.startsWith("torch-save/");
+  if (hasTuples) await convert(output, nested, shared);
+  expectTensors(hasTuples ? await describeTensors(nested) : found, tensors);
   expectObjects((await open(output)).objects, objects);
 }
