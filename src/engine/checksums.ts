@@ -1,5 +1,7 @@
 // CRC-32s of ranges that threads read or write in any order, a part at a time.
+
 import { crc32 } from "node:zlib";
+import { getOrInsert } from "../collections.ts";
 import { RestitchError } from "../errors.ts";
 import { volume } from "../tensor/box.ts";
 import { itemSize } from "../tensor/dtype.ts";
@@ -120,12 +122,8 @@ export function chooseChecks(
     for (const piece of pieces) {
       const root = rootOf(piece.source);
       if (root.kind !== "stored" || root.crc === undefined) continue;
-      let check = checks.get(root);
-      if (!check) {
-        check = shared?.get(root) ?? new CrcCheck(root, name, shared !== undefined);
-        shared?.set(root, check);
-        checks.set(root, check);
-      }
+      const check = getOrInsert(shared ?? checks, root, () => new CrcCheck(root, name, shared !== undefined));
+      checks.set(root, check);
       check.used += volume(piece.size) * itemSize(root.dtype);
     }
   }

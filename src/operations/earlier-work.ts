@@ -58,11 +58,9 @@ export class EarlierWork {
   async #clear(keep: (staging: FoundFolder) => boolean | Promise<boolean>): Promise<string[]> {
     const found = await stagingFoldersAround(this.#destination);
     const own = found.filter(({ key }) => key === this.#key);
+    const others = found.filter(({ key }) => key !== this.#key);
     const clearing = { target: this.#target, keep };
-    await clear(
-      found.filter((staging) => !own.includes(staging)),
-      clearing,
-    );
+    await clear(others, clearing);
     return clear(own, { ...clearing, ownerFile: this.#rank === undefined ? undefined : ownerFile(this.#rank) });
   }
 }

@@ -11,12 +11,12 @@ import { openCheckpoint } from "../runs/choose-step.ts";
 import { memoryBytes } from "../storage/bytes.ts";
 import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
+import { listedFiles, READ_ONLY } from "../storage/read-only.ts";
 import { isStagingName } from "../storage/staging/staging.ts";
 import { filesUnder } from "../storage/walk.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { commitPlan } from "./commit.ts";
 import { indexFromSibling, MISMATCH_HINT } from "./repair/index-from-sibling.ts";
-import { folderOfFiles } from "./repair/virtual-folder.ts";
 
 /** Options of {@link repair}. */
 export interface RepairOptions extends Resources {
@@ -83,6 +83,12 @@ export async function repair(source: string, destination: string, options: Repai
   };
   await commitPlan(target, output, plan, [sibling, folder], { ...running, overwrite, sync, beforeWriting });
   return { items, bytes: planBytes(plan), warnings };
+}
+
+/** A read-only folder at `root` that holds these files, so that a checkpoint can be checked before it exists. */
+function folderOfFiles(root: string, files: ReadonlyMap<string, ByteSource>): Place {
+  const open = (path: string): ByteSource => files.get(path.slice(root.length + 1)) as ByteSource;
+  return new Place({ ...READ_ONLY, ...listedFiles(root, files), open, canonical: async (path) => path }, root);
 }
 
 /** All that the folder holds, but for any remains of its index. */

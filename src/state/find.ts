@@ -61,7 +61,5 @@ function intact({ value, damage }: Entry): PyValue {
 
 function childrenOf(value: PyValue): Map<string, PyValue> {
   const children = entriesOf(value) ?? attributesOf(value) ?? itemsOf(value) ?? [];
-  return new Map(
-    Array.from<[PyValue, PyValue], [string, PyValue]>(children.entries(), ([key, child]) => [keyName(key), child]),
-  );
+  return new Map([...children.entries()].map(([key, child]) => [keyName(key), child]));
 }

@@ -4,14 +4,16 @@ import type { FileInfo } from "./storage.ts";
 /** No checkpoint is deeper, and links can form a circle. */
 const MAX_DEPTH = 8;
 
-/** Every file under a folder, by its path inside it. */
-export async function filesUnder(folder: Place, depth = 0): Promise<Map<string, FileInfo>> {
+/** Every file under a folder, by its path inside it. What `skips` picks by its own name is not entered. */
+export async function filesUnder(folder: Place, skips?: (name: string) => boolean): Promise<Map<string, FileInfo>> {
   const files = new Map<string, FileInfo>();
-  for (const [name, info] of await folder.list()) {
-    if (info.kind === "file") files.set(name, info);
-    else if (depth < MAX_DEPTH) {
-      for (const [inner, file] of await filesUnder(folder.child(name), depth + 1)) files.set(`${name}/${inner}`, file);
+  const visit = async (place: Place, above: string[]): Promise<void> => {
+    for (const [name, info] of await place.list()) {
+      if (skips?.(name)) continue;
+      if (info.kind === "file") files.set([...above, name].join("/"), info);
+      else if (above.length < MAX_DEPTH) await visit(place.child(name), [...above, name]);
     }
-  }
+  };
+  await visit(folder, []);
   return files;
 }

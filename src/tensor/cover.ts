@@ -1,6 +1,6 @@
 import { RestitchError } from "../errors.ts";
 import { MAX_CUT_AXES, overLimit } from "../limits.ts";
-import { type Box, formatBox, formatShape, intersect, rowMajorStrides, type Shape, volume } from "./box.ts";
+import { type Box, formatBox, formatShape, intersect, rowMajorStrides, type Shape, unravel, volume } from "./box.ts";
 import { rootOf } from "./source.ts";
 import type { Piece, Tensor } from "./tensor.ts";
 
@@ -26,17 +26,11 @@ export function exactCover(tensor: Tensor, name?: string, file?: string): Piece[
   const fault = findCoverFault(tensor.shape, pieces);
   if (!fault) return pieces;
   const region = `${formatBox(fault.region)} of shape ${formatShape(tensor.shape)}`;
-  throw fault.kind === "gap"
-    ? new RestitchError("damaged", `no stored piece covers ${region}`, {
-        file,
-        tensor: name,
-        hint: "A rank's part may be missing from the checkpoint",
-      })
-    : new RestitchError("damaged", `stored pieces overlap in ${region}`, {
-        file,
-        tensor: name,
-        hint: "Files from different saves may be mixed",
-      });
+  const [reason, hint] =
+    fault.kind === "gap"
+      ? ["no stored piece covers", "A rank's part may be missing from the checkpoint"]
+      : ["stored pieces overlap in", "Files from different saves may be mixed"];
+  throw new RestitchError("damaged", `${reason} ${region}`, { file, tensor: name, hint });
 }
 
 /** Groups the non-empty boxes that are equal, in order of first appearance. */
@@ -88,7 +82,7 @@ export function findCoverFault(shape: Shape, boxes: readonly Box[]): CoverFault 
   for (const [element, sum] of corners) if (sum !== 0 && element < first) first = element;
   const excess = corners.get(first);
   if (excess === undefined) return undefined;
-  const point = { offset: shape.map((length, i) => Math.floor(first / strides[i]) % length), size: shape.map(() => 1) };
+  const point = { offset: unravel(shape, first), size: shape.map(() => 1) };
   if (excess < 0) return { kind: "gap", region: growGap(point, shape, boxes) };
   const [one, other] = boxes.filter((box) => intersect(box, point));
   return { kind: "overlap", region: intersect(one, other) ?? point };

@@ -1,32 +1,10 @@
 /** An element type, under PyTorch's name for it. */
-export type DType =
-  | "bool"
-  | "uint8"
-  | "int8"
-  | "uint16"
-  | "int16"
-  | "uint32"
-  | "int32"
-  | "uint64"
-  | "int64"
-  | "float16"
-  | "bfloat16"
-  | "float32"
-  | "float64"
-  | "complex32"
-  | "complex64"
-  | "complex128"
-  | "float8_e4m3fn"
-  | "float8_e4m3fnuz"
-  | "float8_e5m2"
-  | "float8_e5m2fnuz"
-  | "float8_e8m0fnu"
-  | "float4_e2m1fn_x2";
+export type DType = keyof typeof ITEM_SIZES;
 
 /** The floating types that weights are trained in, and that a cast can produce. */
 export type FloatDType = "float16" | "bfloat16" | "float32" | "float64";
 
-const ITEM_SIZES: Record<DType, number> = {
+const ITEM_SIZES = {
   bool: 1,
   uint8: 1,
   int8: 1,

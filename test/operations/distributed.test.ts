@@ -85,7 +85,7 @@ describe("a distributed conversion", () => {
     const controller = new AbortController();
     await expect(
       convert(source, output, { ...asRank(1, 2), signal: controller.signal, onProgress: () => controller.abort() }),
-    ).rejects.toThrow();
+    ).rejects.toMatchObject({ name: "AbortError" });
     expect(fs.existsSync(output)).toBe(false);
     await convert(source, output, asRank(1, 2));
     expect(contentOf(output)).toEqual(await reference());
@@ -126,7 +126,7 @@ describe("resuming", () => {
     const controller = new AbortController();
     const onProgress = ({ bytesDone, bytesTotal }) => bytesDone > 0.6 * bytesTotal && controller.abort();
     const options = { ...TO_DCP, resume: true, threads: 1, memory: 8192, signal: controller.signal, onProgress };
-    await expect(convert(from, output, options)).rejects.toThrow();
+    await expect(convert(from, output, options)).rejects.toMatchObject({ name: "AbortError" });
     expect(fs.existsSync(output)).toBe(false);
   }
 

@@ -5,6 +5,7 @@ import {
   END,
   LOCAL_HEADER,
   OVERFLOW,
+  STORED,
   ZIP64_END,
   ZIP64_EXTRA,
   ZIP64_LOCATOR,
@@ -32,47 +33,33 @@ export interface ZipLayout {
   directory(crcs: readonly number[]): Buffer;
 }
 
-type Field = readonly [width: 2 | 4 | 8, value: number] | Buffer;
+const WIDTHS: Record<string, number> = { H: 2, I: 4, Q: 8 };
 
-function pack(...fields: Field[]): Buffer {
-  const bytes = Buffer.allocUnsafe(
-    fields.reduce((sum, field) => sum + (Buffer.isBuffer(field) ? field.length : field[0]), 0),
-  );
+/** Little-endian integers, as Python's `struct.pack` writes them. */
+function pack(format: string, ...values: number[]): Buffer {
+  const bytes = Buffer.allocUnsafe(values.reduce((sum, _, index) => sum + WIDTHS[format[index]], 0));
   let at = 0;
-  for (const field of fields) {
-    if (Buffer.isBuffer(field)) at += field.copy(bytes, at);
-    else if (field[0] === 8) at = bytes.writeBigUInt64LE(BigInt(field[1]), at);
-    else at = bytes.writeUIntLE(field[1], at, field[0]);
+  for (const [index, value] of values.entries()) {
+    const width = WIDTHS[format[index]];
+    at = width === 8 ? bytes.writeBigUInt64LE(BigInt(value), at) : bytes.writeUIntLE(value, at, width);
   }
   return bytes;
 }
 
 function zip64Extra(values: number[]): Buffer {
   if (values.length === 0) return Buffer.alloc(0);
-  return pack([2, ZIP64_EXTRA], [2, 8 * values.length], ...values.map((value): Field => [8, value]));
+  return pack(`HH${"Q".repeat(values.length)}`, ZIP64_EXTRA, 8 * values.length, ...values);
 }
 
-/** The fields that local and central headers share. */
-function commonFields(crc: number, size: number, name: Buffer, extraLength: number): Field[] {
-  return [
-    [2, VERSION],
-    [2, FLAGS],
-    [2, 0],
-    [2, 0],
-    [2, DATE],
-    [4, crc],
-    [4, size],
-    [4, size],
-    [2, name.length],
-    [2, extraLength],
-  ];
+/** The fields that local and central headers share. The time is midnight, and the CRC is left for later. */
+function commonFields(size: number, name: Buffer, extra: Buffer): Buffer {
+  return pack("HHHHHIIIHH", VERSION, FLAGS, STORED, 0, DATE, 0, size, size, name.length, extra.length);
 }
 
 export function layOutZip(members: readonly ZipMember[]): ZipLayout {
   const descriptor = (index: number, crc: number): Buffer => {
     const { size } = members[index];
-    const width = size >= OVERFLOW ? 8 : 4;
-    return pack([4, DATA_DESCRIPTOR.signature], [4, crc], [width, size], [width, size]);
+    return pack(size >= OVERFLOW ? "IIQQ" : "IIII", DATA_DESCRIPTOR.signature, crc, size, size);
   };
   const headers: Buffer[] = [];
   const centralHeaders: Buffer[] = [];
@@ -84,19 +71,14 @@ export function layOutZip(members: readonly ZipMember[]): ZipLayout {
     const localWide = zip64Extra(huge ? [0, 0] : []);
     const padding =
       (ALIGNMENT - ((at + LOCAL_HEADER.length + name.length + localWide.length + 4) % ALIGNMENT)) % ALIGNMENT;
-    const extra = pack(localWide, [2, PADDING_EXTRA], [2, padding], Buffer.alloc(padding, "Z"));
-    headers.push(pack([4, LOCAL_HEADER.signature], ...commonFields(0, 0, name, extra.length), name, extra));
+    const extra = Buffer.concat([localWide, pack("HH", PADDING_EXTRA, padding), Buffer.alloc(padding, "Z")]);
+    headers.push(Buffer.concat([pack("I", LOCAL_HEADER.signature), commonFields(0, name, extra), name, extra]));
 
     const wide = zip64Extra([member.size, member.size, at].filter((value) => value >= OVERFLOW));
-    const common = commonFields(0, Math.min(member.size, OVERFLOW), name, wide.length);
-    const place: Field[] = [
-      [2, 0],
-      [2, 0],
-      [2, 0],
-      [4, 0],
-      [4, Math.min(at, OVERFLOW)],
-    ];
-    centralHeaders.push(pack([4, CENTRAL_HEADER.signature], [2, VERSION], ...common, ...place, name, wide));
+    const common = commonFields(Math.min(member.size, OVERFLOW), name, wide);
+    // No comment, the first disk, and no attributes.
+    const place = pack("HHHII", 0, 0, 0, 0, Math.min(at, OVERFLOW));
+    centralHeaders.push(Buffer.concat([pack("IH", CENTRAL_HEADER.signature, VERSION), common, place, name, wide]));
     at += headers[index].length + member.size + descriptor(index, 0).length;
   }
   const length = centralHeaders.reduce((sum, header) => sum + header.length, 0);
@@ -114,33 +96,10 @@ export function layOutZip(members: readonly ZipMember[]): ZipLayout {
 }
 
 function endRecords(count: number, at: number, length: number): Buffer {
-  const shortCount: Field = [2, Math.min(count, 0xffff)];
-  const end = pack(
-    [4, END.signature],
-    [4, 0],
-    shortCount,
-    shortCount,
-    [4, Math.min(length, OVERFLOW)],
-    [4, Math.min(at, OVERFLOW)],
-    [2, 0],
-  );
+  const [shortCount, shortLength] = [Math.min(count, 0xffff), Math.min(length, OVERFLOW)];
+  const end = pack("IIHHIIH", END.signature, 0, shortCount, shortCount, shortLength, Math.min(at, OVERFLOW), 0);
   if (count < 0xffff && at + length < OVERFLOW) return end;
-  const versions: Field[] = [
-    [2, VERSION],
-    [2, VERSION],
-  ];
-  const counts: Field[] = [
-    [8, count],
-    [8, count],
-  ];
-  const wideEnd = pack(
-    [4, ZIP64_END.signature],
-    [8, ZIP64_END.length - 12],
-    ...versions,
-    [8, 0],
-    ...counts,
-    [8, length],
-    [8, at],
-  );
-  return pack(wideEnd, [4, ZIP64_LOCATOR.signature], [4, 0], [8, at + length], [4, 1], end);
+  const wideHead = pack("IQHHQ", ZIP64_END.signature, ZIP64_END.length - 12, VERSION, VERSION, 0);
+  const locator = pack("IIQI", ZIP64_LOCATOR.signature, 0, at + length, 1);
+  return Buffer.concat([wideHead, pack("QQQQ", count, count, length, at), locator, end]);
 }

@@ -15,6 +15,10 @@ const MAX_PAGE_KEYS = 1000;
 const MAX_STALLED_READS = 6;
 const FOLDER: FileInfo = { kind: "folder", size: 0 };
 
+function fileInfo({ ETag, LastModified }: { ETag?: string; LastModified?: Date }, size = 0): FileInfo {
+  return { kind: "file", size, version: ETag, modified: LastModified?.getTime() };
+}
+
 let shared: Promise<Storage> | undefined;
 
 /** The one S3 storage of this process. Its paths are whole `s3://` URLs. */
@@ -59,14 +63,8 @@ export function s3Storage(connection: Connection, pageSize = MAX_PAGE_KEYS): Sto
       if (!address.Bucket) return undefined;
       const head = address.Key && (await headObject(connection, path));
       // Some servers answer for a folder as if it were an empty object.
-      if (head && (head.ContentLength || !/directory/.test(head.ContentType ?? ""))) {
-        return {
-          kind: "file",
-          size: head.ContentLength ?? 0,
-          version: head.ETag,
-          modified: head.LastModified?.getTime(),
-        };
-      }
+      if (head && (head.ContentLength || !/directory/.test(head.ContentType ?? "")))
+        return fileInfo(head, head.ContentLength);
       // One key would do, but SeaweedFS counts empty folders against the limit and then reports that nothing follows.
       for await (const [{ Contents }] of pages(path, { MaxKeys: MAX_PAGE_KEYS })) if (Contents?.length) return FOLDER;
       return address.Key ? undefined : FOLDER;
@@ -76,13 +74,8 @@ export function s3Storage(connection: Connection, pageSize = MAX_PAGE_KEYS): Sto
       const found = new Map<string, FileInfo>();
       for await (const [{ Contents = [], CommonPrefixes = [] }, prefix] of pages(path, { Delimiter: "/" })) {
         for (const { Prefix = "" } of CommonPrefixes) found.set(Prefix.slice(prefix.length, -1), FOLDER);
-        for (const { Key = "", Size = 0, ETag, LastModified } of Contents)
-          found.set(Key.slice(prefix.length), {
-            kind: "file",
-            size: Size,
-            version: ETag,
-            modified: LastModified?.getTime(),
-          });
+        for (const { Key = "", ...object } of Contents)
+          found.set(Key.slice(prefix.length), fileInfo(object, object.Size));
       }
       // A console marks a folder with an object of the folder's own name.
       found.delete("");

@@ -9,7 +9,6 @@ import { RestitchError } from "../../errors.ts";
 import { copyAccess } from "../access.ts";
 import { localStorage } from "../local.ts";
 import type { Place } from "../place.ts";
-import type { FileInfo } from "../storage.ts";
 import { filesUnder } from "../walk.ts";
 import { INTENT_FILE, isInside, isStagingName, type StagedFiles, type StagingFolder, syncFolders } from "./files.ts";
 import { namesIn, readJson } from "./owners.ts";
@@ -35,10 +34,6 @@ const topOf = ({ name }: Stamp): string => name.split("/")[0];
 const topsOf = (files: readonly Stamp[]): string[] => [...new Set(files.map(topOf).reverse())].reverse();
 const visibleIn = async (folder: Place): Promise<string[]> =>
   (await namesIn(folder)).filter((name) => !isStagingName(name));
-
-async function visibleFiles(folder: Place): Promise<Map<string, FileInfo>> {
-  return new Map([...(await filesUnder(folder))].filter(([name]) => !name.split("/").some(isStagingName)));
-}
 
 async function holds(root: Place, files: readonly Stamp[]): Promise<boolean> {
   const found = await mapConcurrently(files, ({ name }) => within(root, name).stat());
@@ -102,7 +97,7 @@ export function stageByRename(staging: StagingFolder): StagedFiles {
   /** Puts back what was moved aside, or throws if something else has taken its place. */
   const restore = async (replaced: readonly string[] | undefined): Promise<void> => {
     if (!(await target.stat())) return move(old, target);
-    const [aside, left] = await Promise.all([old, target].map(visibleFiles));
+    const [aside, left] = await Promise.all([old, target].map((place) => filesUnder(place, isStagingName)));
     const began = (await intentFile.stat())?.modified ?? Number.POSITIVE_INFINITY;
     for (const [name, { size, version, modified = 0 }] of left) {
       const copy = aside.get(name);

@@ -1,10 +1,12 @@
 // Staging in an object store, which cannot rename. Each file is uploaded to its final key and held back, and the
 // hidden folder keeps only the tickets. Publishing completes the uploads, the index last.
+
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
 import { option } from "../../option-names.ts";
 import type { Place } from "../place.ts";
 import { UploadLost, type Uploads } from "../storage.ts";
+import { filesUnder } from "../walk.ts";
 import { INTENT_FILE, isStagingName, type PublishOptions, type StagedFiles, type StagingFolder } from "./files.ts";
 import { readJson } from "./owners.ts";
 import { withUploadLock } from "./upload-lock.ts";
@@ -151,11 +153,5 @@ function taken({ path }: Place): RestitchError {
 async function objectsAt(place: Place): Promise<[string, string | undefined][]> {
   const info = await place.stat();
   if (info?.kind !== "folder") return info ? [[place.path, info.version]] : [];
-  const found: [string, string | undefined][] = [];
-  for (const [name, { kind, version }] of await place.list()) {
-    if (isStagingName(name)) continue;
-    if (kind === "file") found.push([place.child(name).path, version]);
-    else found.push(...(await objectsAt(place.child(name))));
-  }
-  return found;
+  return Array.from(await filesUnder(place, isStagingName), ([name, { version }]) => [place.child(name).path, version]);
 }

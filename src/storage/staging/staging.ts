@@ -140,12 +140,8 @@ export class Staging implements StagingFolder {
       this.#hasTurn = !owners.flat().some(({ commits }) => commits);
       if (this.#hasTurn) {
         // A job may have died in the middle of its commit since this one began.
-        const isCommitting = await mapConcurrently(others, ({ folder }) =>
-          folder
-            .child(INTENT_FILE)
-            .stat()
-            .catch(() => {}),
-        );
+        const intents = others.map(({ folder }) => folder.child(INTENT_FILE));
+        const isCommitting = await mapConcurrently(intents, (intent) => intent.stat().catch(() => {}));
         const interrupted = others.filter((_, index) => isCommitting[index]);
         return void (await clear(interrupted, { target: this.target }));
       }
