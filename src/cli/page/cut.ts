@@ -1,4 +1,5 @@
 // How a tensor is cut, as a picture of two of its axes.
+import { groupBy } from "../../collections.ts";
 import type { Box, Shape } from "../../tensor/box.ts";
 import type { ReportData, ReportFile, ReportTensor } from "../report-data.ts";
 import { fileColour } from "./colours.ts";
@@ -62,13 +63,13 @@ export function drawCut(
   const context = canvas.getContext("2d") as CanvasRenderingContext2D;
   context.scale(devicePixelRatio, devicePixelRatio);
   Object.assign(context, { font: "12px system-ui, sans-serif", textAlign: "center", textBaseline: "middle" });
-  for (const { piece, copies } of withoutReplicas(pieces)) {
+  for (const [piece, ...replicas] of groupBy(pieces, ({ offset, size }) => `${offset};${size}`).values()) {
     const extent = extentOf(piece, shape, plane);
     const [x, w] = spanOf(extent.x * width, extent.width * width);
     const [y, h] = spanOf(extent.y * height, extent.height * height);
     context.fillStyle = piece.colour;
     context.fillRect(x, y, w, h);
-    const label = holderOf(piece) + (copies > 1 ? ` and ${copies - 1} more` : "");
+    const label = holderOf(piece) + (replicas.length > 0 ? ` and ${replicas.length} more` : "");
     if (h < 18 || w < 40 || context.measureText(label).width > w - 6) continue;
     context.fillStyle = INK;
     context.fillText(label, x + w / 2, y + h / 2);
@@ -79,15 +80,4 @@ export function drawCut(
 function spanOf(start: number, length: number): [number, number] {
   if (length < THINNEST) return [start - (start % THINNEST), THINNEST];
   return [start, length > 6 ? length - 1 : length];
-}
-
-function withoutReplicas(pieces: readonly ShownPiece[]): Iterable<{ piece: ShownPiece; copies: number }> {
-  const distinct = new Map<string, { piece: ShownPiece; copies: number }>();
-  for (const piece of pieces) {
-    const key = `${piece.offset};${piece.size}`;
-    const first = distinct.get(key) ?? { piece, copies: 0 };
-    first.copies++;
-    distinct.set(key, first);
-  }
-  return distinct.values();
 }

@@ -1,3 +1,4 @@
+import { groupBy } from "../../collections.ts";
 import { type Fold, fold } from "../fold.ts";
 import type { ReportTensor } from "../report-data.ts";
 
@@ -40,12 +41,10 @@ export class Branch {
       const repeats = this.tensors.map((tensor) => ({ name: tensor.name, items: [tensor] }));
       return repeats.length > 1 ? new Branch(repeats).#split() : [];
     }
-    const groups = new Map<string | Leaf, Leaf[]>();
-    for (const leaf of this.leaves) {
-      // A leaf that has the branch's own name stands alone, since several may have it.
-      const key = leaf.name === this.name ? leaf : leaf.name.slice(0, partEnd(leaf.name, this.name.length));
-      if (!groups.get(key)?.push(leaf)) groups.set(key, [leaf]);
-    }
+    // A leaf that has the branch's own name stands alone, since several may have it.
+    const groups = groupBy(this.leaves, (leaf) =>
+      leaf.name === this.name ? leaf : leaf.name.slice(0, partEnd(leaf.name, this.name.length)),
+    );
     return Array.from(groups.values(), (group) => new Branch(group, this.name));
   }
 }
