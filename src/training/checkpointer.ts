@@ -1,5 +1,7 @@
 import { resolve } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
 import { singleRank } from "../comm/local.ts";
+import { LockstepGroup } from "../comm/lockstep.ts";
 import type { ProcessGroup } from "../comm/process-group.ts";
 import { type Resources, threadCount } from "../engine/budget.ts";
 import { RestitchError } from "../errors.ts";
@@ -19,8 +21,9 @@ import type { Parallelism } from "./megatron/grid.ts";
 import { onRoot } from "./root.ts";
 import { BackgroundSave } from "./save/background.ts";
 import { assertIteration } from "./save/capture.ts";
-import { commitStep, type StepFiles } from "./save/commit.ts";
+import { type StepFiles, StepWriter } from "./save/commit.ts";
 import { Lineage } from "./save/lineage.ts";
+import { awaitHandedOver, SaveByReceipts } from "./save/receipts.ts";
 import type { State } from "./state/leaves.ts";
 import { dcpFormat, type StepFormat } from "./step-format.ts";
 
@@ -93,6 +96,7 @@ export class Checkpointer implements AsyncDisposable {
   /** Whether the run has a step to load. */
   canResume(): Promise<boolean> {
     return this.#call(async (group, run) => {
+      await onRoot(group, "finding the checkpoint", () => awaitHandedOver(run));
       // Every rank looks, since rank 0's disk may not be the one that has the tracker.
       const own = await group.collectively("finding the checkpoint", () => hasSteps(run, this.#format.open));
       return (await group.allGather(own)).includes(true);
@@ -110,6 +114,7 @@ export class Checkpointer implements AsyncDisposable {
         if (options.iteration !== undefined) assertIteration(options.iteration);
         assertAllowKinds(options.allow ?? []);
         const place = options.from === undefined ? run : await locate(options.from, storage);
+        if (group.rank === 0 && isPartOf(run, place)) await awaitHandedOver(run);
         return { place, moved: group.rank === 0 ? await findDisplacedStep(place, options.iteration) : undefined };
       });
       const displaced = await group.broadcast(moved);
@@ -131,13 +136,8 @@ export class Checkpointer implements AsyncDisposable {
   /** Saves `state` as a step, and moves the tracker to it. A job replaces only steps of its own run. */
   save(state: State, options: SaveOptions): Promise<void> {
     return this.#call(async (group, run) => {
-      await this.#write(
-        group,
-        run,
-        options,
-        await this.#format.capture(group, state, options?.iteration, false),
-        false,
-      );
+      const declare = await this.#format.capture(group, state, options?.iteration, false);
+      await this.#write(group, run, options, declare, false);
     });
   }
 
@@ -145,6 +145,7 @@ export class Checkpointer implements AsyncDisposable {
   saveAsync(state: State, options: SaveOptions): Promise<PendingSave> {
     return this.#call(async (group, run) => {
       const declare = await this.#format.capture(group, state, options?.iteration, true);
+      if (group instanceof LockstepGroup) return this.#handOver(group, run, options, declare);
       this.#pending = new BackgroundSave(this.#write(group, run, options, declare, true));
       return { committed: this.#pending.committed };
     });
@@ -196,28 +197,54 @@ export class Checkpointer implements AsyncDisposable {
     await pending?.settle(this.#group as ProcessGroup);
   }
 
-  async #write(
-    group: ProcessGroup,
-    run: Place,
-    { iteration, overwrite = this.#options.overwrite }: SaveOptions,
-    declare: () => StepFiles<unknown>,
-    background: boolean,
-  ): Promise<void> {
-    const { sync = true, memory, threads, keep } = this.#options;
+  #writer(run: Place, save: SaveOptions, declare: () => StepFiles<unknown>, background: boolean): StepWriter<unknown> {
+    const { iteration, overwrite = this.#options.overwrite } = save;
+    const { sync = true, memory, threads } = this.#options;
     const check = async (): Promise<void> => {
       if (!overwrite) await this.#lineage.assertFree(run, iteration, this.#format.open);
     };
     const onPublish = (): void => this.#lineage.add(iteration);
-    await commitStep(group, run, iteration, declare, { sync, memory, threads, background, check, onPublish });
-    if (keep === undefined) return;
+    return new StepWriter(run, iteration, declare, { sync, memory, threads, background, check, onPublish });
+  }
+
+  async #write(
+    group: ProcessGroup,
+    run: Place,
+    options: SaveOptions,
+    declare: () => StepFiles<unknown>,
+    background: boolean,
+  ): Promise<void> {
+    const { iteration } = options;
+    await this.#writer(run, options, declare, background).save(group);
+    if (this.#options.keep === undefined) return;
     await onRoot(group, `removing old steps, after iteration ${iteration} was saved,`, () =>
-      this.#retain(run, iteration, keep),
+      this.#retain(run, iteration),
     );
   }
 
+  /** A background save with no group to use. The trainer that lent the group also tells its ranks of a failure. */
+  async #handOver(
+    group: ProcessGroup,
+    run: Place,
+    options: SaveOptions,
+    declare: () => StepFiles<unknown>,
+  ): Promise<PendingSave> {
+    const writer = this.#writer(run, options, declare, false);
+    await writer.begin(group);
+    const save = new SaveByReceipts(group, writer);
+    await save.handOver();
+    // The trainer waits for this call's answer, which must not queue behind the planning of the files.
+    const committed = sleep(1)
+      .then(() => save.finish())
+      .then(() => (group.rank === 0 ? this.#retain(run, options.iteration) : undefined));
+    this.#pending = new BackgroundSave(committed.catch(() => {}));
+    return { committed };
+  }
+
   /** The step is saved, so trouble with older ones is only a warning. */
-  async #retain(run: Place, saved: Iteration, keep: number): Promise<void> {
-    const { keepEvery, sync } = this.#options;
+  async #retain(run: Place, saved: Iteration): Promise<void> {
+    const { keep, keepEvery, sync } = this.#options;
+    if (keep === undefined) return;
     const options = { keep, keepEvery, sync, current: saved, saved, complete: this.#complete, open: this.#format.open };
     const failures = await readRunFolder(run)
       .then(async (folder) => (await removeOldSteps(folder, options)).failures)

@@ -8,7 +8,7 @@ import type { LoadResult, LoadSettings } from "./load/options.ts";
 import { Capturer } from "./save/capture.ts";
 import type { StepFiles } from "./save/commit.ts";
 import { dcpStep } from "./save/dcp-step.ts";
-import { leavesOf, type State } from "./state/leaves.ts";
+import { readerOf, type State } from "./state/leaves.ts";
 
 export interface StepFormat {
   /** Opens a step, to tell whether it is complete. */
@@ -24,11 +24,11 @@ export function dcpFormat(): StepFormat {
   return {
     open: openSnapshot,
     async capture(group, state, iteration, copy) {
-      const capture = await capturer.capture(group, (only) => leavesOf(state, only), iteration, copy);
+      const capture = await capturer.capture(group, readerOf(state), iteration, copy);
       return () => dcpStep(capture, group);
     },
     async load(group, place, state, options) {
-      const { result, loaded } = await load(group, place, (only) => leavesOf(state, only), options);
+      const { result, loaded } = await load(group, place, state, options);
       capturer.loaded = loaded;
       return result;
     },

@@ -108,10 +108,15 @@ export class Heartbeat {
     return this.#beat();
   }
 
-  /** Stops the heartbeat and removes the file, while this process still counts as alive. */
-  async pause(): Promise<void> {
+  /** Stops the heartbeat, and leaves the file. */
+  async hold(): Promise<void> {
     clearInterval(this.#timer);
     await this.#beating;
+  }
+
+  /** Stops the heartbeat and removes the file, while this process still counts as alive. */
+  async pause(): Promise<void> {
+    await this.hold();
     await this.file.remove();
   }
 

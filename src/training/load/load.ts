@@ -13,9 +13,19 @@ import type { Place } from "../../storage/place.ts";
 import { Problems } from "../holdings.ts";
 import { onRoot } from "../root.ts";
 import { Restorer } from "../state/from-python.ts";
-import { type Cell, EXTRA_STATE, isEmptyContainer, type LeafReader, type Leaves } from "../state/leaves.ts";
+import {
+  type Cell,
+  EXTRA_STATE,
+  isEmptyContainer,
+  type Leaves,
+  RemoteState,
+  readerOf,
+  type State,
+} from "../state/leaves.ts";
+import type { StoredEntry } from "../state/remote.ts";
 import { withChecksums } from "./checksums.ts";
 import { assertNothingDropped } from "./dropped.ts";
+import { storedOptimizers } from "./match.ts";
 import { type ExtraStateReport, isModelOnly, type LoadOptions, type LoadResult, type LoadSettings } from "./options.ts";
 import {
   assertReadable,
@@ -36,12 +46,7 @@ export interface Loaded {
   readonly loaded: Map<string, PyValue>;
 }
 
-export async function load(
-  group: ProcessGroup,
-  place: Place,
-  read: LeafReader,
-  options: LoadSettings,
-): Promise<Loaded> {
+export async function load(group: ProcessGroup, place: Place, state: State, options: LoadSettings): Promise<Loaded> {
   const stored = await openOnReaders(group, place, options);
   const snapshot = hasTransforms(options)
     ? await group.collectively("renaming the checkpoint", () => stored && transformed(stored, options))
@@ -49,7 +54,10 @@ export async function load(
   const { rank: reporter, ...outline } = await outlineOf(group, snapshot);
   outline.iteration ??= options.assumedIteration;
   const modelOnly = isModelOnly(outline.iteration, options);
-  const leaves = await group.collectively("reading the state", () => read(modelOnly ? "model" : undefined));
+  const optimizers = state instanceof RemoteState && !modelOnly ? await listOptimizers(group, snapshot, reporter) : [];
+  const leaves = await group.collectively("reading the state", () =>
+    readerOf(state)(modelOnly ? "model" : undefined, optimizers),
+  );
   const agreement = await matchAll(group, snapshot, reporter, leaves, options);
   if (modelOnly && agreement.wanted.size === 0) {
     const why = options.finetune ? "finetune loads only a model" : "a release holds only a model";
@@ -69,6 +77,17 @@ export async function load(
   return finishLoad(group, leaves, delivery, { ...outline, ...agreement, warnings }, options);
 }
 
+async function listOptimizers(
+  group: ProcessGroup,
+  snapshot: Snapshot | undefined,
+  reporter: number,
+): Promise<StoredEntry[]> {
+  const own = await group.collectively("opening the checkpoint", () => snapshot && storedOptimizers(snapshot));
+  // Where every rank has a view, there is no need to send what may be a long list.
+  const isKnown = (await group.allGather(own !== undefined)).every(Boolean);
+  return isKnown ? (own as StoredEntry[]) : group.broadcast(own, reporter);
+}
+
 /** The last checks, and then the change of the state. */
 export async function finishLoad(
   group: ProcessGroup,
@@ -84,7 +103,11 @@ export async function finishLoad(
     await assertReadable(delivery.reads);
     if (options.verify) await examine({ ...options, alsoCheck: delivery.reads, checkShare: 0 });
     if (leaves.extraState && delivery.extraState) loaded.set(EXTRA_STATE, await readTorchFile(delivery.extraState));
-    await prepareValues(restorer, leaves, loaded, origin, options.strict ?? true);
+    const problems = new Problems();
+    if (leaves.remote) restorer.missing.push(...(await leaves.remote.prepare(loaded, missing)));
+    else await prepareValues(restorer, leaves, loaded, problems);
+    for (const name of (options.strict ?? true) ? restorer.missing : []) problems.addMissing(name);
+    problems.throwIfAny(origin);
   });
   if (options.verify === undefined) await withChecksums(group, options, delivery.fill);
   else await delivery.fill({ checkShare: Number.POSITIVE_INFINITY });
@@ -129,7 +152,7 @@ async function relay(
 ): Promise<Delivery> {
   const absent = new Set(missing);
   const targets = leaves.tensors.filter(({ name }) => !absent.has(name));
-  const move = await planFromFiles(group, view, wanted, targets, options);
+  const move = await planFromFiles(group, view, wanted, targets, { ...options, fill: leaves.remote?.fill });
   const values = await relayValues(group, view, wanted);
   await group.collectively("reading plain values", () => {
     for (const [name, { damage }] of options.reporter ? (view?.found ?? []) : []) {
@@ -147,10 +170,8 @@ async function prepareValues(
   restorer: Restorer,
   { values, extraState }: Leaves,
   loaded: ReadonlyMap<string, PyValue>,
-  origin: string,
-  strict: boolean,
+  problems: Problems,
 ): Promise<void> {
-  const problems = new Problems();
   // With several optimizers, one option of a group is stored once for each of its parameters.
   const byCell = new Map<unknown, { name: string; value: unknown }>();
   for (const leaf of extraState ? [...values, { ...extraState, name: EXTRA_STATE }] : values) {
@@ -161,8 +182,6 @@ async function prepareValues(
     byCell.set(assign, other);
     if (!isDeepStrictEqual(other.value, value)) problems.add(name, `it differs from ${other.name}, now in its group`);
   }
-  for (const name of strict ? restorer.missing : []) problems.addMissing(name);
-  problems.throwIfAny(origin);
 }
 
 /** With no rank's extra state, a job would resume at its first sample. An empty object asks only for what there is. */

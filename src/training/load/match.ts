@@ -14,6 +14,7 @@ import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten, nest } from "../../state/tree.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { formatType, Problems, type TensorType } from "../holdings.ts";
+import type { StoredEntry } from "../state/remote.ts";
 
 /** A tensor of some type, or a plain value. An empty object is `optional`: it takes whatever values lie below it. */
 export type WantedKind = TensorType | "value" | "optional";
@@ -82,6 +83,15 @@ export async function match(
   const trusted = stored.filter(({ name, role }) => used.has(name) || (takesOptimizer && role?.kind === "other"));
   const unused = stored.filter(({ name }) => !used.has(name));
   return { ...result, unused, checks: checksOf(snapshot.checks, trusted) };
+}
+
+/** The entries of the checkpoint's optimizers, under the names that torch gives them. Masters are the model's. */
+export async function storedOptimizers(snapshot: Snapshot): Promise<StoredEntry[]> {
+  const catalog = await catalogOf(snapshot, snapshot.entries.flatMap(entered), new Map());
+  return [...catalog].flatMap(([name, { value }]): StoredEntry[] => {
+    if (!/\.(state|param_groups)\./.test(name) || name.endsWith(`.${MASTER}`)) return [];
+    return [value instanceof Tensor ? { name, dtype: value.dtype, shape: value.shape } : { name }];
+  });
 }
 
 function checkKind(

@@ -1,6 +1,8 @@
 // The two ways that stored state reaches a rank: it reads for itself, or other ranks read for it.
 import type { ProcessGroup } from "../../comm/process-group.ts";
+import { mapConcurrently } from "../../concurrency.ts";
 import { entriesOf, type PyValue } from "../../encodings/pickle/values.ts";
+import { DEFAULT_MEMORY } from "../../engine/budget.ts";
 import { type ExecuteOptions, execute } from "../../engine/execute.ts";
 import { planFiles, type Slot } from "../../engine/plan.ts";
 import { readInto } from "../../engine/read.ts";
@@ -16,6 +18,7 @@ import { overlaps } from "../../tensor/overlaps.ts";
 import { slice } from "../../tensor/primitives.ts";
 import { type ByteSource, rootOf } from "../../tensor/source.ts";
 import { cast, type Piece, piecesIn, sourcesOf, Tensor } from "../../tensor/tensor.ts";
+import { Batches } from "../reshard/batches.ts";
 import { Move, type MoveOptions } from "../reshard/move.ts";
 import { planOnRoot } from "../root.ts";
 import type { Leaves, TensorLeaf } from "../state/leaves.ts";
@@ -82,7 +85,10 @@ export function readOwn(
     extraState: sideFiles.get(extraStateFile(group.rank)),
     extraStateRanks: extraStateRanks(sideFiles.keys()),
     reads,
-    fill: (reading) => group.collectively("reading tensors", () => readInto(reads, { ...options, ...reading, origin })),
+    fill: (reading) =>
+      group.collectively("reading tensors", () =>
+        (leaves.remote?.fill ?? readInto)(reads, { ...options, ...reading, origin }),
+      ),
   };
 }
 
@@ -135,7 +141,7 @@ export async function relayValues(
 }
 
 /** As torch.save bytes, which keep Python's types and any tensors inside. */
-async function archived(value: PyValue): Promise<Uint8Array> {
+export async function archived(value: PyValue): Promise<Uint8Array> {
   const plan = planFiles([{ name: "values", segments: torchArchive(value, () => "a plain value") }]);
   const address = new Uint8Array(plan[0].size);
   const nothing = async (): Promise<void> => {};
@@ -144,7 +150,7 @@ async function archived(value: PyValue): Promise<Uint8Array> {
   return address;
 }
 
-/** Each rank's own extra state file, sent one at a time by a rank that sees it. */
+/** Each rank's own extra state file, sent a batch at a time by a rank that sees it. */
 export async function relayExtraState(
   group: ProcessGroup,
   snapshot: Snapshot | undefined,
@@ -154,29 +160,34 @@ export async function relayExtraState(
   const sizes = new Map(
     extraStateRanks(snapshot?.sideFiles.keys() ?? []).map((rank) => [rank, fileOf(rank)?.size ?? 0]),
   );
-  const { saved, moves } = await planOnRoot(group, "finding extra state", { sizes, wants }, (all) => {
+  const { saved, moves, count } = await planOnRoot(group, "finding extra state", { sizes, wants }, (all) => {
     const holders = new Map(
       all.flatMap(({ sizes }, from) => Array.from(sizes, ([to, size]) => [to, { from, to, size }])),
     );
     const saved = [...holders.keys()].sort((a, b) => a - b);
-    const shares = all.map(() => ({ saved, moves: [] as { from: number; to: number; size: number }[] }));
-    for (const move of holders.values()) {
-      if (!all[move.to]?.wants || all[move.to].sizes.has(move.to)) continue;
-      for (const rank of [move.from, move.to]) shares[rank].moves.push(move);
+    const batches = new Batches(all.length, DEFAULT_MEMORY);
+    const shares = all.map((): { from: number; to: number; size: number; batch: number }[] => []);
+    for (const { from, to, size } of holders.values()) {
+      if (!all[to]?.wants || all[to].sizes.has(to)) continue;
+      const batch = batches.place([[from, size]]);
+      for (const rank of [from, to]) shares[rank].push({ from, to, size, batch });
     }
-    return shares;
+    return shares.map((moves) => ({ saved, moves, count: batches.count }));
   });
   let extraState = fileOf(group.rank);
-  await group.collectively("reading extra state", async () => {
-    for (const { from, to, size } of moves) {
-      if (from === group.rank) {
-        await group.exchange({ send: [{ rank: to, bytes: await readAll(fileOf(to) as ByteSource) }] });
-      } else {
-        const bytes = new Uint8Array(size);
-        await group.exchange({ receive: [{ rank: from, bytes }] });
-        extraState = memoryBytes(bytes, extraStateFile(to));
-      }
-    }
-  });
+  for (let batch = 0; batch < count; batch++) {
+    const due = moves.filter((move) => move.batch === batch);
+    const send = await group.collectively("reading extra state", () =>
+      mapConcurrently(
+        due.filter(({ from }) => from === group.rank),
+        async ({ to }) => ({ rank: to, bytes: await readAll(fileOf(to) as ByteSource) }),
+      ),
+    );
+    const receive = due.flatMap(({ from, to, size }) =>
+      to === group.rank ? { rank: from, bytes: new Uint8Array(size) } : [],
+    );
+    await group.exchange({ send, receive });
+    if (receive.length > 0) extraState = memoryBytes(receive[0].bytes, extraStateFile(group.rank));
+  }
   return { extraState, extraStateRanks: saved };
 }

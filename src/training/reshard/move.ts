@@ -12,6 +12,7 @@ import { cast, type Piece, piecesIn, Tensor } from "../../tensor/tensor.ts";
 import { type Holding, holdingOf } from "../holdings.ts";
 import { planOnRoot } from "../root.ts";
 import type { LocalPart, TensorLeaf } from "../state/leaves.ts";
+import type { Read, RemoteAccess } from "../state/remote.ts";
 import { tensorIn } from "../state/shard.ts";
 import { type Communicator, type ReshardBatch, transferBy } from "./communicator.ts";
 import { type Fill, planMoves, type RankPlan, type RankSides, type Send, shifted } from "./plan.ts";
@@ -19,9 +20,9 @@ import { type Fill, planMoves, type RankPlan, type RankSides, type Send, shifted
 export interface MoveOptions extends ReadOptions {
   cast?: boolean;
   communicator?: Communicator;
+  /** For targets in another process. */
+  fill?: RemoteAccess["fill"];
 }
-
-type Read = Slot & { into: MemoryRange };
 
 /** A plan for filling this rank's targets from the pieces that the ranks hold, in memory or on disk. */
 export class Move {
@@ -91,7 +92,7 @@ export class Move {
       );
       await group.collectively("moving shards", async () => {
         await transfer(group, batch);
-        await readInto(reads, options);
+        await (options.fill ?? readInto)(reads, options);
       });
     }
     this.#buffer = new Uint8Array(0);

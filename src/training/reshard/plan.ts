@@ -160,7 +160,7 @@ function replicated({ shape, boxes }: SpreadTensor): Replicated[] {
 }
 
 /** Regions of at most `limit` elements, each contiguous in the box's memory, so that the engine can write it. */
-function cutIntoBands({ offset, size }: Box, limit: number): Box[] {
+export function cutIntoBands({ offset, size }: Box, limit: number): Box[] {
   if (volume(size) <= limit) return [{ offset, size }];
   return Array.from(tiles(symbolic("", "uint8", size), limit), (tile) => shifted(tile, offset, 1));
 }

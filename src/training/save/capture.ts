@@ -7,10 +7,13 @@ import { pickle } from "../../encodings/pickle/write.ts";
 import { RestitchError } from "../../errors.ts";
 import type { Item } from "../../formats/dcp/write.ts";
 import type { Iteration } from "../../formats/run-folder.ts";
+import { option } from "../../option-names.ts";
 import { entryAt } from "../../state/entry.ts";
 import { withRoles } from "../../state/roles.ts";
-import { Tensor } from "../../tensor/tensor.ts";
-import { holdingOf, Problems } from "../holdings.ts";
+import { memoryBytes, wholeRange } from "../../storage/bytes.ts";
+import type { ByteRange } from "../../tensor/source.ts";
+import { sourcesOf, Tensor, tensorOver } from "../../tensor/tensor.ts";
+import { formatType, holdingOf, Problems } from "../holdings.ts";
 import { agreeOnRoot, disagreements, planOnRoot } from "../root.ts";
 import {
   EXTRA_STATE,
@@ -43,8 +46,15 @@ interface Summary {
   readonly valuesDigest: string;
 }
 
+const SHARD_HINT = "Declare a rank's part as a shard";
 const NO_MEMORY = new Uint8Array(0);
 export const digest = (data: string | Uint8Array): string => createHash("sha1").update(data).digest("base64");
+
+/** What stands for a tensor inside a plain value, when ranks compare theirs. */
+function outline(tensor: Tensor): PyValue {
+  const sums = sourcesOf(tensor).map((source) => ("crc" in source ? source.crc : undefined));
+  return `${formatType(tensor)} ${sums}`;
+}
 
 export class Capturer {
   /** The Python values that the last load found, by name. They say which types to save. */
@@ -55,30 +65,32 @@ export class Capturer {
 
   /** With `copy`, the result no longer refers to the state, and is good until the next call. */
   async capture(group: ProcessGroup, read: LeafReader, iteration: Iteration, copy: boolean): Promise<Capture> {
-    const { leaves, values, extraState } = await group.collectively("reading the state", () => {
+    const { leaves, values, extraState } = await group.collectively("reading the state", async () => {
       assertIteration(iteration);
-      const leaves = withStepTensors(read(iteration === "release" ? "model" : undefined));
+      const leaves = withStepTensors(await read(iteration === "release" ? "model" : undefined));
       if (group.size > 1) assertNotMisspelt(leaves);
       // As in torch, an empty object leaves no trace: on another rank it may well have entries.
-      const values = leaves.values.filter(({ value }) => !isEmptyContainer(value));
+      const values = leaves.values.filter(({ value }) => leaves.remote || !isEmptyContainer(value));
       const convert = ({ value, path, name }: Omit<ValueLeaf, "assign">): PyValue =>
-        toPython(value, path, this.loaded.get(name));
+        leaves.remote ? (value as PyValue) : toPython(value, path, this.loaded.get(name));
       return {
         leaves,
         values: new Map(values.map((leaf) => [leaf.name, { ...leaf, value: convert(leaf) }])),
         extraState: leaves.extraState && convert({ ...leaves.extraState, name: EXTRA_STATE, path: [EXTRA_STATE] }),
       };
     });
-    const digests = new Map(Array.from(values, ([name, { value }]) => [name, digest(pickle(value))]));
+    const digests = new Map(Array.from(values, ([name, { value }]) => [name, digest(pickle(value, outline))]));
     const duty = await this.#agree(group, leaves, iteration, digests);
-    await this.#replicas.assertAlike(group, optimizerReplicas(leaves, duty), "Declare a rank's part with shard()");
+    await this.#replicas.assertAlike(
+      group,
+      replicasToCompare(leaves, duty),
+      `${SHARD_HINT}, or put it in ${option("extraState")}`,
+    );
 
     const chunks = leaves.tensors.flatMap((leaf) => ownParts(leaf, duty).map((part) => ({ leaf, ...part })));
-    const copies =
-      copy &&
-      (await group.collectively("copying the state", () => this.#pool.copy(chunks.map(({ memory }) => memory))));
+    const copies = copy && (await group.collectively("copying the state", () => this.#copy(leaves, chunks)));
     const items = chunks.map(({ leaf: { name, path, dtype, shape }, offset, size, tensor }, index): Item => {
-      const value = copies ? tensorIn(copies[index], dtype, size) : tensor;
+      const value = copies ? tensorOver({ kind: "stored", dtype, ...copies[index] }, size) : tensor;
       return { kind: "chunk", name, path, offset, wholeShape: shape, value };
     });
     for (const name of duty.values) {
@@ -90,6 +102,11 @@ export class Capturer {
 
   releaseMemory(): void {
     this.#pool.release();
+  }
+
+  async #copy({ remote }: Leaves, parts: readonly LocalPart[]): Promise<ByteRange[]> {
+    const ranges = parts.map(({ memory }) => memory);
+    return remote?.copy(ranges) ?? this.#pool.copy(ranges).map((copy) => wholeRange(memoryBytes(copy)));
   }
 
   /** Checks that the ranks mean one step and one set of values, and plans again only if some rank's shapes changed. */
@@ -134,7 +151,7 @@ function compareSummaries(all: Summary[]): { changed: boolean; alike: boolean } 
 function assertValuesAgree(byRank: Map<string, string>[]): void {
   const problems = new Problems();
   for (const [name, ranks] of disagreements(byRank)) {
-    problems.add(name, `it differs between ${ranks}`, "invalid", "Put it in extraState");
+    problems.add(name, `it differs between ${ranks}`, "invalid", `Put it in ${option("extraState")}`);
   }
   problems.throwIfAny();
 }
@@ -148,6 +165,7 @@ function assertNotMisspelt({ tensors }: Leaves): void {
 
 /** torch keeps a parameter's step in a float32 scalar, and cannot load it from anything else. */
 function withStepTensors(leaves: Leaves): Leaves {
+  if (leaves.remote) return leaves;
   const isStep = ({ name, value }: ValueLeaf): boolean =>
     typeof value === "number" && /^optimizer\.state\..+\.step$/.test(name);
   const steps = leaves.values.filter(isStep).map(({ name, path, value }) => ({
@@ -158,11 +176,11 @@ function withStepTensors(leaves: Leaves): Leaves {
 }
 
 /** Buffers, such as a batch norm's statistics, may differ between the ranks that hold them. Optimizer state may not. */
-function optimizerReplicas({ tensors }: Leaves, { replicated }: Duty): Replica[] {
+function replicasToCompare({ tensors }: Leaves, { replicated }: Duty): Replica[] {
   const shared = tensors.filter(({ name }) => replicated.has(name));
   const entries = withRoles(shared.map(({ path, dtype, shape }) => entryAt(path, new Tensor(dtype, shape, []))));
   return shared
-    .filter((_, at) => entries[at].role?.kind === "optimizer")
+    .filter(({ mustAgree }, at) => mustAgree ?? entries[at].role?.kind === "optimizer")
     .flatMap(({ name, parts }) =>
       (replicated.get(name) ?? []).map((index) => {
         const { offset, size, tensor } = parts[index];

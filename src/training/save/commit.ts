@@ -7,7 +7,6 @@ import { RestitchError } from "../../errors.ts";
 import { type Iteration, stepFolderName, TRACKER_FILE } from "../../formats/run-folder.ts";
 import { readRunFolder } from "../../formats/run-steps.ts";
 import type { Place } from "../../storage/place.ts";
-import type { StagedFiles } from "../../storage/staging/files.ts";
 import { clearLeftovers, type StagedFile, Staging, stagedFiles } from "../../storage/staging/staging.ts";
 import { onRoot } from "../root.ts";
 
@@ -30,69 +29,116 @@ export interface CommitOptions extends ExecuteOptions {
   onPublish(): void;
 }
 
-/** Every rank writes into a hidden folder. Rank 0 then puts it in place, and moves the tracker. */
-export async function commitStep<Share>(
-  group: ProcessGroup,
-  run: Place,
-  iteration: Iteration,
-  declare: () => StepFiles<Share>,
-  options: CommitOptions,
-): Promise<void> {
-  const { sync } = options;
-  const saving = `saving iteration ${iteration}`;
-  const target = run.child(stepFolderName(iteration));
-  let staging: Staging | undefined;
-  try {
-    await onRoot(group, saving, async () => {
-      await clearLeftovers(run);
-      await options.check();
-      // A key of its own, since ranks of a job whose rank 0 was killed may still be writing under the last one.
-      const key = randomBytes(6).toString("hex");
-      staging = await Staging.begin(target, { kind: "step", key, sync });
+/** What a rank tells rank 0 once its files are written. */
+export interface Written<Share> {
+  readonly files: StagedFile[];
+  readonly share: Share;
+}
+
+/** One rank's part in a step. Every rank writes into a hidden folder. Rank 0 then puts it in place, and moves the tracker. */
+export class StepWriter<Share> {
+  /** What errors call the work. */
+  readonly saving: string;
+  /** The hidden folder, once the step has begun. */
+  folder!: Place;
+  readonly #run: Place;
+  readonly #target: Place;
+  readonly #iteration: Iteration;
+  readonly #declare: () => StepFiles<Share>;
+  readonly #options: CommitOptions;
+  #step: StepFiles<Share> | undefined;
+  /** Rank 0 has it. */
+  #staging: Staging | undefined;
+
+  constructor(run: Place, iteration: Iteration, declare: () => StepFiles<Share>, options: CommitOptions) {
+    [this.#run, this.#iteration, this.#declare, this.#options] = [run, iteration, declare, options];
+    this.#target = run.child(stepFolderName(iteration));
+    this.saving = `saving iteration ${iteration}`;
+  }
+
+  /** The whole save, for ranks that can talk until it ends. */
+  async save(group: ProcessGroup): Promise<void> {
+    await this.begin(group);
+    await this.orDiscard(async () => {
+      const all = await group.gather(await group.collectively(this.saving, () => this.writeOwn()));
+      await onRoot(group, this.saving, () => this.commit(all as Written<Share>[]));
     });
-    // Ranks may reach the run folder by different paths.
-    const folder = run.child(await group.broadcast(staging?.folder.name));
-    const staged = stagedFiles({ target, folder, kind: "folder", sync });
-    const { step, written } = await group.collectively(saving, async () => {
-      const step = declare();
-      const writeOwn = (): Promise<StagedFile[]> => write(staged, step.files, options);
-      return { step, written: await (step.around?.(writeOwn) ?? writeOwn()) };
+  }
+
+  begin(group: ProcessGroup): Promise<void> {
+    return this.orDiscard(async () => {
+      await onRoot(group, this.saving, async () => {
+        await clearLeftovers(this.#run);
+        await this.#options.check();
+        // A key of its own, since ranks of a job whose rank 0 was killed may still be writing under the last one.
+        const key = randomBytes(6).toString("hex");
+        this.#staging = await Staging.begin(this.#target, { kind: "step", key, sync: this.#options.sync });
+      });
+      // Ranks may reach the run folder by different paths.
+      this.folder = this.#run.child(await group.broadcast(this.#staging?.folder.name));
     });
-    const all = (await group.gather({ written, share: step.share })) ?? [];
-    await onRoot(group, saving, async () => {
-      const unseen = await staging?.firstMissing(all.slice(1).flatMap(({ written }) => written.slice(0, 1)));
-      if (unseen) {
-        const hint = "All ranks must save to one folder, on storage that they share";
-        throw new RestitchError("io", `it does not see ${unseen.name} as another rank wrote it`, {
-          file: run.path,
-          hint,
-        });
-      }
-      const final = await write(staged, step.finalFiles(all.map(({ share }) => share)), options);
-      await staging?.takeTurn();
-      // Of two jobs that save one step, the second finds the first's: here on a disk, and at the write in an object store.
-      await staging?.takeTurn();
-      const replace = (await target.stat()) !== undefined;
-      const tracker = (await movesTracker(run, iteration))
-        ? { name: TRACKER_FILE, text: String(iteration) }
-        : undefined;
-      await options.check();
-      options.onPublish();
-      await staging?.commit([...all.flatMap((rank) => rank.written), ...final], tracker, { replace });
-    });
-  } catch (error) {
-    await staging?.discard();
-    throw error;
+  }
+
+  async writeOwn(): Promise<Written<Share>> {
+    const step = this.#declare();
+    this.#step = step;
+    const write = (): Promise<StagedFile[]> => this.#write(step.files);
+    return { files: await (step.around?.(write) ?? write()), share: step.share };
+  }
+
+  /** For rank 0, once all ranks have written. */
+  async commit(all: readonly Written<Share>[]): Promise<void> {
+    const [staging, step] = [this.#staging as Staging, this.#step as StepFiles<Share>];
+    const unseen = await staging.firstMissing(all.slice(1).flatMap(({ files }) => files.slice(0, 1)));
+    if (unseen) throw this.#notShared(`it does not see ${unseen.name} as another rank wrote it`);
+    const final = await this.#write(step.finalFiles(all.map(({ share }) => share)));
+    // Of two jobs that save one step, the second finds the first's: here on a disk, and at the write in an object store.
+    await staging.takeTurn();
+    const replace = (await this.#target.stat()) !== undefined;
+    const moves = await movesTracker(this.#run, this.#iteration);
+    const tracker = moves ? { name: TRACKER_FILE, text: String(this.#iteration) } : undefined;
+    await this.#options.check();
+    this.#options.onPublish();
+    await staging.commit([...all.flatMap(({ files }) => files), ...final], tracker, { replace });
+  }
+
+  async assertShared(): Promise<void> {
+    if (!(await this.folder.stat())) throw this.#notShared("it does not see the folder that rank 0 made");
+  }
+
+  /** Whether the step in the run folder has a file such as this rank wrote. */
+  async isPublished({ files: [first] }: Written<Share>): Promise<boolean> {
+    return (await this.#target.child(first.name).stat())?.size === first.size;
+  }
+
+  /** Ends rank 0's heartbeat. */
+  async leave(): Promise<void> {
+    await this.#staging?.leave();
+  }
+
+  async orDiscard(work: () => Promise<void>): Promise<void> {
+    try {
+      await work();
+    } catch (error) {
+      await this.#staging?.discard();
+      throw error;
+    }
+  }
+
+  async #write(files: readonly OutputFile[]): Promise<StagedFile[]> {
+    const staged = stagedFiles({ target: this.#target, folder: this.folder, kind: "folder", sync: this.#options.sync });
+    const plan = planFiles(files);
+    await execute(plan, (file) => staged.create(file), this.#options);
+    return plan.map(({ name, size }) => ({ name, size }));
+  }
+
+  #notShared(reason: string): RestitchError {
+    const hint = "All ranks must save to one folder, on storage that they share";
+    return new RestitchError("io", reason, { file: this.#run.path, hint });
   }
 }
 
 /** A release beside numbered steps is an export. Were the tracker to name it, the next restart would begin at 0. */
 async function movesTracker(run: Place, iteration: Iteration): Promise<boolean> {
   return iteration !== "release" || [...(await readRunFolder(run)).steps.keys()].every((step) => step === "release");
-}
-
-async function write(staged: StagedFiles, files: readonly OutputFile[], options: CommitOptions): Promise<StagedFile[]> {
-  const plan = planFiles(files);
-  await execute(plan, (file) => staged.create(file), options);
-  return plan.map(({ name, size }) => ({ name, size }));
 }

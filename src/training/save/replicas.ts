@@ -1,9 +1,8 @@
 // Only one copy of a replicated tensor is saved, so optimizer state that a job forgot to declare as a shard would be lost.
-import { crc32 } from "node:zlib";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { shiftCrc } from "../../engine/crc-combine.ts";
-import type { Slot } from "../../engine/plan.ts";
-import { stream } from "../../engine/read.ts";
+import { execute } from "../../engine/execute.ts";
+import { planFiles, type Slot } from "../../engine/plan.ts";
 import { Problems } from "../holdings.ts";
 import { agreeOnRoot, disagreements } from "../root.ts";
 
@@ -14,6 +13,16 @@ export interface Replica extends Slot {
 
 const crcOfZeros = (length: number): number => ~shiftCrc(-1, length) >>> 0;
 
+/** As one file that goes nowhere, so that many small tensors share a batch. */
+async function checksumsOf(slots: readonly Slot[]): Promise<number[]> {
+  if (slots.length === 0) return [];
+  const segments = slots.map(({ name, tensor }) => ({ name, tensor, checksum: true }));
+  const nothing = async (): Promise<void> => {};
+  const sink = { partSize: 1, write: nothing, finish: nothing, abort: nothing };
+  const crcs = await execute(planFiles([{ name: "replicas", segments }]), async () => sink, { threads: 1 });
+  return segments.map((slot) => crcs.get(slot) as number);
+}
+
 /** Compares each replica in one save: the first in which it is not all zeros, as it is before any update. */
 export class ReplicaCheck {
   readonly #compared = new Set<string>();
@@ -22,10 +31,8 @@ export class ReplicaCheck {
   async assertAlike(group: ProcessGroup, replicas: readonly Replica[], hint: string): Promise<void> {
     if (group.size === 1) return;
     const due = replicas.filter(({ key }) => !this.#compared.has(key));
-    const sums = due.map(({ name, key }) => ({ name, key, crc: 0 }));
-    await group.collectively("reading the optimizer state", () =>
-      stream(due, (at) => ({ update: (bytes) => Object.assign(sums[at], { crc: crc32(bytes, sums[at].crc) }) })),
-    );
+    const crcs = await group.collectively("reading the optimizer state", () => checksumsOf(due));
+    const sums = due.map(({ name, key }, at) => ({ name, key, crc: crcs[at] }));
     await agreeOnRoot(group, "comparing the ranks' optimizer state", sums, (all) => {
       const names = new Map(all.flat().map(({ key, name }) => [key, name]));
       const problems = new Problems();

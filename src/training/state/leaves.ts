@@ -5,6 +5,7 @@ import { setProperty } from "../../state/plain.ts";
 import type { MemoryRange } from "../../storage/bytes.ts";
 import type { Box } from "../../tensor/box.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
+import type { RemoteAccess, StoredEntry } from "./remote.ts";
 import { asShard, isTensorValue, type Shard, tensorIn } from "./shard.ts";
 
 /** An object that describes its own state, as a PyTorch module or optimizer does. */
@@ -42,6 +43,8 @@ export interface TensorLeaf extends Pick<Shard, "dtype" | "shape"> {
   readonly name: string;
   readonly path: Path;
   readonly parts: readonly LocalPart[];
+  /** Set where it is known to be no buffer of a model, so that its replicas must be equal. */
+  readonly mustAgree?: boolean;
 }
 
 /** A Map or an array of objects, which may have had more members when it was saved. */
@@ -57,10 +60,24 @@ export interface Leaves {
   extraState?: Cell;
   /** Hands each stateful object its filled state, the innermost first. */
   readonly finishers: (() => unknown)[];
+  readonly remote?: RemoteAccess;
 }
 
 /** All that saving and loading know of a state. With `only`, other keys at the top are left out. */
-export type LeafReader = (only?: string) => Leaves;
+export type LeafReader = (only?: string, optimizers?: readonly StoredEntry[]) => Leaves | Promise<Leaves>;
+
+/** Stands for the state of another process. In a load, `read` is told what the checkpoint's optimizers hold. */
+export class RemoteState {
+  readonly read: LeafReader;
+
+  constructor(read: LeafReader) {
+    this.read = read;
+  }
+}
+
+export function readerOf(state: State): LeafReader {
+  return state instanceof RemoteState ? state.read : (only) => leavesOf(state, only);
+}
 
 export const EXTRA_STATE = "extraState";
 const MAX_DEPTH = 200;
@@ -176,7 +193,7 @@ export function isEmptyContainer(value: unknown): boolean {
   return value instanceof Map ? value.size === 0 : isPlainObject(value) && Object.keys(value).length === 0;
 }
 
-function assertDistinct(leaves: readonly { name: string }[]): void {
+export function assertDistinct(leaves: readonly { name: string }[]): void {
   const seen = new Set<string>();
   for (const { name } of leaves) {
     if (seen.has(name)) {
