@@ -18,6 +18,11 @@ import { type Iteration, iterationOf, stepFolderName, TRACKER_FILE } from "./run
 import { type RunFolder, readRunFolder } from "./run-steps.ts";
 
 const HEAD_BYTES = 64;
+/** By the file that lists their parts. No one part may be taken for the whole. */
+const COMPOSITE_MODELS = new Map([
+  ["model_index.json", "a diffusers pipeline"],
+  ["modules.json", "a sentence-transformers model"],
+]);
 
 /** The checkpoint at a file, a checkpoint folder or a run folder, with a role on every entry. */
 export async function openSnapshot(place: Place, options: ReadOptions = {}): Promise<Snapshot> {
@@ -141,6 +146,11 @@ async function readBelow(folder: Place, listing: Listing, options: ReadOptions):
       .list()
       .catch(() => new Map());
     if (inner.has(TRACKER_FILE) || FORMATS.some((format) => format.folder?.recognizes(inner))) found.push(name);
+  }
+  const whole = [...COMPOSITE_MODELS].find(([index]) => listing.has(index))?.[1];
+  if (whole && found.length > 0) {
+    const hint = `Give one at a time, such as ${folder.child(found[0]).path}`;
+    throw new RestitchError("invalid", `it is ${whole}, made of: ${found.join(", ")}`, { file: folder.path, hint });
   }
   if (found.length === 1)
     return withSideFiles(await readFolder(folder.child(found[0]), options), folder, listing, isModelFile);

@@ -1,6 +1,7 @@
 // The files that make weights a model: its config, its tokenizer and any code of its own.
 
 import type { Report } from "../state/report.ts";
+import { isModelSubfolder } from "../state/side-files.ts";
 import { isJsonObject, type JsonObject, parseJsonObject } from "../storage/json.ts";
 import { readText } from "../storage/place.ts";
 import type { ByteSource } from "../tensor/source.ts";
@@ -10,10 +11,12 @@ export const CONFIG_FILE = "config.json";
 export const ADAPTER_CONFIG_FILE = "adapter_config.json";
 
 const TOKENIZER_FILE =
-  /^(tokenizer.*\.(json|model.*)|(special_tokens_map|added_tokens|tekken|normalizer)\.json|vocab\.(json|txt)|merges\.txt|chat_template\.\w+|.*\.(model|tiktoken|spm))$/;
-const TOKENIZER_SETTINGS = /^(tokenizer_config|special_tokens_map|added_tokens|normalizer|chat_template)\./;
+  /^(tokenizer[^/]*\.(json|model[^/]*)|(special_tokens_map|added_tokens|tekken|normalizer|emoji|(entity|target)_vocab|vocab-(src|tgt))\.json|vocab\.(json|txt)|merges\.txt|bpe\.codes|chat_template\.\w+|additional_chat_templates\/[^/]+\.jinja|[^/]*\.(model|tiktoken|spm))$/;
+const TOKENIZER_SETTINGS = /^(tokenizer_config|special_tokens_map|added_tokens|normalizer|chat_template)\.|\.jinja$/;
 const CHAT_TEMPLATE = /^chat_template\./;
-const CONFIG_FILES = /^(config|(generation|adapter|quantize|quantization|\w*processor)_config)\.json$/;
+const CONFIG_FILES = /^(config|(generation|adapter|quantize|quantization|audio_tokenizer|\w*processor)_config)\.json$/;
+const SENTENCE_TRANSFORMERS_FILE = /^(modules|config_sentence_transformers|(sentence_[\w-]+|router)_config)\.json$/;
+const MODULE_WEIGHTS = /^\d+_\w+\/(.+\/)?(model\.safetensors|pytorch_model\.bin)$/;
 const MODEL_CODE = /^(modeling|configuration|tokenization|(image_|video_)?processing)_\w+\.py$/;
 
 export type ModelFiles = ReadonlyMap<string, ByteSource>;
@@ -22,8 +25,21 @@ export function isTokenizerFile(name: string): boolean {
   return TOKENIZER_FILE.test(name);
 }
 
-export function isModelFile(name: string): boolean {
-  return isTokenizerFile(name) || CONFIG_FILES.test(name) || MODEL_CODE.test(name);
+/** By a file's path. It does not judge the subfolder: see `isModelFileAmong`. */
+export function isModelFile(path: string): boolean {
+  const name = path.slice(path.lastIndexOf("/") + 1);
+  const isNamedSo = [TOKENIZER_FILE, CONFIG_FILES, SENTENCE_TRANSFORMERS_FILE, MODEL_CODE].some((it) => it.test(name));
+  return isNamedSo || isTokenizerFile(path) || isModuleWeights(path);
+}
+
+/** For any file under a folder, of whose files `paths` holds all. */
+export function isModelFileAmong(path: string, paths: { has(path: string): boolean }): boolean {
+  return isModelFile(path) && (!path.includes("/") || isModelSubfolder(path.split("/")[0], paths));
+}
+
+/** The weights of a sentence-transformers module after the first, such as a projection. */
+export function isModuleWeights(path: string): boolean {
+  return MODULE_WEIGHTS.test(path);
 }
 
 /** `files`, with the tokenizer among `other` in place of their own, if there is one. */
@@ -37,7 +53,7 @@ export async function withTokenizerOf(files: ModelFiles, other: ModelFiles): Pro
   // come without a vocabulary are laid over the one that is there.
   const isReplaced = hasVocabulary(given)
     ? isTokenizerFile
-    : (name: string): boolean => hasTemplate && CHAT_TEMPLATE.test(name);
+    : (name: string): boolean => hasTemplate && (CHAT_TEMPLATE.test(name) || name.endsWith(".jinja"));
   return new Map([...[...files].filter(([name]) => !isReplaced(name)), ...given]);
 }
 

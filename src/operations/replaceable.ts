@@ -1,7 +1,7 @@
 // Whether a folder is one checkpoint and nothing else, so that `overwrite` gives up no more than the user means to.
 import { RestitchError } from "../errors.ts";
 import { CHECKPOINT_FILES } from "../formats/registry.ts";
-import { isModelFile } from "../models/model-files.ts";
+import { isModelFileAmong } from "../models/model-files.ts";
 import type { Place } from "../storage/place.ts";
 import { isStagingName } from "../storage/staging/files.ts";
 import { filesUnder } from "../storage/walk.ts";
@@ -48,9 +48,10 @@ export async function examineReplaced(
   const names = found.filter((name) => !isStagingName(name.split("/")[0]));
   const [old, fresh] = [contentsOf(names), contentsOf(written)];
   const known = new Set([...written, ...recorded, ".import.json"]);
+  const present = new Set(names);
   const unknown = names.filter((name) => !known.has(name) && !contentOf(name));
   // Without weights, a config or a tokenizer is not the rest of an old output.
-  const stranger = unknown.find((name) => !DOCUMENT.test(name) && !(old.length > 0 && isModelFile(name)));
+  const stranger = unknown.find((name) => !DOCUMENT.test(name) && !(old.length > 0 && isModelFileAmong(name, present)));
   if (stranger !== undefined) throw notReplaced(folder, stranger);
 
   const lost = old.filter((content) => !fresh.includes(content));

@@ -1,7 +1,7 @@
 // Tells a step's own files from those that a user has put there, such as an export or evaluation results.
 import { extraStateRanks } from "../formats/extra-state.ts";
 import { CHECKPOINT_FILES } from "../formats/registry.ts";
-import { isModelFile } from "../models/model-files.ts";
+import { isModelFileAmong } from "../models/model-files.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { Place } from "../storage/place.ts";
@@ -12,10 +12,10 @@ import { sourcesOf } from "../tensor/tensor.ts";
 const TRAINER_FOLDER =
   /^((actor|critic)\/)?((huggingface|dist_ckpt|global_step\d+|pytorch_model_fsdp_\d+|optimizer_\d+)\/)?/;
 
-/** What verl, Megatron-Bridge and transformers' Trainer write beside the checkpoint. */
+/** What verl, Megatron-Bridge, Lightning and transformers' Trainer write beside the checkpoint. */
 const TRAINER_FILES = [
   /^(data\.pt|(fsdp|transformer)_config\.json|lora_train_meta\.json)$/,
-  /^(run_config\.yaml|train_state\.pt)$/,
+  /^(run_config\.yaml|train_state\.pt|meta\.pt)$/,
   /^(trainer_state\.json|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|latest|zero_to_fp32\.py)$/,
   /^(training_args|optimizer|pytorch_model_fsdp)\.bin$/,
 ];
@@ -55,6 +55,7 @@ export function contentOf({ format, entries }: Snapshot, step: Place): Content {
  */
 export async function findForeignFile(step: StepFiles, kept: StepFiles): Promise<string | undefined> {
   const keptPatterns = new Set(kept.names.map(patternOf));
+  const innerNames = new Set(step.names.map((file) => file.replace(TRAINER_FOLDER, "")));
   const isFromTrainer = step.names.some((file) => TRAINER_MARK.test(file));
   const holdsTensors = async (files: StepFiles, file: string): Promise<boolean> =>
     (await files.content())?.tensorFiles.has(patternOf(file)) === true;
@@ -63,7 +64,7 @@ export async function findForeignFile(step: StepFiles, kept: StepFiles): Promise
     const inner = file.replace(TRAINER_FOLDER, "");
     const [top, ...deeper] = inner.split("/");
     const isInKept = keptPatterns.has(patternOf(file));
-    if (isModelFile(inner) && deeper.length === 0) return true;
+    if (isModelFileAmong(inner, innerNames)) return true;
     if (extraStateRanks([inner]).length > 0) return true;
     if (TRAINER_FILES.some((pattern) => pattern.test(inner))) return isInKept || isFromTrainer;
     // PEFT writes a model card with every adapter.
@@ -71,7 +72,7 @@ export async function findForeignFile(step: StepFiles, kept: StepFiles): Promise
     if (!CHECKPOINT_FILES.some((pattern) => pattern.test(top))) return false;
     if (deeper.length > 0) return file.endsWith(".pt") && (isInKept || holdsTensors(step, file));
     if (!WEIGHTS.test(file)) return true;
-    // A Trainer saves the model beside DeepSpeed's files, from which its tensors are read.
+    // A Trainer saves the model beside DeepSpeed's or FSDP's files, from which its tensors are read.
     if (isInKept && TRAINER_WEIGHTS.test(file) && kept.names.includes("trainer_state.json")) return true;
     if (isInKept && (await holdsTensors(kept, file))) return true;
     return (await holdsTensors(step, file)) && (await step.content())?.format === (await kept.content())?.format;

@@ -10,7 +10,7 @@ import { reasonNotWeight } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { castWeights, withMasters } from "./cast-weights.ts";
-import { withGivenConfig, withGivenTokenizer, withoutTokenizer } from "./given-files.ts";
+import { withGivenConfig, withGivenTokenizer, withoutModelCard, withoutTokenizer } from "./given-files.ts";
 import { assertNothingLost } from "./lost.ts";
 import { checkOrientation } from "./orientation.ts";
 import { assertAllRanks } from "./rank-count.ts";
@@ -66,6 +66,7 @@ export async function applyTransforms(
     snapshot = await (await import("./dequantize.ts")).dequantize(snapshot, source.entries, options.dtype, report);
   }
   if (options.mergeLora) snapshot = await (await import("./merge-lora.ts")).mergeLora(snapshot, options, report);
+  if (options.mergeLora) snapshot = withoutModelCard(snapshot, report);
   if (typeof tokenizer === "string") snapshot = await withGivenTokenizer(snapshot, tokenizer);
   if (tokenizer === false) snapshot = withoutTokenizer(snapshot, report);
   if (options.dtype !== undefined) {

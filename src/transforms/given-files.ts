@@ -5,6 +5,7 @@ import {
   CONFIG_FILE,
   hasVocabulary,
   isModelFile,
+  isModuleWeights,
   isTokenizerFile,
   type ModelFiles,
   withTokenizerOf,
@@ -38,6 +39,8 @@ export async function withGivenConfig(
   if (configs.length === 0)
     throw new RestitchError("not-found", "no such file", { file: folder.child(CONFIG_FILE).path });
   const own = snapshot.sideFiles;
+  for (const name of [...beside.keys()].filter((it) => isModuleWeights(it) && !own.has(it)))
+    report.warn(`${name} was taken from beside the config, and holds none of this checkpoint's training`);
   if ((tokenizer ?? true) === true && hasVocabulary(own) && hasVocabulary(beside))
     report.warn(`the source's own tokenizer was kept: ${option("tokenizer")} takes the one beside the config`);
   return { ...snapshot, sideFiles: new Map([...(await withTokenizerOf(beside, own)), ...own, ...configs]) };
@@ -55,9 +58,23 @@ export async function withGivenTokenizer(snapshot: Snapshot, path: string): Prom
 }
 
 export function withoutTokenizer(snapshot: Snapshot, report: Report): Snapshot {
+  return withoutFiles(snapshot, isTokenizerFile, "the tokenizer was turned off", report);
+}
+
+/** A model card gives a model's name, training and scores, none of which hold for a model that is made from it. */
+export function withoutModelCard(snapshot: Snapshot, report: Report): Snapshot {
+  return withoutFiles(snapshot, (name) => /^README(\.\w+)?$/.test(name), "it describes another model", report);
+}
+
+function withoutFiles(
+  snapshot: Snapshot,
+  isDropped: (name: string) => boolean,
+  reason: string,
+  report: Report,
+): Snapshot {
   const sideFiles = new Map(snapshot.sideFiles);
-  for (const name of [...sideFiles.keys()].filter(isTokenizerFile)) {
-    report.omitFile(name, "the tokenizer was turned off");
+  for (const name of [...sideFiles.keys()].filter(isDropped)) {
+    report.omitFile(name, reason);
     sideFiles.delete(name);
   }
   return { ...snapshot, sideFiles };

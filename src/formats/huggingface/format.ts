@@ -3,7 +3,7 @@ import { ENTRY_POINTS, huggingFaceReader } from "./reader.ts";
 
 export const huggingFace = {
   name: "hf",
-  files: [/\.(safetensors|index\.json)$/, /^pytorch_model.*\.bin$/],
+  files: [/\.(safetensors|index\.json)$/, /^(diffusion_)?pytorch_model.*\.bin$/],
   indexes: ENTRY_POINTS,
   perNode: ["trainer_state.json", "training_args.bin"],
   folder: huggingFaceReader,

@@ -1,5 +1,6 @@
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
+import { CONFIG_FILE } from "../../models/model-files.ts";
 import { type Entry, entryAt, isTensorEntry } from "../../state/entry.ts";
 import { openSideFiles } from "../../state/side-files.ts";
 import { flatten } from "../../state/tree.ts";
@@ -12,25 +13,36 @@ import { readTorchFile } from "../torch/read.ts";
 /** In the order in which transformers looks for them. */
 export const ENTRY_POINTS = ["model", "adapter_model", "diffusion_pytorch_model"]
   .map((stem) => `${stem}.safetensors`)
-  .concat("pytorch_model.bin", "adapter_model.bin")
+  .concat("pytorch_model.bin", "adapter_model.bin", "diffusion_pytorch_model.bin")
   .flatMap((name) => [name, `${name}.index.json`]);
-const SHARD = /^(?:model|pytorch_model)-\d+-of-\d+\.(?:safetensors|bin)$/;
+const SHARD = /^(?:model|(?:diffusion_)?pytorch_model)-\d+-of-\d+\.(?:safetensors|bin)$/;
+
+/** A config can name the file that transformers loads, whatever else is there. */
+export const NAMED_WEIGHTS = /(?<="transformers_weights"\s{0,9}:\s{0,9}")[^"]+/;
+const weightsNamedIn = (config: string): string | undefined => NAMED_WEIGHTS.exec(config)?.[0];
 
 export const huggingFaceReader: FolderReader = {
   recognizes: (listing) =>
     ENTRY_POINTS.some((name) => listing.has(name)) || [...listing.keys()].some((name) => SHARD.test(name)),
 
   async read(folder, listing, { check }) {
-    const entryPoint = ENTRY_POINTS.find((name) => listing.has(name));
+    const named = listing.has(CONFIG_FILE) ? weightsNamedIn(await folder.child(CONFIG_FILE).readText()) : undefined;
+    const entryPoint = named ?? ENTRY_POINTS.find((name) => listing.has(name));
+    if (named !== undefined && !(await folder.child(named).stat())) {
+      const reason = `${CONFIG_FILE} names this file in transformers_weights, and it is missing`;
+      throw new RestitchError("damaged", reason, { file: folder.child(named).path });
+    }
     if (!entryPoint) {
       const hint = "The index is written last, so the save or the download did not finish";
       throw new RestitchError("damaged", "it has shards of a model, and no index of them", { file: folder.path, hint });
     }
     const { files, entries } = await readWeights(folder, listing, entryPoint, check);
-    const otherCopies = ENTRY_POINTS.filter((name) => name !== entryPoint && listing.has(name)).map((name) => ({
-      file: folder.child(name).path,
-      read: async () => (await readWeights(folder, listing, name, check)).entries,
-    }));
+    const otherCopies = ENTRY_POINTS.filter((name) => !named && name !== entryPoint && listing.has(name)).map(
+      (name) => ({
+        file: folder.child(name).path,
+        read: async () => (await readWeights(folder, listing, name, check)).entries,
+      }),
+    );
     const shadowed = `${entryPoint}.index.json`;
     return {
       format: "hf",

@@ -2,6 +2,7 @@ import { copiedFile, type OutputFile, type Slot, textFile } from "../../engine/p
 import { RestitchError } from "../../errors.ts";
 import { checkFit } from "../../models/fit.ts";
 import { CONFIG_FILE, keepModelFiles, type ModelFiles, readConfig, withConfigDtype } from "../../models/model-files.ts";
+import { withOlderRopeKeys } from "../../models/portable-config.ts";
 import { dropTies } from "../../models/ties.ts";
 import { modelWeights } from "../../models/weights.ts";
 import { option } from "../../option-names.ts";
@@ -9,6 +10,7 @@ import { readText } from "../../storage/place.ts";
 import { isFloat } from "../../tensor/dtype.ts";
 import { safetensorsFile } from "../safetensors/write.ts";
 import type { Writer } from "../writer.ts";
+import { NAMED_WEIGHTS } from "./reader.ts";
 
 /** Smaller than transformers' own default, because several files are written and downloaded faster than one. */
 const DEFAULT_MAX_SHARD_SIZE = 5e9;
@@ -24,19 +26,20 @@ export const writeHuggingFace: Writer = async (snapshot, { options, report, read
   const weights = await dropTies(modelWeights(snapshot, report), config, report, reading);
   checkFit(weights, config, snapshot.unsavedWeights ?? [], report);
   const slots = Array.from(weights, ([name, { value }]) => ({ name, tensor: value }));
+  const isDiffusers = config?._class_name !== undefined && config.architectures === undefined;
   const files = isAdapter
     ? weightFiles("adapter_model", slots, Number.POSITIVE_INFINITY)
-    : weightFiles("model", slots, maxShardSize);
-  return { kind: "folder", files: [...(await copies(modelFiles, slots)), ...files] };
+    : weightFiles(isDiffusers ? "diffusion_pytorch_model" : "model", slots, maxShardSize);
+  return { kind: "folder", files: [...(await copies(modelFiles, slots, files[files.length - 1].name)), ...files] };
 };
 
 /** transformers casts weights to the config's dtype as it loads them, so that must be the one they are stored in. */
-async function copies(modelFiles: ModelFiles, slots: readonly Slot[]): Promise<OutputFile[]> {
+async function copies(modelFiles: ModelFiles, slots: readonly Slot[], entryPoint: string): Promise<OutputFile[]> {
   const dtypes = new Set(slots.map(({ tensor }) => tensor.dtype).filter(isFloat));
   const files = new Map(Array.from(modelFiles, ([name, bytes]) => [name, copiedFile(name, bytes)]));
   const config = modelFiles.get(CONFIG_FILE);
   if (config) {
-    const text = await readText(config);
+    const text = withOlderRopeKeys(await readText(config)).replace(NAMED_WEIGHTS, entryPoint);
     files.set(CONFIG_FILE, textFile(CONFIG_FILE, dtypes.size === 1 ? withConfigDtype(text, [...dtypes][0]) : text));
   }
   return [...files.values()];

@@ -1,0 +1,57 @@
+// transformers 5 saves rotary settings as `rope_parameters`. transformers 4, which many servers pin, ignores that key and
+// takes its defaults without a word. Both read the older keys, so a config that has both means the same to either.
+import { isJsonObject, type JsonObject } from "../storage/json.ts";
+
+/** `JSON.parse` would turn `10000.0` into an integer, so numbers pass through it as marked strings. */
+const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|(-?(?:\d[\d.eE+-]*|Infinity)|NaN)/g;
+const MARKED_NUMBER = /"\\u0000number:([^"]*)"/g;
+
+/** By `model_type`: the older keys of the base of all layers or of the global ones, and of the sliding ones' base. */
+const BASE_KEYS: readonly [RegExp, string, string?][] = [
+  [/^gpt_neox/, "rotary_emb_base"],
+  [/^modernbert/, "global_rope_theta", "local_rope_theta"],
+  [/^gemma3/, "rope_theta", "rope_local_base_freq"],
+  [/^olmo3$/, "rope_theta"],
+];
+
+/** A config's text, with each `rope_parameters` also spelled as transformers 4 reads it. The text must be valid. */
+export function withOlderRopeKeys(text: string): string {
+  if (!text.includes('"rope_parameters"')) return text;
+  const marked = text.replace(STRING_OR_NUMBER, (token, number) => (number ? `"\\u0000number:${number}"` : token));
+  const config = JSON.parse(marked, (_, value) => (isJsonObject(value) ? { ...value, ...olderKeys(value) } : value));
+  const edited = JSON.stringify(config, null, 2);
+  return edited === JSON.stringify(JSON.parse(marked), null, 2) ? text : `${edited.replace(MARKED_NUMBER, "$1")}\n`;
+}
+
+function olderKeys(config: JsonObject): JsonObject {
+  const { rope_parameters: stated, model_type: type } = config;
+  // Both versions prefer `rope_scaling`.
+  if (!isJsonObject(stated) || config.rope_scaling) return {};
+  const [known, baseKey = "rope_theta", slidingKey] = BASE_KEYS.find(([pattern]) => pattern.test(String(type))) ?? [];
+  const isByLayer = Object.values(stated).some(isJsonObject);
+  // The other models whose kinds of layers differ in this came after transformers 4.
+  if (isByLayer && !known) return {};
+  const [global, sliding] = [isByLayer ? stated.full_attention : stated, stated.sliding_attention];
+  const {
+    rope_theta: base,
+    partial_rotary_factor: share,
+    ...scaling
+  } = isJsonObject(global) ? global : ({} as JsonObject);
+  const keys = {
+    [baseKey]: base,
+    ...(slidingKey && isJsonObject(sliding) && { [slidingKey]: sliding.rope_theta }),
+    [baseKey === "rotary_emb_base" ? "rotary_pct" : "partial_rotary_factor"]: share,
+    ...olderScaling(scaling, String(type)),
+  };
+  return Object.fromEntries(Object.entries(keys).filter(([, value]) => value !== undefined));
+}
+
+function olderScaling(scaling: JsonObject, modelType: string): JsonObject {
+  const { rope_type: newer, type: older, ...settings } = scaling;
+  const type = newer ?? older ?? "default";
+  if (type === "default" && Object.keys(settings).length === 0) return {};
+  if (!/^(phi3|phi4_multimodal)$/.test(modelType)) return { rope_scaling: scaling };
+  // These take exactly three keys.
+  const { short_factor, long_factor, original_max_position_embeddings } = settings;
+  return { rope_scaling: { type, short_factor, long_factor }, original_max_position_embeddings };
+}
