@@ -10,6 +10,7 @@ import { exactCover } from "../tensor/cover.ts";
 import { elementReader } from "../tensor/elements.ts";
 import { rootOf } from "../tensor/source.ts";
 import { piecesIn, type Tensor } from "../tensor/tensor.ts";
+import { countParameters } from "./parameter-count.ts";
 
 export interface StoredShard {
   readonly offset: readonly number[];
@@ -21,7 +22,7 @@ export interface StoredShard {
 export interface Inspection {
   readonly snapshot: Snapshot;
   readonly step: number | "release" | undefined;
-  /** The number of elements in the weights. */
+  /** The number of elements in the weights, with tied ones counted once. */
   readonly parameters: number;
   readonly tensors: readonly (TensorEntry & { sha256?: string })[];
   /** With dicts and Namespaces opened out into their entries. */
@@ -49,7 +50,11 @@ export async function inspect(
   return {
     snapshot,
     step: snapshot.iteration ?? (await findStep(all)),
-    parameters: tensors.filter(isWeight).reduce((sum, { value }) => sum + value.count, 0),
+    parameters: await countParameters(tensors.filter(isWeight), snapshot, {
+      ...reading,
+      origin,
+      onProgress: undefined,
+    }),
     tensors: tensors.map((entry, index) => ({ ...entry, sha256: hashes[index] })),
     objects: entries.filter((entry) => !isTensorEntry(entry)),
   };
