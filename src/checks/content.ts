@@ -1,7 +1,7 @@
 // The checks that read tensors: stored checksums, replicas, masters, NaN and infinity.
 import { examine } from "../engine/execute.ts";
 import { openContainers } from "../engine/unpack.ts";
-import { isTensorEntry } from "../state/entry.ts";
+import { isTensorEntry, type TensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { Tensor } from "../tensor/tensor.ts";
 import { SMALL_BYTES, type Subject } from "./check.ts";
@@ -22,11 +22,12 @@ export async function checkAllContent(subject: Subject, findings: Findings): Pro
   const { entries, checks = [] }: Pick<Snapshot, "entries" | "checks"> =
     cost === "all-data" ? snapshot : { entries: [] };
   await openContainers(checks.flatMap(({ equal }) => equal ?? []));
+  const apart = values && cost === "all-data" ? optimizerStateInSideFiles(subject) : [];
   const tensors = entries.filter(isTensorEntry);
   const readable = values || tensors.some(isMaster) ? readableEntries(tensors) : [];
   const replicas = new ReplicaCheck(tensors);
   const masters = new MasterCheck(readable, checks);
-  const scans = new NonFiniteCheck(values ? readable : []);
+  const scans = new NonFiniteCheck([...(values ? readable : []), ...readableEntries(apart)]);
   const probes = [...replicas.probes, ...masters.probes, ...scans.probes];
   await examine({ ...reading, probes, alsoCheck: ranges.slots, checkShare: 0, onDamage: ranges.onDamage }).catch(
     (error) => {
@@ -40,6 +41,14 @@ export async function checkAllContent(subject: Subject, findings: Findings): Pro
   replicas.report(findings, isLearned);
   masters.report(findings);
   scans.report(findings, isLearned);
+}
+
+/** Such as a Trainer's `optimizer.pt`, which numbers its parameters and so cannot be joined to the weights. */
+function optimizerStateInSideFiles({ snapshot, views }: Subject): TensorEntry[] {
+  const sideFiles = new Set(Array.from(snapshot.sideFiles.values(), ({ name }) => name));
+  return views
+    .flatMap(({ origin, entries }) => (sideFiles.has(origin) ? entries.filter(isTensorEntry) : []))
+    .filter(({ role }) => role?.kind === "optimizer");
 }
 
 /** What replicas' recorded CRCs and small tensors show. At "all-data", `checkAllContent` has compared them all. */

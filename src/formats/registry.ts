@@ -10,6 +10,7 @@ import { peft } from "./peft/format.ts";
 import { safetensors } from "./safetensors/format.ts";
 import { shardedSafetensors } from "./sharded-safetensors/format.ts";
 import { torch } from "./torch/format.ts";
+import { trainerFsdp } from "./trainer/format.ts";
 
 /** The first that recognizes a path reads it, so the more specific come first. */
 const LISTED = [
@@ -19,6 +20,7 @@ const LISTED = [
   dcp,
   perRankFsdp,
   deepSpeed,
+  trainerFsdp,
   huggingFace,
   peft,
   shardedSafetensors,

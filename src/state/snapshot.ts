@@ -38,6 +38,8 @@ export interface Snapshot {
   readonly transposedLinear?: boolean;
   /** The nested state as it was stored, if it was, so that containers keep their types when it is nested again. */
   readonly tree?: PyValue;
+  /** The top-level keys that Lightning keeps in `meta.pt`, apart from the rest. */
+  readonly metaKeys?: readonly string[];
   /** Other files of the checkpoint, such as a config or per-rank state, by their path inside it. */
   readonly sideFiles: ReadonlyMap<string, ByteSource>;
   /** What the writer of a safetensors file noted in its header, such as a LoRA's training settings. */

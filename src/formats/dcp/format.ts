@@ -2,6 +2,7 @@ import { openSideFiles } from "../../state/side-files.ts";
 import { EXTRA_STATE_FOLDER } from "../extra-state.ts";
 import type { Format } from "../format.ts";
 import { INDEX_FILE } from "./index-file.ts";
+import { withMetaFile } from "./lightning.ts";
 import { isDcpDataFile, isDcpIndexFile, readDcp } from "./read.ts";
 
 const isDcpFile = (name: string): boolean => isDcpIndexFile(name) || isDcpDataFile(name);
@@ -14,11 +15,11 @@ export const dcp = {
   indexes: [INDEX_FILE],
   folder: {
     recognizes: (listing) => [...listing].some(([name, { kind }]) => kind === "file" && isDcpFile(name)),
-    async read(folder, listing, { check }) {
-      const { entries, ranks } = await readDcp(folder, listing, { check });
+    async read(folder, listing, options) {
+      const { entries, ranks } = await readDcp(folder, listing, { check: options.check });
       const sideFiles = await openSideFiles(folder, listing, isSideFile, [EXTRA_STATE_FOLDER]);
       const evidence = { index: listing.has(INDEX_FILE) ? INDEX_FILE : undefined };
-      return { format: "dcp", origin: folder.path, entries, ranks, sideFiles, evidence };
+      return withMetaFile({ format: "dcp", origin: folder.path, entries, ranks, sideFiles, evidence }, options);
     },
   },
   target: {

@@ -5,10 +5,12 @@ import { modelWeights } from "../../models/weights.ts";
 import { assertDistinctNames, type Entry, entryAt, isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { assertNotForeign } from "../../state/tensors-only.ts";
-import { joinContainers } from "../../state/tree.ts";
+import { joinContainers, nest } from "../../state/tree.ts";
 import { assertRankCount, rowShards } from "../../tensor/layouts/rows.ts";
 import { stepFolderName, TRACKER_FILE } from "../run-folder.ts";
+import { torchArchive } from "../torch/write.ts";
 import type { Output, WriteContext, Writer } from "../writer.ts";
+import { META_FILE } from "./lightning.ts";
 import { isOneObject, recordKeys } from "./nesting.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile, type Item } from "./write.ts";
 
@@ -26,9 +28,17 @@ export const writeDcp: Writer = async (snapshot, context) => {
     );
   }
   const copies = Array.from(sideFiles, ([name, bytes]) => copiedFile(name, bytes));
-  const entries = joinContainers(snapshot.entries, snapshot.tree, isOneObject);
-  return { kind: "folder", files: [...copies, ...dcpFiles(entries, ranks, snapshot.origin)] };
+  const meta = splitMetaFile(snapshot);
+  const entries = joinContainers(meta.entries, snapshot.tree, isOneObject);
+  return { kind: "folder", files: [...copies, ...meta.files, ...dcpFiles(entries, ranks, snapshot.origin)] };
 };
+
+/** What came from `meta.pt` goes back there, since Lightning looks for it nowhere else. */
+function splitMetaFile({ entries, tree, metaKeys }: Snapshot): { entries: Entry[]; files: OutputFile[] } {
+  const isMeta = ({ path, role }: Entry): boolean => role?.kind === "other" && !!metaKeys?.includes(String(path[0]));
+  const segments = metaKeys && torchArchive(nest(entries.filter(isMeta), tree), () => META_FILE);
+  return { entries: entries.filter((entry) => !isMeta(entry)), files: segments ? [{ name: META_FILE, segments }] : [] };
+}
 
 async function writeRelease(snapshot: Snapshot, { report }: WriteContext, ranks: number): Promise<Output> {
   const modelFiles = await keepModelFiles(snapshot.sideFiles, report);

@@ -1,7 +1,7 @@
 // A Universal Checkpoint that every ZeRO stage loads, on any number of ranks.
 
 import { dict, entriesOf, lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
-import { copiedFile, type OutputFile } from "../../engine/plan.ts";
+import { copiedFile, type OutputFile, textFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { withModelCode } from "../../models/model-files.ts";
 import { option } from "../../option-names.ts";
@@ -68,14 +68,21 @@ export const writeDeepSpeed: Writer = async (snapshot, { report, reading }) => {
 
   const tag = `global_step${numberOf(client.get("global_steps")) ?? step}_universal`;
   const files = [
-    ...Array.from(await withModelCode(snapshot.sideFiles, report), ([name, bytes]) => copiedFile(name, bytes)),
     ...[...trained].flatMap(([name, parameter]) => parameterFiles(name, parameter, step, report)),
     savedFile(`${UNIVERSAL_FOLDER}/${UNIVERSAL_OPTIMIZER_FILE}`, optimizerHeader(snapshot, { step, groups }, report)),
     // Stage 3 looks only for the first of these, and stages 1 and 2 only for the second.
     savedFile(stage3ModelFile(0), modelStates(new Map())),
     savedFile(MODEL_FILE, modelStates(untrained)),
   ];
-  return { kind: "run", step: tag, files, tracker: { name: LATEST_UNIVERSAL, text: tag } };
+  const copies = Array.from(await withModelCode(snapshot.sideFiles, report), ([name, bytes]) =>
+    copiedFile(name, bytes),
+  );
+  // transformers' Trainer resumes from a folder that holds its own files beside the tag.
+  if (snapshot.sideFiles.has("trainer_state.json")) {
+    const inTag = files.map((file) => ({ ...file, name: `${tag}/${file.name}` }));
+    return { kind: "folder", files: [...copies, ...inTag, textFile(LATEST_UNIVERSAL, tag)] };
+  }
+  return { kind: "run", step: tag, files: [...copies, ...files], tracker: { name: LATEST_UNIVERSAL, text: tag } };
 };
 
 function checked(settings: OptimizerSettings | undefined, trained: Named<Parameter>): Required<OptimizerSettings> {

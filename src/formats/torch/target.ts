@@ -3,6 +3,7 @@ import { type Entry, isTensorEntry } from "../../state/entry.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { nest } from "../../state/tree.ts";
 import { piecesIn, Tensor } from "../../tensor/tensor.ts";
+import { consolidated } from "../dcp/lightning.ts";
 import type { Writer } from "../writer.ts";
 import { torchArchive } from "./write.ts";
 
@@ -11,7 +12,7 @@ export const writeTorch: Writer = async (snapshot, { report }) => {
   // torch's optimizers update their state in place, and load it without copying. A step that the parts of a split
   // weight shared would count up once for each of them.
   const apart = new Set<Tensor>();
-  const entries = snapshot.entries.map((entry): Entry => {
+  const entries = consolidated(snapshot).map((entry): Entry => {
     const state = entry.role?.kind === "optimizer" ? entry.role.state : undefined;
     if (!isTensorEntry(entry) || state === undefined || state === MASTER) return entry;
     const { value: own } = entry;
