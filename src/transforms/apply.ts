@@ -13,6 +13,7 @@ import { castWeights, withMasters } from "./cast-weights.ts";
 import { withGivenConfig, withGivenTokenizer, withoutModelCard, withoutTokenizer } from "./given-files.ts";
 import { assertNothingLost } from "./lost.ts";
 import { checkOrientation } from "./orientation.ts";
+import { withPortableConfig } from "./portable-config.ts";
 import { assertAllRanks } from "./rank-count.ts";
 import { chooseRenaming } from "./rename.ts";
 import { type Selection, select, stripPrefix, withTrainedMarked } from "./select.ts";
@@ -85,8 +86,15 @@ export async function applyTransforms(
       throw withDetails(error, { file: source.origin });
     });
   }
+  if (target.naming === "hf" && !isCopyOfPublished(source, options)) snapshot = await withPortableConfig(snapshot);
   assertNothingLost(source, snapshot, report);
   return snapshot;
+}
+
+/** A published model that is only cut into other files keeps its config as it is. */
+function isCopyOfPublished({ naming, sideFiles }: Snapshot, options: TransformOptions): boolean {
+  const isChanged = options.mergeLora || options.config || options.dtype || options.dequantize;
+  return naming === "hf" && !sideFiles.has("trainer_state.json") && !isChanged;
 }
 
 /** Optimizer state that will not be written must not stand in the way of a rule. */

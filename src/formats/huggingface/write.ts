@@ -2,7 +2,6 @@ import { copiedFile, type OutputFile, type Slot, textFile } from "../../engine/p
 import { RestitchError } from "../../errors.ts";
 import { checkFit } from "../../models/fit.ts";
 import { CONFIG_FILE, keepModelFiles, type ModelFiles, readConfig, withConfigDtype } from "../../models/model-files.ts";
-import { withOlderRopeKeys } from "../../models/portable-config.ts";
 import { dropTies } from "../../models/ties.ts";
 import { modelWeights } from "../../models/weights.ts";
 import { option } from "../../option-names.ts";
@@ -39,7 +38,7 @@ async function copies(modelFiles: ModelFiles, slots: readonly Slot[], entryPoint
   const files = new Map(Array.from(modelFiles, ([name, bytes]) => [name, copiedFile(name, bytes)]));
   const config = modelFiles.get(CONFIG_FILE);
   if (config) {
-    const text = withOlderRopeKeys(await readText(config)).replace(NAMED_WEIGHTS, entryPoint);
+    const text = (await readText(config)).replace(NAMED_WEIGHTS, entryPoint);
     files.set(CONFIG_FILE, textFile(CONFIG_FILE, dtypes.size === 1 ? withConfigDtype(text, [...dtypes][0]) : text));
   }
   return [...files.values()];

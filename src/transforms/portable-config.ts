@@ -1,6 +1,9 @@
 // transformers 5 saves rotary settings as `rope_parameters`. transformers 4, which many servers pin, ignores that key and
 // takes its defaults without a word. Both read the older keys, so a config that has both means the same to either.
+import { readConfig } from "../models/model-files.ts";
+import type { Snapshot } from "../state/snapshot.ts";
 import { isJsonObject, type JsonObject } from "../storage/json.ts";
+import { withEditedConfig } from "./config-text.ts";
 
 /** `JSON.parse` would turn `10000.0` into an integer, so numbers pass through it as marked strings. */
 const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|(-?(?:\d[\d.eE+-]*|Infinity)|NaN)/g;
@@ -13,6 +16,10 @@ const BASE_KEYS: readonly [RegExp, string, string?][] = [
   [/^gemma3/, "rope_theta", "rope_local_base_freq"],
   [/^olmo3$/, "rope_theta"],
 ];
+
+export async function withPortableConfig(snapshot: Snapshot): Promise<Snapshot> {
+  return (await readConfig(snapshot.sideFiles)) ? withEditedConfig(snapshot, withOlderRopeKeys) : snapshot;
+}
 
 /** A config's text, with each `rope_parameters` also spelled as transformers 4 reads it. The text must be valid. */
 export function withOlderRopeKeys(text: string): string {
