@@ -24,3 +24,23 @@ export async function mapConcurrently<T, R>(
   if (failures.length > 0) throw failures[0];
   return results;
 }
+
+/** Runs the work that it is given once a turn is free. */
+export type Limiter = <T>(work: () => Promise<T>) => Promise<T>;
+
+/** Lets `limit` pieces of work run at once, and the rest in the order they came. */
+export function limiter(limit: number): Limiter {
+  const waiting: (() => void)[] = [];
+  let running = 0;
+  return async (work) => {
+    if (running < limit) running++;
+    else await new Promise<void>((resolve) => waiting.push(resolve));
+    try {
+      return await work();
+    } finally {
+      const next = waiting.shift();
+      if (next) next();
+      else running--;
+    }
+  };
+}

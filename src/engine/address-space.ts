@@ -15,6 +15,14 @@ export function spareAddressSpace(): number {
   return Math.max(0, limit - RESERVE_BYTES - 1024 * (procFigure("status", /^VmSize:\s+(\d+)/m) ?? 0));
 }
 
+let descriptors: number | undefined;
+
+/** How many files the process may have open, or 0 where the system does not say. */
+export function descriptorLimit(): number {
+  descriptors ??= procFigure("limits", /^Max open files +(\d+)/m) ?? 0;
+  return descriptors;
+}
+
 function procFigure(name: string, pattern: RegExp): number | undefined {
   const figure = attempt(() => fs.readFileSync(`/proc/self/${name}`, "utf8"))?.match(pattern)?.[1];
   return figure === undefined ? undefined : Number(figure);

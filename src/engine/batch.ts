@@ -23,9 +23,7 @@ export class Batch {
   /** How many bytes it hands to probes, and how many it adds to checks. */
   probed = 0;
   checked = 0;
-  /** Whether a source must be awaited. */
-  awaits = false;
-  /** Whether a source lies in memory that other threads cannot see. */
+  /** Whether a source is one that other threads cannot read. */
   pinned = false;
   readonly #endpoints = new Map<ByteSource, number>();
   readonly #sums: { result: number; tally: Tally; start: number; length: number }[] = [];
@@ -48,8 +46,8 @@ export class Batch {
     if (endpoint === undefined) {
       endpoint = this.sources.push(bytes);
       this.#endpoints.set(bytes, endpoint);
-      if (!bytes.address) this.awaits = true;
-      else if (isPrivate(bytes.address) && bytes.address.buffer.byteLength > MAX_COPIED_BYTES) this.pinned = true;
+      const { address } = bytes;
+      if (!address || (isPrivate(address) && address.buffer.byteLength > MAX_COPIED_BYTES)) this.pinned = true;
     }
     this.code.push(READ, endpoint, position, length, at);
   }

@@ -1,5 +1,6 @@
 import { availableParallelism } from "node:os";
 import { RestitchError } from "../errors.ts";
+import { descriptorLimit } from "./address-space.ts";
 
 const KiB = 2 ** 10;
 const MiB = 2 ** 20;
@@ -10,8 +11,10 @@ const DEFAULT_MAX_THREADS = 8;
 /** A worker costs about as much to start as copying this much. */
 const BYTES_PER_THREAD = 32 * MiB;
 const MIN_MEMORY = 1 * KiB;
-/** Shared among threads, this leaves room under `ulimit -n 128`. */
-const OPEN_FILES = 48;
+/** A job takes an eighth of the process's descriptors, within these bounds. The least leaves room under `ulimit -n 128`. */
+const [MIN_OPEN_FILES, MAX_OPEN_FILES] = [48, 4096];
+/** One system call costs about as much as copying this much. */
+const DEFAULT_MAX_GAP = 8 * KiB;
 
 /** What a copy needs beside the tile that it builds. */
 export const WORK_AREAS = 3;
@@ -41,6 +44,11 @@ export interface ArenaLayout {
   /** A tile of a transposed tensor, larger so that its reads are not tiny. */
   readonly wideTileBytes: number;
   readonly arenaBytes: number;
+  /** How much of its sources an arena's program fetches ahead, into a buffer beside it. */
+  readonly aheadBytes: number;
+  /** The most unwanted bytes of a file to read through, rather than make another call. */
+  readonly maxGap: number;
+  /** For each thread. */
   readonly openFiles: number;
 }
 
@@ -59,13 +67,16 @@ export function threadCount({ threads, memory = DEFAULT_MEMORY }: Resources, job
 export function arenaLayout(
   memory: number,
   arenas: number,
-  { depth, rank }: FormulaNeeds = { depth: 0, rank: 0 },
+  { threads, formulas, maxGap = DEFAULT_MAX_GAP }: { threads: number; formulas: FormulaNeeds; maxGap?: number },
 ): ArenaLayout {
+  const { depth, rank } = formulas;
   const areas = WORK_AREAS + depth * AREAS_PER_FORMULA;
   const share = 2 ** Math.floor(Math.log2(memory / arenas));
   const affordable = 2 ** Math.floor(Math.log2(share / 2 / areas));
   const tileBytes = Math.max(64, 2 ** Math.ceil(Math.log2(4 * rank)), Math.min(1 * MiB, affordable));
   const wideTileBytes = Math.max(tileBytes, Math.min(16 * MiB, share / 2));
-  const openFiles = Math.max(2, Math.floor(OPEN_FILES / arenas));
-  return { tileBytes, wideTileBytes, arenaBytes: wideTileBytes + areas * tileBytes, openFiles };
+  const arenaBytes = wideTileBytes + areas * tileBytes;
+  const descriptors = Math.max(MIN_OPEN_FILES, Math.min(descriptorLimit() / 8, MAX_OPEN_FILES));
+  const openFiles = Math.max(2, Math.floor(descriptors / threads));
+  return { tileBytes, wideTileBytes, arenaBytes, aheadBytes: Math.min(10 * MiB, share / 2), maxGap, openFiles };
 }

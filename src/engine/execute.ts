@@ -57,8 +57,6 @@ export interface ExecuteOptions extends Resources {
   maxGap?: number;
 }
 
-/** One system call costs about as much as copying this much. */
-const DEFAULT_MAX_GAP = 8192;
 /** Files that may be waiting for their sync, each with a descriptor. */
 const MAX_FINISHING = 16;
 
@@ -126,7 +124,7 @@ class Job {
 
   async run(tensors: Map<Slot, Tensor>, inputs: Inputs, threads: Thread[]): Promise<Map<Slot, number>> {
     const { sharedChecks, checkShare = sharedChecks ? 0 : 1 } = this.#options;
-    const { maxGap = DEFAULT_MAX_GAP, onProgress, onDamage, probes = [] } = this.#options;
+    const { onProgress, onDamage, probes = [] } = this.#options;
     const named = Array.from(tensors, ([slot, tensor]) => [slot.name, tensor] as const);
     for (const [{ name }, operands] of inputs) for (const operand of operands) named.push([name, operand]);
     const checks = checkShare > 1 ? new Map<StoredSource, CrcCheck>() : chooseChecks(named, checkShare, sharedChecks);
@@ -161,7 +159,7 @@ class Job {
         if (bytes > 0) onProgress?.({ bytesDone, bytesTotal });
       },
     );
-    const context = { layout: lanes.layout, checks, maxGap, tensors, inputs, tallies: this.#tallies };
+    const context = { layout: lanes.layout, checks, tensors, inputs, tallies: this.#tallies };
     const start = async (file: PlannedFile): Promise<FileWriter> => {
       const sink = firstSink && file === this.#plan[0] ? firstSink : await this.#createSink(file);
       this.#sinks.add(sink);

@@ -118,7 +118,7 @@ export class FileWriter {
         files.write(address, bytes, 0, bytes.length, position);
       }
     } finally {
-      files.close();
+      files.closeNow();
     }
   }
 }

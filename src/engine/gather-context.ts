@@ -15,6 +15,4 @@ export interface GatherContext {
   readonly checks: ReadonlyMap<StoredSource, CrcCheck>;
   /** For each source with a formula: its inputs, in terms of stored sources. */
   readonly inputs: ReadonlyMap<ByteSource, readonly Tensor[]>;
-  /** The most unwanted bytes to read through, rather than make another call. */
-  readonly maxGap: number;
 }

@@ -95,7 +95,7 @@ function gatherStored(
   const outer = axes.toSorted((a, b) => b.from - a.from);
   const inner: Axis[] = [];
   let run = 1;
-  while (outer.length > 0 && (outer[outer.length - 1].from - run) * size <= context.maxGap) {
+  while (outer.length > 0 && (outer[outer.length - 1].from - run) * size <= context.layout.maxGap) {
     const axis = outer.pop() as Axis;
     inner.unshift(axis);
     run += (axis.length - 1) * axis.from;

@@ -1,6 +1,5 @@
 import { setImmediate } from "node:timers/promises";
 import { REQUESTS_IN_FLIGHT } from "../concurrency.ts";
-import type { ByteAddress } from "../storage/descriptors.ts";
 import type { ByteSink } from "../storage/storage.ts";
 import { type Batch, isPrivate } from "./batch.ts";
 import { type ArenaLayout, arenaLayout, DEFAULT_MEMORY, type FormulaNeeds, type Resources } from "./budget.ts";
@@ -8,6 +7,7 @@ import type { BatchSize } from "./compile.ts";
 import type { Assignment } from "./file-writer.ts";
 import { Machine } from "./machine.ts";
 import type { Outcome } from "./program.ts";
+import { FailedRead } from "./read-ahead.ts";
 import type { Thread } from "./threads.ts";
 
 /** Long enough that handing a batch over costs nothing, short enough that threads end together. */
@@ -20,9 +20,17 @@ const WAITING_LANE_BYTES = 2 ** 22;
 /** Gives a lane its next batch, or nothing once there is none left. The lanes of one thread share a `runner` index. */
 export type Supply = (runner: number, partBuffer: (length: number) => Uint8Array) => Promise<Assignment | undefined>;
 
+interface Lane {
+  readonly runner: number;
+  /** Which of its thread's arenas it works in. */
+  readonly arena: number;
+  readonly thread?: Thread;
+}
+
 export interface LaneOptions extends Resources {
   signal?: AbortSignal;
   background?: boolean;
+  maxGap?: number;
 }
 
 export interface JobTraits {
@@ -30,7 +38,7 @@ export interface JobTraits {
   readonly remote: boolean;
   /** Some source must be read in order. */
   readonly serial: boolean;
-  readonly formulas?: FormulaNeeds;
+  readonly formulas: FormulaNeeds;
   readonly sink?: ByteSink;
 }
 
@@ -41,12 +49,11 @@ export interface JobTraits {
 export class Lanes {
   readonly layout: ArenaLayout;
   readonly filesAtOnce: number;
-  readonly #lanes: { runner: number; thread?: Thread }[] = [];
+  readonly #lanes: Lane[] = [];
   /** What a lane may hold of fetched bytes, and again of a part. */
   readonly #bufferBytes: number;
   readonly #signal: AbortSignal | undefined;
   readonly #settle: (batch: Batch, outcome: Outcome) => void;
-  readonly #waits: boolean;
 
   constructor(
     threads: Thread[],
@@ -54,25 +61,26 @@ export class Lanes {
     traits: JobTraits,
     settle: (batch: Batch, outcome: Outcome) => void,
   ) {
-    const { memory = DEFAULT_MEMORY, background, signal } = options;
+    const { memory = DEFAULT_MEMORY, background, signal, maxGap } = options;
+    const { formulas } = traits;
     const partSize = traits.sink && "partSize" in traits.sink ? traits.sink.partSize : undefined;
     this.#signal = signal;
     this.#settle = settle;
-    this.#waits = traits.remote || traits.serial || partSize !== undefined;
-    if (this.#waits) {
+    if (traits.remote || traits.serial || partSize !== undefined) {
       const affordable = Math.floor(memory / (WAITING_LANE_BYTES + (partSize ?? 0)));
       const count = traits.serial ? 1 : Math.max(1, Math.min(REQUESTS_IN_FLIGHT, affordable));
-      for (let runner = 0; runner < count; runner++) this.#lanes.push({ runner });
-      this.layout = arenaLayout(memory / 4, count, traits.formulas);
+      for (let runner = 0; runner < count; runner++) this.#lanes.push({ runner, arena: runner });
       this.#bufferBytes = Math.min(WAITING_LANE_BYTES, Math.ceil(memory / count / (partSize === undefined ? 2 : 4)));
+      const layout = arenaLayout(memory / 4, count, { threads: 1, formulas, maxGap });
+      this.layout = { ...layout, aheadBytes: this.#bufferBytes };
       this.filesAtOnce = Math.min(count, 4);
       return;
     }
     for (const [runner, thread] of threads.entries()) {
-      for (let depth = 0; depth < QUEUE_DEPTH; depth++) this.#lanes.push({ runner: runner + 1, thread });
+      for (let depth = 0; depth < QUEUE_DEPTH; depth++) this.#lanes.push({ runner: runner + 1, arena: 0, thread });
     }
-    if (!background || threads.length === 0) this.#lanes.push({ runner: 0 });
-    this.layout = arenaLayout(memory, threads.length + 1, traits.formulas);
+    if (!background || threads.length === 0) this.#lanes.push({ runner: 0, arena: 0 });
+    this.layout = arenaLayout(memory, threads.length + 1, { threads: threads.length + 1, formulas, maxGap });
     this.#bufferBytes = BATCH_TILES * this.layout.tileBytes;
     this.filesAtOnce = threads.length + 1;
   }
@@ -84,17 +92,13 @@ export class Lanes {
 
   /** Runs batches until the supply ends. After a failure, lanes finish the batch they are on and take no more. */
   async work(supply: Supply): Promise<void> {
-    const shared = new Machine(this.layout);
-    const machines = this.#lanes.map(() => (this.#waits ? new Machine(this.layout) : shared));
+    const machine = new Machine(this.layout);
     const failures: unknown[] = [];
     let drain = (): void => {};
     const drained = new Promise<false>((resolve) => {
       drain = () => resolve(false);
     });
-    const runLane = async (
-      { runner, thread }: { runner: number; thread?: Thread },
-      machine: Machine,
-    ): Promise<void> => {
+    const runLane = async ({ runner, arena, thread }: Lane): Promise<void> => {
       // A job that ends before a worker has started does not wait for it. One whose worker fails to start goes on here.
       const usable = thread && (await Promise.race([thread.ready, drained])) ? thread : undefined;
       let part = new Uint8Array(0);
@@ -108,7 +112,7 @@ export class Lanes {
           this.#signal?.throwIfAborted();
           assignment = await supply(runner, partBuffer);
           if (!assignment) break;
-          this.#settle(assignment.batch, await this.#run(assignment.batch, assignment.output, machine, usable));
+          this.#settle(assignment.batch, await this.#run(assignment, machine, arena, usable));
           await assignment.done();
         }
       } catch (error) {
@@ -117,24 +121,19 @@ export class Lanes {
       }
       drain();
     };
-    await Promise.all(this.#lanes.map((lane, index) => runLane(lane, machines[index])));
-    for (const machine of new Set(machines)) {
-      try {
-        machine.close();
-      } catch (error) {
-        failures.push(error);
-      }
-    }
+    await Promise.all(this.#lanes.map(runLane));
+    await machine.close().catch((error) => failures.push(error));
     if (failures.length > 0) throw failures[0];
   }
 
-  async #run(batch: Batch, output: ByteAddress, machine: Machine, thread: Thread | undefined): Promise<Outcome> {
-    const local = !thread || batch.pinned || isPrivate(output);
-    // Let signals, timers and the workers' replies in.
-    if (local) await setImmediate();
-    if (batch.awaits) return machine.runAwaiting(batch, output, this.#bufferBytes);
-    const endpoints = [output, ...batch.sources.map(({ address }) => address as ByteAddress)];
+  async #run({ batch, output }: Assignment, machine: Machine, arena: number, thread?: Thread): Promise<Outcome> {
+    const endpoints = [output, ...batch.sources.map(({ address }) => address)];
     const program = { code: new Float64Array(batch.code), endpoints };
-    return local ? machine.run(program) : thread.run(program, this.layout);
+    if (thread && !batch.pinned && !isPrivate(output)) return thread.run(program, arena, this.layout);
+    // Let signals, timers and the workers' replies in.
+    await setImmediate();
+    return machine.run(program, arena, [undefined, ...batch.sources]).catch((error) => {
+      throw error instanceof FailedRead ? batch.explain(error.cause, error.at) : error;
+    });
   }
 }

@@ -30,7 +30,8 @@ export const CONVERSIONS: readonly ElementConversion[] = ["cast", "swap-bytes", 
 
 export interface Program {
   readonly code: Float64Array;
-  readonly endpoints: readonly ByteAddress[];
+  /** A source that must be awaited has no address. */
+  readonly endpoints: readonly (ByteAddress | undefined)[];
 }
 
 /** A finite value that the cast to `dtype` in instruction `at` made infinite. */
@@ -49,7 +50,12 @@ export interface Outcome {
   readonly failure?: { readonly error: ErrorRecord; readonly at: number };
 }
 
-export function runProgram({ code, endpoints }: Program, kernels: Kernels, files: Descriptors): Outcome {
+export function runProgram(
+  code: Float64Array,
+  endpoints: readonly ByteAddress[],
+  kernels: Kernels,
+  files: Descriptors,
+): Outcome {
   const { arena } = kernels;
   const crcs: number[] = [];
   let overflow: Overflow | undefined;

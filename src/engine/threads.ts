@@ -3,7 +3,7 @@ import { fromErrorRecord, RestitchError } from "../errors.ts";
 import { spareAddressSpace } from "./address-space.ts";
 import type { ArenaLayout } from "./budget.ts";
 import type { Outcome, Program } from "./program.ts";
-import type { Request } from "./worker.ts";
+import type { Reply, Request } from "./worker.ts";
 
 /** Named through dist/, so that it is found when this module runs from source too. */
 const WORKER_FILE = new URL("../../dist/bin/worker.cjs", import.meta.url);
@@ -20,7 +20,8 @@ export class Thread {
   /** Settles once the thread can take work, to false if it never will. */
   readonly ready: Promise<boolean>;
   readonly #worker: Worker;
-  readonly #waiting: { resolve(outcome: Outcome): void; reject(error: unknown): void }[] = [];
+  readonly #waiting = new Map<number, { resolve(outcome: Outcome): void; reject(error: unknown): void }>();
+  #requests = 0;
   #failure: RestitchError | undefined;
   #used: ArenaLayout | undefined;
 
@@ -42,37 +43,39 @@ export class Thread {
     this.ready = new Promise((resolve) => {
       const fail = (cause: unknown): void => {
         this.#failure ??= new RestitchError("io", `a worker thread stopped (${cause})`, { cause });
-        for (const { reject } of this.#waiting.splice(0)) reject(this.#failure);
+        for (const { reject } of this.#waiting.values()) reject(this.#failure);
         resolve(false);
       };
       this.#worker.on("error", fail).on("exit", fail);
-      this.#worker.on("message", (reply: Outcome | "ready") => {
-        if (reply === "ready") resolve(true);
-        else this.#waiting.shift()?.resolve(reply);
+      this.#worker.on("message", (reply: Reply) => {
+        if (reply === "ready") return resolve(true);
+        this.#waiting.get(reply.id)?.resolve(reply.outcome);
+        this.#waiting.delete(reply.id);
       });
     });
   }
 
-  run(program: Program, layout: ArenaLayout): Promise<Outcome> {
+  run(program: Program, arena: number, layout: ArenaLayout): Promise<Outcome> {
     this.#used = layout;
-    return this.#ask({ layout, program });
+    return this.#ask(layout, { program, arena });
   }
 
   /** Closes the job's files, and makes the thread available again. */
   async giveBack(): Promise<void> {
     const layout = this.#used;
     this.#used = undefined;
-    const outcome = layout && (await this.#ask({ layout }));
+    const outcome = layout && (await this.#ask(layout));
     this.#worker.unref();
     if (!this.#failure) idle.push(this);
     if (outcome?.failure) throw fromErrorRecord(outcome.failure.error);
   }
 
-  #ask(request: Request): Promise<Outcome> {
+  #ask(layout: ArenaLayout, work?: Request["work"]): Promise<Outcome> {
     return new Promise((resolve, reject) => {
       if (this.#failure) throw this.#failure;
-      this.#worker.postMessage(request, request.program ? [request.program.code.buffer as ArrayBuffer] : []);
-      this.#waiting.push({ resolve, reject });
+      const request: Request = { id: this.#requests++, layout, work };
+      this.#worker.postMessage(request, work ? [work.program.code.buffer as ArrayBuffer] : []);
+      this.#waiting.set(request.id, { resolve, reject });
     });
   }
 }

@@ -1,4 +1,6 @@
 // Byte sources in memory, and small helpers for reading any source.
+import { groupBy } from "../collections.ts";
+import { mapConcurrently } from "../concurrency.ts";
 import { RestitchError } from "../errors.ts";
 import type { ByteRange, ByteSource, MemoryAddress } from "../tensor/source.ts";
 
@@ -56,25 +58,32 @@ export function withHeldRanges(source: ByteSource, held: readonly (readonly [num
   };
 }
 
+/** `source`, with its first and last `length` bytes read now, side by side. */
+export async function withHeldEnds(source: ByteSource, length: number): Promise<ByteSource> {
+  if (source.size <= 2 * length) return withHeldRanges(source, [[0, await readAll(source)]]);
+  const readEnd = async (at: number): Promise<[number, Buffer]> => [at, await readRange(source, at, length)];
+  return withHeldRanges(source, await mapConcurrently([0, source.size - length], readEnd));
+}
+
 /** Ranges of one source that are worth fetching in one read. */
-export interface Span<T> extends ByteRange {
+export interface Span<T extends RangeOf<unknown>> extends RangeOf<T["bytes"]> {
   readonly members: T[];
 }
 
+interface RangeOf<Bytes> {
+  readonly bytes: Bytes;
+  readonly position: number;
+  readonly length: number;
+}
+
 /** Joins ranges that lie within `gapOf` bytes of each other into spans of at most `limit` bytes. */
-export function mergeRanges<T extends ByteRange>(
+export function mergeRanges<T extends RangeOf<unknown>>(
   ranges: readonly T[],
   limit: number,
-  gapOf: (bytes: ByteSource) => number,
+  gapOf: (bytes: T["bytes"]) => number,
 ): Span<T>[] {
-  const bySource = new Map<ByteSource, T[]>();
-  for (const range of ranges) {
-    const list = bySource.get(range.bytes);
-    if (list) list.push(range);
-    else bySource.set(range.bytes, [range]);
-  }
-  const spans: { bytes: ByteSource; position: number; length: number; members: T[] }[] = [];
-  for (const [bytes, list] of bySource) {
+  const spans: { bytes: T["bytes"]; position: number; length: number; members: T[] }[] = [];
+  for (const [bytes, list] of groupBy(ranges, (range) => range.bytes as T["bytes"])) {
     const gap = gapOf(bytes);
     let span: (typeof spans)[number] | undefined;
     for (const range of list.sort((a, b) => a.position - b.position)) {

@@ -1,22 +1,58 @@
-// Synchronous positional I/O on addresses, usable on any thread.
+// The engine's positional I/O on addresses, usable on any thread.
 import fs from "node:fs";
+import { type Limiter, limiter, mapConcurrently, REQUESTS_IN_FLIGHT } from "../concurrency.ts";
 import { withDetails } from "../errors.ts";
-import type { FileAddress, FileStamp, MemoryAddress } from "../tensor/source.ts";
+import type { FileAddress, MemoryAddress } from "../tensor/source.ts";
 import { cutShort } from "./bytes.ts";
+import { timed } from "./file-calls.ts";
 import { assertUnchanged } from "./file-stamp.ts";
+import { MAX_CALL_BYTES, OpenFile } from "./open-file.ts";
 
 export type ByteAddress = FileAddress | MemoryAddress;
-
-/** Node's lengths are 32-bit, and a longer read can return 0 with no error. */
-const MAX_CALL_BYTES = 2 ** 30;
 
 /** Keeps at most `limit` files open, however many it is asked to use. */
 export class Descriptors {
   readonly #limit: number;
-  readonly #open = new Map<string, { descriptor: number; stamp?: FileStamp }>();
+  readonly #open = new Map<string, OpenFile>();
+  /** Files that are lent are out of `#open`, so that nothing closes them under a read. */
+  #lent = 0;
+  readonly #inTurn: Limiter;
+  /** The latest loan of each file that is lent. */
+  readonly #loans = new Map<string, Promise<unknown>>();
 
   constructor(limit: number) {
     this.#limit = limit;
+    this.#inTurn = limiter(Math.min(Math.ceil(limit / 2), REQUESTS_IN_FLIGHT));
+  }
+
+  /** Lends a source to `work`, for reads that overlap with those of other files. */
+  lend(address: FileAddress, work: (file: OpenFile) => Promise<unknown>): Promise<unknown> {
+    const { path } = address;
+    const run = (): Promise<unknown> => this.#inTurn(() => this.#lend(address, work));
+    const loan = (this.#loans.get(path)?.then(run, run) ?? run()).finally(() => {
+      if (this.#loans.get(path) === loan) this.#loans.delete(path);
+    });
+    this.#loans.set(path, loan);
+    return loan;
+  }
+
+  async #lend(address: FileAddress, work: (file: OpenFile) => Promise<unknown>): Promise<void> {
+    let file = this.#open.get(address.path);
+    const spare = file ? undefined : this.#makeRoom();
+    this.#open.delete(address.path);
+    this.#lent++;
+    try {
+      if (spare) await release(spare);
+      if (!file) {
+        file = await OpenFile.open(address);
+        if (!spare) await file.assertUnchanged();
+      }
+      await work(file);
+    } finally {
+      if (file && this.#open.has(address.path)) await release(file);
+      else if (file) this.#open.set(address.path, file);
+      this.#lent--;
+    }
   }
 
   read(address: ByteAddress, into: Uint8Array, at: number, length: number, position: number): void {
@@ -27,13 +63,8 @@ export class Descriptors {
     try {
       const descriptor = this.#descriptor(address, "r");
       for (let done = 0; done < length; ) {
-        const count = fs.readSync(
-          descriptor,
-          into,
-          at + done,
-          Math.min(length - done, MAX_CALL_BYTES),
-          position + done,
-        );
+        const part = Math.min(length - done, MAX_CALL_BYTES);
+        const count = timed(() => fs.readSync(descriptor, into, at + done, part, position + done), part);
         if (count === 0) {
           const stats = fs.fstatSync(descriptor);
           if (address.stamp) assertUnchanged(address.stamp, stats);
@@ -68,43 +99,59 @@ export class Descriptors {
   }
 
   /** Closes everything. It throws if a source has changed, or if a network file system reports a failed write. */
-  close(): void {
+  async close(): Promise<void> {
+    const files = [...this.#open.values()];
+    this.#open.clear();
     const failures: unknown[] = [];
-    for (const key of [...this.#open.keys()]) {
-      try {
-        this.#closeOne(key);
-      } catch (error) {
-        failures.push(error);
-      }
-    }
+    await mapConcurrently(files, (file) => release(file).catch((error) => failures.push(error)));
     if (failures.length > 0) throw failures[0];
   }
 
-  #descriptor({ path, stamp }: FileAddress, mode: "r" | "r+"): number {
-    const key = mode === "r" ? path : `\0${path}`;
+  /** `close`, for the one file that a few writes have opened. */
+  closeNow(): void {
+    for (const file of this.#open.values()) releaseNow(file);
+    this.#open.clear();
+  }
+
+  #descriptor(address: FileAddress, mode: "r" | "r+"): number {
+    const key = mode === "r" ? address.path : `\0${address.path}`;
     const open = this.#open.get(key);
     if (open) return open.descriptor;
-    // Closing the oldest would miss every time when a job cycles through a few more files than fit.
-    if (this.#open.size >= this.#limit) this.#closeOne([...this.#open.keys()][Math.floor(Math.random() * this.#limit)]);
-    const descriptor = fs.openSync(path, mode);
-    this.#open.set(key, { descriptor, stamp });
+    const spare = this.#makeRoom();
+    if (spare) releaseNow(spare);
+    const descriptor = timed(() => fs.openSync(address.path, mode));
+    this.#open.set(key, new OpenFile(address, descriptor));
     // The check on closing covers every read. This one only spares a long job that is bound to fail.
-    if (stamp && this.#limit > 1) assertUnchanged(stamp, fs.fstatSync(descriptor));
+    if (address.stamp && !spare) assertUnchanged(address.stamp, fs.fstatSync(descriptor));
     return descriptor;
   }
 
-  #closeOne(key: string): void {
-    const { descriptor, stamp } = this.#open.get(key) as { descriptor: number; stamp?: FileStamp };
+  /** Gives the file that must be closed before another is opened, if one must. */
+  #makeRoom(): OpenFile | undefined {
+    if (this.#open.size + this.#lent < this.#limit) return undefined;
+    // Closing the oldest would miss every time when a job cycles through a few more files than fit.
+    const key = [...this.#open.keys()][Math.floor(Math.random() * this.#open.size)];
+    const file = this.#open.get(key);
     this.#open.delete(key);
+    return file;
+  }
+}
+
+/** Closes a file, and throws if it is a source that has changed. */
+async function release(file: OpenFile): Promise<void> {
+  if (file.address.stamp) await file.assertUnchanged().finally(() => file.close());
+  else releaseNow(file);
+}
+
+function releaseNow({ address: { path, stamp }, descriptor }: OpenFile): void {
+  try {
     try {
-      try {
-        if (stamp) assertUnchanged(stamp, fs.fstatSync(descriptor));
-      } finally {
-        fs.closeSync(descriptor);
-      }
-    } catch (error) {
-      throw withDetails(error, { file: key.replace("\0", "") });
+      if (stamp) assertUnchanged(stamp, fs.fstatSync(descriptor));
+    } finally {
+      fs.closeSync(descriptor);
     }
+  } catch (error) {
+    throw withDetails(error, { file: path });
   }
 }
 
@@ -116,19 +163,11 @@ function copy(into: Uint8Array, at: number, from: ArrayBufferLike, start: number
   else into.set(new Uint8Array(from, start, length), at);
 }
 
-function once(use: (descriptors: Descriptors) => void): void {
+export function writeAt(address: ByteAddress, from: Uint8Array, position: number): void {
   const descriptors = new Descriptors(1);
   try {
-    use(descriptors);
+    descriptors.write(address, from, 0, from.length, position);
   } finally {
-    descriptors.close();
+    descriptors.closeNow();
   }
-}
-
-export function readAt(address: ByteAddress, into: Uint8Array, position: number): void {
-  once((descriptors) => descriptors.read(address, into, 0, into.length, position));
-}
-
-export function writeAt(address: ByteAddress, from: Uint8Array, position: number): void {
-  once((descriptors) => descriptors.write(address, from, 0, from.length, position));
 }

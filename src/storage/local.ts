@@ -1,10 +1,12 @@
 import fs from "node:fs";
 import nodePath from "node:path";
-import { RestitchError, withDetails } from "../errors.ts";
+import { mapConcurrently } from "../concurrency.ts";
+import { errorsAbout, RestitchError } from "../errors.ts";
 import type { FileStamp } from "../tensor/source.ts";
-import { readAt } from "./descriptors.ts";
 import { exchange } from "./exchange.ts";
+import * as calls from "./file-calls.ts";
 import { stampOf } from "./file-stamp.ts";
+import { readFileAt } from "./open-file.ts";
 import type { DirectSink, FileInfo, Storage } from "./storage.ts";
 
 /** Flushing while the engine still writes overlaps the disk's work with ours. */
@@ -13,25 +15,17 @@ const BACKGROUND_FLUSH_MS = 100;
 /** What `stat` and `list` saw of each file, so that `open` need not ask again. */
 const stamps = new WeakMap<FileInfo, FileStamp>();
 
-async function naming<T>(file: string, action: () => T | Promise<T>): Promise<T> {
-  try {
-    return await action();
-  } catch (error) {
-    throw withDetails(error, { file });
-  }
-}
-
 /** A link that leads nowhere counts as missing. A device, a pipe or a socket is `special`. */
-function describe(path: string): FileInfo | "special" | undefined {
+async function describe(path: string): Promise<FileInfo | "special" | undefined> {
   try {
-    const stats = fs.statSync(path, { throwIfNoEntry: false });
-    if (stats?.isDirectory()) return { kind: "folder", size: 0 };
-    if (!stats?.isFile()) return stats && "special";
+    const stats = await calls.stat(path);
+    if (stats.isDirectory()) return { kind: "folder", size: 0 };
+    if (!stats.isFile()) return "special";
     const info: FileInfo = { kind: "file", size: stats.size, version: String(stats.mtimeMs), modified: stats.mtimeMs };
     stamps.set(info, stampOf(stats));
     return info;
   } catch (error) {
-    if (["ENOTDIR", "ELOOP"].includes((error as NodeJS.ErrnoException).code ?? "")) return undefined;
+    if (["ENOENT", "ENOTDIR", "ELOOP"].includes((error as NodeJS.ErrnoException).code ?? "")) return undefined;
     throw error;
   }
 }
@@ -60,7 +54,7 @@ async function syncingSink(path: string): Promise<DirectSink> {
   const end = async (last: () => Promise<void>): Promise<void> => {
     clearInterval(timer);
     await flushing;
-    await naming(path, () => last().finally(() => handle.close()));
+    await errorsAbout({ file: path }, async () => last().finally(() => handle.close()));
   };
   return {
     address: { path },
@@ -72,19 +66,20 @@ async function syncingSink(path: string): Promise<DirectSink> {
 /** The file system. */
 export const localStorage: Storage & { exchange: typeof exchange } = {
   stat: (path) =>
-    naming(path, () => {
-      const info = describe(path);
+    errorsAbout({ file: path }, async () => {
+      const info = await describe(path);
       if (info !== "special") return info;
       // It cannot be read at a position, and renaming an output over it would remove it.
       throw new RestitchError("unsupported", "it is a device, a pipe or a socket", { hint: "Use an ordinary file" });
     }),
 
   list: (path) =>
-    naming(path, () => {
+    errorsAbout({ file: path }, async () => {
+      const names = await calls.readdir(path);
+      const infos = await mapConcurrently(names, (name) => describe(`${path}/${name}`));
       const found = new Map<string, FileInfo>();
-      for (const name of fs.readdirSync(path)) {
-        const info = describe(`${path}/${name}`);
-        if (info && info !== "special") found.set(name, info);
+      for (const [index, info] of infos.entries()) {
+        if (info && info !== "special") found.set(names[index], info);
       }
       return found;
     }),
@@ -92,24 +87,24 @@ export const localStorage: Storage & { exchange: typeof exchange } = {
   open(path, info) {
     const { size, version } = info;
     const address = { path, stamp: stamps.get(info) };
-    return { name: path, size, version, address, read: async (into, position) => readAt(address, into, position) };
+    return { name: path, size, version, address, read: (into, position) => readFileAt(address, into, position) };
   },
 
   create: (path, _size, { sync, exclusive }) =>
-    naming(path, () => {
+    errorsAbout({ file: path }, async () => {
       fs.mkdirSync(nodePath.dirname(path), { recursive: true });
       fs.closeSync(fs.openSync(path, exclusive ? "wx" : "w"));
       return sync ? syncingSink(path) : { address: { path }, finish: async () => {}, abort: async () => {} };
     }),
 
-  rename: (from, to) => naming(to, () => fs.renameSync(from, to)),
+  rename: (from, to) => errorsAbout({ file: to }, async () => fs.renameSync(from, to)),
 
   exchange,
 
-  remove: (path) => naming(path, () => fs.promises.rm(path, { recursive: true, force: true })),
+  remove: (path) => errorsAbout({ file: path }, async () => fs.promises.rm(path, { recursive: true, force: true })),
 
   syncFolder: (path) =>
-    naming(path, async () => {
+    errorsAbout({ file: path }, async () => {
       if (process.platform === "win32") return;
       const handle = await fs.promises.open(path, "r");
       try {
@@ -122,5 +117,5 @@ export const localStorage: Storage & { exchange: typeof exchange } = {
       }
     }),
 
-  canonical: (path) => naming(path, () => canonical(path)),
+  canonical: (path) => errorsAbout({ file: path }, async () => canonical(path)),
 };

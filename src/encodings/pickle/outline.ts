@@ -3,6 +3,7 @@ import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import { MAX_PICKLE_BYTES } from "../../limits.ts";
 import { cutShort, readRange } from "../../storage/bytes.ts";
+import { whileOpen } from "../../storage/open-file.ts";
 import type { ByteRange, ByteSource } from "../../tensor/source.ts";
 import { ARGUMENT_WIDTHS, instructionEnd, LENGTH_WIDTHS, Op } from "./opcodes.ts";
 import { unpickle } from "./read.ts";
@@ -32,7 +33,7 @@ export class Payload extends PyPersistentId {
  * that it can use in place. If it leaves any, they are fetched and it is called once more.
  */
 export async function unpickleInPlace(bytes: ByteSource, interpret: (value: PyValue) => PyValue): Promise<PyValue> {
-  const parts = await outline(bytes);
+  const parts = await whileOpen(bytes, (file) => outline(bytes, file));
   const read = (): PyValue => {
     const pickled = Buffer.concat(parts.map((part, index) => (part instanceof Payload ? referenceTo(index) : part)));
     const persistent = (id: PyValue): Payload => {
@@ -54,13 +55,13 @@ export async function unpickleInPlace(bytes: ByteSource, interpret: (value: PyVa
   return read();
 }
 
-/** The pickle as runs of instructions, and the payloads between them. */
-async function outline(bytes: ByteSource): Promise<(Buffer | Payload)[]> {
+/** The pickle as runs of instructions, and the payloads between them. `file` is the same bytes, kept open. */
+async function outline(bytes: ByteSource, file: ByteSource): Promise<(Buffer | Payload)[]> {
   const parts: (Buffer | Payload)[] = [];
   const windowBytes = Math.max(WINDOW_BYTES, bytes.cheapGap ?? 0);
   let held = 0;
   for (let base = 0; ; ) {
-    const window = await readRange(bytes, base, Math.min(windowBytes, bytes.size - base));
+    const window = await readRange(file, base, Math.min(windowBytes, bytes.size - base));
     let [kept, at] = [0, 0];
     const keep = (): void => {
       if (at <= kept) return;

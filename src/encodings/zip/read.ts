@@ -1,8 +1,9 @@
+import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import { MAX_DIRECTORY_BYTES } from "../../limits.ts";
-import { readRange } from "../../storage/bytes.ts";
+import { mergeRanges, readRange, withHeldRanges } from "../../storage/bytes.ts";
 import { decodedBytes } from "../../storage/decoded.ts";
-import type { ByteRange } from "../../tensor/source.ts";
+import type { ByteRange, ByteSource } from "../../tensor/source.ts";
 import {
   CENTRAL_HEADER,
   DEFLATED,
@@ -30,6 +31,9 @@ export interface ZipEntry {
 /** Enough for the whole directory of a one-tensor archive. */
 export const SHORT_TAIL = 1024;
 const LONGEST_TAIL = 2 ** 16 + END.length + ZIP64_LOCATOR.length;
+/** Reading through an entry of this size costs less than another call. */
+const SMALL_ENTRY_BYTES = 2 ** 14;
+const HEADER_SPAN_BYTES = 2 ** 18;
 
 function damaged({ bytes, position }: ByteRange, reason: string, hint?: string): RestitchError {
   const subject = position > 0 ? `the zip archive at byte ${position}` : "the zip archive";
@@ -122,4 +126,28 @@ export async function locateEntry(archive: ByteRange, entry: ZipEntry, lasting =
   if (entry.method === STORED && entry.size === entry.storedSize) return stored;
   if (entry.method !== DEFLATED) throw damaged(archive, `holds ${entry.name} by the unknown method ${entry.method}`);
   return { bytes: decodedBytes(stored, "deflate", entry.size), position: 0, length: entry.size };
+}
+
+/** `locateEntry` for many, with the headers of small entries read together. */
+export async function locateEntries(
+  archive: ByteRange,
+  entries: readonly ZipEntry[],
+  lasting: ByteSource,
+): Promise<Map<ZipEntry, ByteRange>> {
+  const headers = entries.map((entry) => ({
+    bytes: archive.bytes,
+    position: entry.headerAt,
+    length: LOCAL_HEADER.length,
+    entry,
+  }));
+  const located = new Map<ZipEntry, ByteRange>();
+  await mapConcurrently(
+    mergeRanges(headers, HEADER_SPAN_BYTES, () => SMALL_ENTRY_BYTES),
+    async ({ position, length, members }) => {
+      const span = await readIn(archive, position, length);
+      const bytes = withHeldRanges(archive.bytes, [[archive.position + position, span]]);
+      for (const { entry } of members) located.set(entry, await locateEntry({ ...archive, bytes }, entry, lasting));
+    },
+  );
+  return located;
 }

@@ -1,9 +1,11 @@
-import { mapConcurrently } from "../../concurrency.ts";
+import { groupBy } from "../../collections.ts";
+import { limiter, mapConcurrently, REQUESTS_IN_FLIGHT } from "../../concurrency.ts";
 import type { PyDict } from "../../encodings/pickle/values.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
 import { MAX_INDEX_BYTES } from "../../limits.ts";
 import type { Entry } from "../../state/entry.ts";
 import { cutShort, readAll } from "../../storage/bytes.ts";
+import { whileOpen } from "../../storage/open-file.ts";
 import type { Place } from "../../storage/place.ts";
 import type { FileInfo } from "../../storage/storage.ts";
 import { fitsIn, formatBox, formatShape, rowMajorStrides, sameShape, volume } from "../../tensor/box.ts";
@@ -16,6 +18,9 @@ import { withOriginalKeys } from "./nesting.ts";
 
 const RANK_INDEX_FILE = /^__(\d+)\.metadata$/;
 const DATA_FILE = /^__(\d+)_\d+\.distcp$/;
+
+type ObjectEntry = IndexEntry & { kind: "object" };
+type ObjectValue = Pick<Entry, "value" | "damage">;
 
 export interface DcpFolder {
   readonly entries: Entry[];
@@ -76,12 +81,13 @@ export async function readDcp(
   });
 
   const items = new Items(folder, files, check);
-  const entries = await mapConcurrently(described, async (entry): Promise<Entry> => {
+  const objects = await items.objects(described.filter((entry) => entry.kind === "object"));
+  const entries = described.map((entry): Entry => {
     const { name, path = [name] } = entry;
     return {
       name,
       path,
-      ...(entry.kind === "tensor" ? { value: items.tensor(entry) } : await items.object(name, entry.place)),
+      ...(entry.kind === "tensor" ? { value: items.tensor(entry) } : (objects.get(entry) as ObjectValue)),
     };
   });
   const lastRank = [...listing.keys()].reduce((last, name) => Math.max(last, rankOfDataFile(name) ?? -1), -1);
@@ -178,13 +184,31 @@ class Items {
     return new Tensor(dtype, shape, pieces);
   }
 
-  async object(name: string, place: ItemPlace | undefined): Promise<Pick<Entry, "value" | "damage">> {
-    const bytes = this.#bytesAt(place, name);
-    if (bytes instanceof RestitchError || !place) return { value: null, damage: bytes as RestitchError };
+  /** Each file is opened once for all the objects in it. */
+  async objects(entries: readonly ObjectEntry[]): Promise<Map<ObjectEntry, ObjectValue>> {
+    const found = new Map<ObjectEntry, ObjectValue>();
+    const readable = entries.flatMap((entry) => {
+      const bytes = this.#bytesAt(entry.place, entry.name);
+      if (!(bytes instanceof RestitchError)) return { bytes, entry };
+      found.set(entry, { value: null, damage: bytes });
+      return [];
+    });
+    const inTurn = limiter(REQUESTS_IN_FLIGHT);
+    await mapConcurrently([...groupBy(readable, ({ bytes }) => bytes)], ([bytes, inFile]) =>
+      whileOpen(bytes, (held) =>
+        mapConcurrently(inFile, async ({ entry }) =>
+          found.set(entry, await inTurn(() => this.#object(entry, bytes, held))),
+        ),
+      ),
+    );
+    return found;
+  }
+
+  async #object({ name, ...entry }: ObjectEntry, bytes: ByteSource, held: ByteSource): Promise<ObjectValue> {
+    const place = entry.place as ItemPlace;
     try {
-      return {
-        value: await this.#readerFor(place, name).readValue({ bytes, position: place.position, length: place.length }),
-      };
+      const item = { bytes, position: place.position, length: place.length };
+      return { value: await this.#readerFor(place, name).readValue(item, held) };
     } catch (cause) {
       const damage = withDetails(cause, { file: bytes.name, tensor: name });
       if (!(damage instanceof RestitchError) || damage.code === "io") throw damage;

@@ -8,6 +8,7 @@ import { Op } from "../../encodings/pickle/opcodes.ts";
 import type { LateBytes, Segment, Slot } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { readRange } from "../../storage/bytes.ts";
+import { whileOpen } from "../../storage/open-file.ts";
 import type { ByteSource } from "../../tensor/source.ts";
 
 const OPENING = "restitch.crc32 v1";
@@ -72,7 +73,9 @@ export async function readChecksums(bytes: ByteSource): Promise<Map<number, numb
   const gaps = edges.flatMap((edge, index) =>
     index % 2 === 0 && edges[index + 1] > edge ? [[edge, edges[index + 1]]] : [],
   );
-  const rest = await mapConcurrently(gaps, ([from, to]) => readRange(bytes, from, to - from));
+  const rest = await whileOpen(bytes, (held) =>
+    mapConcurrently(gaps, ([from, to]) => readRange(held, from, to - from)),
+  );
   if (hex(rest.reduce((crc, part) => crc32(part, crc), 0)) !== text.split(" ").at(-2)) throw damage;
   return crcs;
 }

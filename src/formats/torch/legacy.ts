@@ -31,8 +31,9 @@ async function readPickles(bytes: ByteSource): Promise<{ head: Buffer; starts: n
   throw new RestitchError("unsupported", `its pickles are over ${MAX_PICKLE_BYTES} bytes`);
 }
 
-export async function readLegacy(bytes: ByteSource): Promise<PyValue> {
-  const { head, starts } = await readPickles(bytes);
+/** `headers` is the same bytes, quicker to read for now. */
+export async function readLegacy(bytes: ByteSource, headers: ByteSource): Promise<PyValue> {
+  const { head, starts } = await readPickles(headers);
   // Only the object knows each storage's element size, so it is read once to place the storages and once to use them.
   const ids = new Map<PyValue, StorageId>();
   const persistent = (persistentId: PyValue): undefined => {
@@ -45,7 +46,7 @@ export async function readLegacy(bytes: ByteSource): Promise<PyValue> {
   let position = starts[PICKLE_COUNT];
   for (const key of itemsOf(unpickle(head, {}, starts[STORAGE_KEYS])) ?? []) {
     const id = ids.get(key);
-    const count = Number((await readRange(bytes, position, 8)).readBigInt64LE());
+    const count = Number((await readRange(headers, position, 8)).readBigInt64LE());
     if (!id || count * itemSize(id.dtype) !== id.byteLength) {
       throw new RestitchError("damaged", `the storage at byte ${position} is not the one that the pickle describes`);
     }

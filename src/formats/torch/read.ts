@@ -1,17 +1,20 @@
 // torch.save's zip form. A DCP item is one of these too.
 
 import { crc32 } from "node:zlib";
-import { mapConcurrently } from "../../concurrency.ts";
 import { unpickle } from "../../encodings/pickle/read.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
-import { locateEntry, readDirectory, type ZipEntry } from "../../encodings/zip/read.ts";
+import { locateEntries, locateEntry, readDirectory, type ZipEntry } from "../../encodings/zip/read.ts";
 import { startsAsZip } from "../../encodings/zip/records.ts";
 import { errorsAbout, RestitchError } from "../../errors.ts";
 import { FREE_DECODED_BYTES, MAX_COMPRESSION_RATIO, MAX_PICKLE_BYTES, overLimit } from "../../limits.ts";
-import { readRange, wholeRange } from "../../storage/bytes.ts";
+import { readRange, wholeRange, withHeldEnds } from "../../storage/bytes.ts";
+import { whileOpen } from "../../storage/open-file.ts";
 import type { ByteRange, ByteSource } from "../../tensor/source.ts";
 import { isLegacyTorch, LEGACY_HEAD_BYTES, readLegacy } from "./legacy.ts";
 import { type StorageRange, tensorHooks } from "./tensors.ts";
+
+/** The two ends of a file with a few tensors hold all that describes them. */
+const END_BYTES = 2 ** 12;
 
 export interface TorchArchive {
   readonly value: PyValue;
@@ -32,13 +35,15 @@ export function startsAsTorch(head: Buffer): boolean {
 }
 
 /** The saved value, with lazy tensors in it. */
-export async function readTorchFile(bytes: ByteSource, options?: TorchReadOptions): Promise<PyValue> {
-  const head = await readRange(bytes, 0, Math.min(bytes.size, LEGACY_HEAD_BYTES));
-  if (!startsAsTorch(head))
-    throw new RestitchError("damaged", "it does not begin as a torch.save file does", { file: bytes.name });
-  return errorsAbout({ file: bytes.name }, async () =>
-    startsAsZip(head) ? (await readTorchArchive(wholeRange(bytes), options)).value : readLegacy(bytes),
-  );
+export function readTorchFile(bytes: ByteSource, options?: TorchReadOptions): Promise<PyValue> {
+  const read = async (held: ByteSource): Promise<PyValue> => {
+    const headers = await withHeldEnds(held, END_BYTES);
+    const head = await readRange(headers, 0, Math.min(bytes.size, LEGACY_HEAD_BYTES));
+    if (!startsAsTorch(head)) throw new RestitchError("damaged", "it does not begin as a torch.save file does");
+    if (!startsAsZip(head)) return readLegacy(bytes, headers);
+    return (await readTorchArchive(wholeRange(bytes), { ...options, headers })).value;
+  };
+  return errorsAbout({ file: bytes.name }, () => whileOpen(bytes, read));
 }
 
 export async function readTorchArchive(
@@ -67,11 +72,16 @@ export async function readTorchArchive(
 
   const storages = new Map<string, StorageRange>();
   const stored = [...records].filter(([name]) => name.startsWith("data/"));
-  await mapConcurrently(stored, async ([name, entry]) => {
-    const { bytes, position, length } = await locateEntry(archive, entry, range.bytes);
+  const located = await locateEntries(
+    archive,
+    stored.map(([, entry]) => entry),
+    range.bytes,
+  );
+  for (const [name, entry] of stored) {
+    const { bytes, position, length } = located.get(entry) as ByteRange;
     // torch writes 0 when it was told not to compute checksums.
     storages.set(name, { bytes, position, length, crc: entry.crc || undefined });
-  });
+  }
   const hooks = tensorHooks(
     ({ key }) => {
       const storage = storages.get(`data/${key}`);

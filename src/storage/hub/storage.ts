@@ -1,9 +1,9 @@
 // A model on the Hugging Face Hub, at one commit, as a storage that is only read.
 import { RestitchError } from "../../errors.ts";
 import type { ByteSource, FileAddress } from "../../tensor/source.ts";
-import { readAt } from "../descriptors.ts";
 import { remoteBytes } from "../http/ranges.ts";
 import { HttpError, NetworkError } from "../http/request.ts";
+import { readFileAt } from "../open-file.ts";
 import { Place } from "../place.ts";
 import { READ_ONLY, type ReadOnlyStorage } from "../read-only.ts";
 import type { FileInfo } from "../storage.ts";
@@ -139,7 +139,7 @@ function hubBytes({ settings, cache, repository, revision, commit, files }: Mode
     },
 
     async read(into, position) {
-      if (address) readAt(address, into, position);
+      if (address) await readFileAt(address, into, position);
       else await ranges.read(into, position);
       if (into.length < size || !hash) return;
       // A file that is read whole, such as a config, can be checked, and is wanted again when there is no network.

@@ -1,0 +1,105 @@
+// Fetches what a program is about to read into a buffer: neighbouring ranges in one call, and many calls at once.
+import { mapConcurrently } from "../concurrency.ts";
+import { mergeRanges, type Span } from "../storage/bytes.ts";
+import type { Descriptors } from "../storage/descriptors.ts";
+import { callsAreSlow } from "../storage/file-calls.ts";
+import type { ByteSource, FileAddress, MemoryAddress } from "../tensor/source.ts";
+import type { ArenaLayout } from "./budget.ts";
+import { type Program, READ, WIDTHS } from "./program.ts";
+
+/** Where calls are quick, a longer read goes straight into the arena: copying it again would cost more than its call. */
+const SHORT_READ_BYTES = 2 ** 14;
+
+/** A source with no address. */
+export type Awaited = Pick<ByteSource, "read" | "cheapGap" | "serial">;
+
+/** The read instruction at `at`. */
+interface Read {
+  readonly bytes: FileAddress | Awaited;
+  readonly position: number;
+  readonly length: number;
+  readonly at: number;
+}
+
+/** The failure of the instruction at `at`. */
+export class FailedRead extends Error {
+  readonly at: number;
+
+  constructor(cause: unknown, at: number) {
+    super("a read failed", { cause });
+    this.at = at;
+  }
+}
+
+export class ReadAhead {
+  readonly #layout: ArenaLayout;
+  readonly #files: Descriptors;
+  #buffer = new Uint8Array(0);
+
+  constructor(layout: ArenaLayout, files: Descriptors) {
+    this.#layout = layout;
+    this.#files = files;
+  }
+
+  /** What instructions read from once they are fetched for. It is the endpoint after the program's own. */
+  get address(): MemoryAddress {
+    return { buffer: this.#buffer.buffer, byteOffset: 0 };
+  }
+
+  /** Fetches for the instructions from `from` on, as far as the buffer allows, and says where they end. */
+  async fetch({ code, endpoints }: Program, awaited: readonly (Awaited | undefined)[], from: number): Promise<number> {
+    const longest = callsAreSlow() ? Number.POSITIVE_INFINITY : SHORT_READ_BYTES;
+    const reads: Read[] = [];
+    let to = from;
+    for (let wanted = 0; to < code.length; to += WIDTHS[code[to]]) {
+      if (code[to] !== READ) continue;
+      const [address, length] = [endpoints[code[to + 1]], code[to + 3]];
+      const bytes = address ? "path" in address && length <= longest && address : awaited[code[to + 1]];
+      if (!bytes) continue;
+      if (wanted > 0 && wanted + length > this.#layout.aheadBytes) break;
+      wanted += length;
+      reads.push({ bytes, position: code[to + 2], length, at: to });
+    }
+
+    const fetches = new Map<unknown, [Span<Read>, Uint8Array][]>();
+    let filled = 0;
+    for (const span of this.#spansOf(reads)) {
+      for (const { at, position } of span.members) {
+        code[at + 1] = endpoints.length;
+        code[at + 2] = filled + position - span.position;
+      }
+      // A file's spans share its descriptor.
+      const key = "path" in span.bytes ? span.bytes : span;
+      const parts = fetches.get(key) ?? [];
+      parts.push([span, this.#buffer.subarray(filled, filled + span.length)]);
+      fetches.set(key, parts);
+      filled += span.length;
+    }
+    const isSerial = reads.some(({ bytes }) => "serial" in bytes && bytes.serial);
+    await mapConcurrently([...fetches.values()], (parts) => this.#fill(parts), isSerial ? 1 : undefined);
+    return to;
+  }
+
+  /** Merges reads, and makes room for them. */
+  #spansOf(reads: readonly Read[]): Span<Read>[] {
+    const { aheadBytes, maxGap } = this.#layout;
+    const lengthOf = (spans: Span<Read>[]): number => spans.reduce((sum, { length }) => sum + length, 0);
+    let spans = mergeRanges(reads, aheadBytes, (bytes) => ("path" in bytes ? maxGap : (bytes.cheapGap ?? 0)));
+    if (lengthOf(spans) > 2 * aheadBytes) spans = mergeRanges(reads, aheadBytes, () => 0);
+    if (!callsAreSlow()) spans = spans.filter(({ bytes, members }) => members.length > 1 || !("path" in bytes));
+    // Pages that are never filled take no memory.
+    if (this.#buffer.length < lengthOf(spans)) this.#buffer = new Uint8Array(Math.max(lengthOf(spans), 2 * aheadBytes));
+    return spans;
+  }
+
+  async #fill(parts: [Span<Read>, Uint8Array][]): Promise<void> {
+    const [[{ bytes, members }]] = parts;
+    const readFrom = (source: Awaited): Promise<unknown> =>
+      mapConcurrently(parts, ([{ position }, into]) => source.read(into, position));
+    try {
+      await ("path" in bytes ? this.#files.lend(bytes, readFrom) : readFrom(bytes));
+    } catch (error) {
+      throw new FailedRead(error, members[0].at);
+    }
+  }
+}
