@@ -6,3 +6,4 @@ export { cast, lookUp } from "./cast";
 export { crc32 } from "./crc";
 export { copyGrid } from "./grid";
 export { ARENA, LOOKUP_TABLE } from "./layout";
+export { castToFloat8, decodeMxfp4, greatestMagnitude } from "./quantized";

@@ -6,10 +6,11 @@ import { formatBytes } from "./output.ts";
 const TERMINAL_INTERVAL_MS = 100;
 /** In a log, a line now and then is enough. */
 const LOG_INTERVAL_MS = 10_000;
+const STAGES = { download: "downloaded ", measure: "measured " };
 
 export function describeProgress({ bytesDone, bytesTotal, stage }: Progress, ms: number): string {
   const left = prettyMs((ms * bytesTotal) / bytesDone - ms, { secondsDecimalDigits: 0 });
-  const done = `${stage ? "downloaded " : ""}${formatBytes(bytesDone)} of ${formatBytes(bytesTotal)}`;
+  const done = `${stage ? STAGES[stage] : ""}${formatBytes(bytesDone)} of ${formatBytes(bytesTotal)}`;
   return `${done}, ${formatBytes((1000 * bytesDone) / ms)}/s, ${bytesDone < bytesTotal ? `${left} left` : "finishing"}`;
 }
 

@@ -25,7 +25,7 @@ export const AREAS_PER_FORMULA = 3 + WORK_AREAS;
 export interface FormulaNeeds {
   /** How deeply they nest; 0 if there are none. */
   readonly depth: number;
-  /** The longest sum in a matrix product, whose terms must fit in a work area. */
+  /** The most elements that must fit in a work area together, as the terms of a matrix product's sum do. */
   readonly rank: number;
 }
 

@@ -1,33 +1,78 @@
 // Matrices that are computed from others. Like every tensor they are descriptions, worked out as a job reads them.
-import { narrow, reshape } from "../tensor/compose.ts";
-import type { ByteSource, Formula } from "../tensor/source.ts";
+import { type Shape, volume } from "../tensor/box.ts";
+import { type DType, itemSize } from "../tensor/dtype.ts";
+import type { ByteSource, Formula, Summary } from "../tensor/source.ts";
 import { cast, type Tensor, tensorOver } from "../tensor/tensor.ts";
 import { readBuffer } from "./read.ts";
 
 /** `base + scale · left @ right`, in float32. The inner length must not be 0. */
 export function plusProduct(name: string, base: Tensor, left: Tensor, right: Tensor, scale: number): Tensor {
-  return computed(name, { kind: "add-product", scale }, [base, left, right]);
+  return computed(name, { kind: "add-product", scale }, base.shape, [base, left, right].map(widened));
 }
 
 /** `base` with each block times its element of `scales`, in float32. Blocks at the far edges may be partial. */
 export function timesBlockScales(name: string, base: Tensor, scales: Tensor, block: readonly number[]): Tensor {
-  return computed(name, { kind: "scale-blocks", block }, [base, scales]);
+  return computed(name, { kind: "scale-blocks", block }, base.shape, [base, scales].map(widened));
 }
 
-function computed(name: string, formula: Formula, inputs: readonly Tensor[]): Tensor {
-  const [{ shape, count }] = inputs;
+/** The float32 matrix that MXFP4 stands for. Both inputs are matrices of bytes, with 16 of `codes` to each exponent. */
+export function fromMxfp4(name: string, codes: Tensor, exponents: Tensor): Tensor {
+  return computed(name, { kind: "decode-mxfp4" }, [codes.shape[0], 2 * codes.shape[1]], [codes, exponents]);
+}
+
+/**
+ * Matrices with an element for each block of `matrix`, one of each of `dtypes`. `write` is given each block's
+ * statistic, and a place for each result's element. The first job that needs them reads `matrix` an extra time.
+ */
+export function blockSummaries(
+  name: string,
+  matrix: Tensor,
+  { statistic, block }: Pick<Summary, "statistic" | "block">,
+  dtypes: readonly DType[],
+  write: (statistic: number, view: DataView, ...places: number[]) => void,
+): Tensor[] {
+  const grid = matrix.shape.map((length, axis) => Math.ceil(length / block[axis]));
+  const sizes = dtypes.map(itemSize);
+  const starts = [0];
+  for (const [index, size] of sizes.entries()) starts.push(starts[index] + size * volume(grid));
+  const buffer = new SharedArrayBuffer(starts[dtypes.length]);
+  const finish = (blocks: Float64Array): void => {
+    const view = new DataView(buffer);
+    for (const [at, value] of blocks.entries()) write(value, view, ...sizes.map((size, it) => starts[it] + at * size));
+  };
+  const bytes = derived(name, buffer.byteLength, "uint8", {
+    version: JSON.stringify([statistic, block, dtypes]),
+    address: { buffer, byteOffset: 0 },
+    inputs: [widened(matrix)],
+    summary: { statistic, block, finish, isFinished: false },
+  });
+  return dtypes.map((dtype, at) =>
+    tensorOver({ kind: "stored", dtype, bytes, position: starts[at], length: starts[at + 1] - starts[at] }, grid),
+  );
+}
+
+function widened(tensor: Tensor): Tensor {
+  return cast(tensor, "float32");
+}
+
+function computed(name: string, formula: Formula, shape: Shape, inputs: readonly Tensor[]): Tensor {
+  const bytes = derived(name, volume(shape), "float32", { version: JSON.stringify(formula), inputs, formula });
+  return tensorOver({ kind: "stored", dtype: "float32", bytes, position: 0, length: bytes.size }, shape);
+}
+
+/** `count` elements that only the engine can make, so that reading them is a job. */
+function derived(name: string, count: number, dtype: DType, fields: Partial<ByteSource>): ByteSource {
+  const size = itemSize(dtype);
   const bytes: ByteSource = {
+    ...fields,
     name,
-    size: 4 * count,
-    version: JSON.stringify(formula),
-    inputs: inputs.map((input) => cast(input, "float32")),
-    formula,
+    size: size * count,
     async read(into, position) {
-      const first = Math.floor(position / 4);
-      const elements = narrow(reshape(tensor, [count]), 0, first, Math.ceil((position + into.length) / 4) - first);
-      into.set(new Uint8Array(await readBuffer(name, elements), position % 4, into.length));
+      const first = Math.floor(position / size);
+      const length = Math.ceil((position + into.length) / size) - first;
+      const elements = tensorOver({ kind: "stored", dtype, bytes, position: 0, length: bytes.size }, [length], first);
+      into.set(new Uint8Array(await readBuffer(name, elements), position % size, into.length));
     },
   };
-  const tensor = tensorOver({ kind: "stored", dtype: "float32", bytes, position: 0, length: bytes.size }, shape);
-  return tensor;
+  return bytes;
 }

@@ -13,6 +13,7 @@ import { Lanes, type Supply } from "./lanes.ts";
 import { type Plan, type PlannedFile, planBytes, type Slot } from "./plan.ts";
 import { compileProbes, type Probe } from "./probes.ts";
 import type { Overflow } from "./program.ts";
+import { summaryProbes } from "./summaries.ts";
 import { Thread } from "./threads.ts";
 import { assertUndamaged, openContainers, unpacked } from "./unpack.ts";
 
@@ -22,8 +23,8 @@ export interface Progress {
   readonly bytesDone: number;
   /** Bytes in all. */
   readonly bytesTotal: number;
-  /** Set while sources are downloaded. The job proper then counts from 0 again. */
-  readonly stage?: "download";
+  /** Set while sources are downloaded, or read for their scales and norms. The job proper then counts from 0 again. */
+  readonly stage?: "download" | "measure";
 }
 
 export interface ExecuteOptions extends Resources {
@@ -73,6 +74,7 @@ export async function execute(
   const slots = new Map(plan.flatMap((file) => [...file.covers]));
   for (const slot of options.alsoCheck ?? []) slots.set(slot, slot.tensor);
   for (const probe of options.probes ?? []) for (const slot of probe.slots) slots.set(slot, slot.tensor);
+  await finishSummaries(slots.values(), options);
   const jobBytes = [...slots.values()].reduce((sum, tensor) => sum + tensor.byteLength, 0);
   // Workers start first, since they can do that while the containers are opened.
   const wanted = threadCount(options, jobBytes) - (options.background ? 0 : 1);
@@ -93,6 +95,15 @@ export async function execute(
 /** Runs a job that writes nothing: only `probes` and `alsoCheck`. */
 export async function examine(options: ExecuteOptions): Promise<void> {
   await execute([], () => Promise.reject(new Error("an empty plan has no files")), options);
+}
+
+/** The job proper reads the same bytes again, and checks them. */
+async function finishSummaries(tensors: Iterable<Tensor>, options: ExecuteOptions): Promise<void> {
+  const probes = summaryProbes(tensors);
+  if (probes.length === 0) return;
+  const { memory, threads, signal, background } = options;
+  const onProgress = (progress: Progress): void => options.onProgress?.({ ...progress, stage: "measure" });
+  await examine({ memory, threads, signal, background, onProgress, probes, checkShare: Number.POSITIVE_INFINITY });
 }
 
 async function storedTensors(slots: Map<Slot, Tensor>): Promise<Map<Slot, Tensor>> {

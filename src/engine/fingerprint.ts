@@ -20,8 +20,9 @@ export function fingerprint(plan: Plan): string {
   };
   const addContent = ({ inputs, address, size }: ByteSource): void => {
     inputs?.forEach(addTensor);
-    // Bytes in memory have no version.
-    if (address && "buffer" in address) hash.update(new Uint8Array(address.buffer, address.byteOffset, size));
+    // Bytes in memory have no version, unless they follow from inputs.
+    if (!inputs && address && "buffer" in address)
+      hash.update(new Uint8Array(address.buffer, address.byteOffset, size));
   };
   const addSource = (source: Source): void => {
     addWord(source.dtype);

@@ -7,9 +7,11 @@ import type { Tensor } from "../tensor/tensor.ts";
 import type { Batch } from "./batch.ts";
 import { AREAS_PER_FORMULA, WORK_AREAS } from "./budget.ts";
 import type { Axis, GatherContext } from "./gather-context.ts";
-import { ADD_PRODUCT, COPY, SCALE_BLOCKS } from "./program.ts";
+import { ADD_PRODUCT, COPY, DECODE_MXFP4, SCALE_BLOCKS } from "./program.ts";
 
 const FLOAT = 4;
+/** The elements that share an exponent. */
+export const MXFP4_BLOCK = 32;
 const UNIT: Axis = { length: 1, from: 0, to: 0 };
 
 /** Emits instructions that put a whole tensor, packed, at arena address `at`. */
@@ -38,11 +40,18 @@ export function gatherComputed(
   const formula = bytes.formula as Formula;
   const { tileBytes, wideTileBytes } = context.layout;
   // The caller's work areas are in use, so the operands lie beyond them, and beyond those the inputs' own work areas.
-  const areas = inputs.map((_, index) => wideTileBytes + (WORK_AREAS + index) * tileBytes);
+  const areas = [0, 1, 2].map((index) => wideTileBytes + (WORK_AREAS + index) * tileBytes);
   const layout = { ...context.layout, wideTileBytes: wideTileBytes + AREAS_PER_FORMULA * tileBytes };
   const inner = { ...context, layout };
   const rank = formula.kind === "add-product" ? inputs[1].shape[1] : 1;
 
+  if (formula.kind === "decode-mxfp4") {
+    const fetch = (index: number, box: Box): void => load(batch, inner, slice(inputs[index], box), areas[index]);
+    for (const box of blocks(2 * inputs[0].shape[1], view.start, view.axes, view.at)) {
+      decodeMxfp4(batch, box, tileBytes, fetch, areas);
+    }
+    return;
+  }
   for (const box of blocks(inputs[0].shape[1], view.start, view.axes, view.at)) {
     for (const block of fitting(box, tileBytes / FLOAT, rank)) {
       const { row, column, rows, columns, at, rowStride, columnStride } = block;
@@ -70,6 +79,28 @@ export function gatherComputed(
       const grid = [rows, rowStride * FLOAT, columns * FLOAT, columns, columnStride * FLOAT, FLOAT];
       batch.code.push(COPY, at, target, FLOAT, ...grid);
     }
+  }
+}
+
+/** Decodes the whole MXFP4 blocks that `box` reaches into, and copies its part of them. */
+function decodeMxfp4(
+  batch: Batch,
+  box: Block,
+  tileBytes: number,
+  fetch: (input: number, box: Box) => void,
+  [codes, exponents, decoded]: readonly number[],
+): void {
+  const [start, end] = [Math.floor(box.column / MXFP4_BLOCK), Math.ceil((box.column + box.columns) / MXFP4_BLOCK)];
+  const whole = { ...box, column: start, columns: end - start };
+  for (const { row, rows, column: first, columns: count } of fitting(whole, tileBytes / FLOAT / MXFP4_BLOCK, 1)) {
+    fetch(0, { offset: [row, (first * MXFP4_BLOCK) / 2], size: [rows, (count * MXFP4_BLOCK) / 2] });
+    fetch(1, { offset: [row, first], size: [rows, count] });
+    batch.code.push(DECODE_MXFP4, decoded, codes, exponents, rows * count);
+    const column = Math.max(box.column, first * MXFP4_BLOCK);
+    const columns = Math.min(box.column + box.columns, (first + count) * MXFP4_BLOCK) - column;
+    const target = box.at + ((row - box.row) * box.rowStride + (column - box.column) * box.columnStride) * FLOAT;
+    const grid = [rows, box.rowStride * FLOAT, count * MXFP4_BLOCK * FLOAT, columns, box.columnStride * FLOAT, FLOAT];
+    batch.code.push(COPY, target, decoded + (column - first * MXFP4_BLOCK) * FLOAT, FLOAT, ...grid);
   }
 }
 

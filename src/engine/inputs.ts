@@ -3,6 +3,7 @@ import { exactCover } from "../tensor/cover.ts";
 import { type ByteSource, rootOf } from "../tensor/source.ts";
 import { Tensor } from "../tensor/tensor.ts";
 import type { FormulaNeeds } from "./budget.ts";
+import { MXFP4_BLOCK } from "./formula.ts";
 import type { Slot } from "./plan.ts";
 import { assertUndamaged, openContainers, unpacked } from "./unpack.ts";
 
@@ -43,6 +44,7 @@ export function formulaNeeds(inputs: Inputs): FormulaNeeds {
   for (const [bytes, operands] of inputs) {
     depth = Math.max(depth, depthOf(bytes));
     if (bytes.formula?.kind === "add-product") rank = Math.max(rank, operands[1].shape[1]);
+    if (bytes.formula?.kind === "decode-mxfp4") rank = Math.max(rank, MXFP4_BLOCK);
   }
   return { depth, rank };
 }

@@ -3,7 +3,7 @@ import { type ErrorRecord, toErrorRecord } from "../errors.ts";
 import type { ByteAddress, Descriptors } from "../storage/descriptors.ts";
 import { DTYPES, type DType, type ElementConversion } from "../tensor/dtype.ts";
 import type { Kernels } from "./kernels/interface.ts";
-import { measureGaps, measureNonFinite } from "./kernels/measure.ts";
+import { measureBlocks, measureGaps, measureNonFinite } from "./kernels/measure.ts";
 
 /** endpoint, position, length, arena address */
 export const READ = 0;
@@ -23,9 +23,13 @@ export const SCAN = 6;
 export const ADD_PRODUCT = 7;
 /** the arguments of `Kernels.scaleBlocks` */
 export const SCALE_BLOCKS = 8;
+/** the arguments of `Kernels.decodeMxfp4` */
+export const DECODE_MXFP4 = 9;
+/** 1 for the greatest magnitude or 0 for the sum of squares, then as `measureBlocks`; appends to the results */
+export const MEASURE_BLOCKS = 10;
 
 /** The length of each instruction, its opcode included. */
-export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7, 10, 4, 8, 9];
+export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7, 10, 4, 8, 9, 5, 9];
 export const CONVERSIONS: readonly ElementConversion[] = ["cast", "swap-bytes", "negate", "conjugate"];
 
 export interface Program {
@@ -107,6 +111,12 @@ export function runProgram(
           break;
         case SCALE_BLOCKS:
           kernels.scaleBlocks(a, b, code[at + 3], code[at + 4], code[at + 5], code[at + 6], code[at + 7], code[at + 8]);
+          break;
+        case DECODE_MXFP4:
+          kernels.decodeMxfp4(a, b, code[at + 3], code[at + 4]);
+          break;
+        case MEASURE_BLOCKS:
+          measureBlocks(kernels, a === 1, code.subarray(at + 2), crcs);
           break;
         case SCAN:
           crcs.push(...measureNonFinite(kernels, { dtype: DTYPES[a], at: b }, code[at + 3]));

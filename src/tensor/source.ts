@@ -40,12 +40,23 @@ export interface ByteReader {
   readonly cheapGap?: number;
 }
 
-/** How a float32 matrix follows from its inputs, the first of which has its shape. */
+/** How a float32 matrix follows from its inputs. */
 export type Formula =
   /** `inputs[0] + scale · inputs[1] @ inputs[2]` */
   | { readonly kind: "add-product"; readonly scale: number }
   /** Each block of `inputs[0]`, times its element of `inputs[1]`. */
-  | { readonly kind: "scale-blocks"; readonly block: readonly number[] };
+  | { readonly kind: "scale-blocks"; readonly block: readonly number[] }
+  /** For each 32 elements of a row, 16 bytes of codes in `inputs[0]` and one byte of exponent in `inputs[1]`. */
+  | { readonly kind: "decode-mxfp4" };
+
+/** How a few bytes follow from one number for each block of a float32 matrix, which is their only input. */
+export interface Summary {
+  readonly statistic: "greatest-magnitude" | "sum-of-squares";
+  readonly block: readonly number[];
+  /** Writes the bytes, given the blocks' numbers in row-major order. */
+  finish(blocks: Float64Array): void;
+  isFinished: boolean;
+}
 
 /** Bytes that are stored, decoded or computed. */
 export interface ByteSource extends ByteReader {
@@ -55,6 +66,8 @@ export interface ByteSource extends ByteReader {
   readonly inputs?: readonly TensorFields[];
   /** Lets the engine compute them itself, on any thread. */
   readonly formula?: Formula;
+  /** For memory that is filled by a pass over its input, which the first job that needs it makes. */
+  readonly summary?: Summary;
   /**
    * For a remote file that has a place in a local cache: brings it there whole, after which it has an `address`.
    * `onBytes` is told how many of its bytes have arrived so far.

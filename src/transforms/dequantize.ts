@@ -12,14 +12,15 @@ import { reshape, select, stack } from "../tensor/compose.ts";
 import { type FloatDType, isFloat, isNarrowFloat } from "../tensor/dtype.ts";
 import { cast, type Tensor } from "../tensor/tensor.ts";
 import { withEditedConfig, withoutKey } from "./config-text.ts";
+import { findMxfp4 } from "./mxfp4.ts";
 
-const FLOAT8_METHODS = ["fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"];
+const METHODS = ["fp8", "mxfp4", "fbgemm_fp8", "compressed-tensors", "modelopt"];
 const ACTIVATION_SCALE = /(^|\.)(\w*activation_scale|input_scale(_ub)?|output_scale|[qkv]_scale|kv_scale)$/;
 /** Signs of a scheme that one multiplication does not undo. */
 const OTHER_SCHEME = /\.(qweight|pre_quant_scale|weight_(scale(_inv|_2)?|global_scale|zero_point|packed|g_idx))$/;
 
 /**
- * Replaces float8 weights and their scales by their products, as `dtype` or else the config's. `source` is the
+ * Replaces float8 and MXFP4 weights and their scales by their products, as `dtype` or else the config's. `source` is the
  * checkpoint before selection.
  */
 export async function dequantize(
@@ -31,22 +32,34 @@ export async function dequantize(
   const file = snapshot.origin;
   const config = (await readConfig(snapshot.sideFiles)) ?? {};
   const text = textConfigOf(config);
-  const quantization = { ...objectAt(text, "quantization_config"), ...objectAt(config, "quantization_config") };
+  const quantization = quantizationOf(config);
   const method = String(quantization.quant_method ?? "fp8");
-  if (!FLOAT8_METHODS.includes(method)) {
-    throw new RestitchError("unsupported", `it is quantized by ${method}, and only float8 can be dequantized`, {
-      file,
-    });
+  if (!METHODS.includes(method)) {
+    throw new RestitchError(
+      "unsupported",
+      `it is quantized by ${method}, and only float8 and MXFP4 can be dequantized`,
+      {
+        file,
+      },
+    );
   }
   const declared = [config, text].flatMap((it) => [String(it.dtype), String(it.torch_dtype)]).find(isFloat);
+  const mxfp4 = findMxfp4(source, file);
   const scales = findScales(source);
+  for (const [name, { exponents }] of mxfp4) scales.set(name, exponents);
   const applied = new Set(Array.from(scales.values(), ({ name }) => name));
-  const stranger = source.find(({ name }) => OTHER_SCHEME.test(name) && !applied.has(name));
+  const stranger = source.find(
+    ({ name }) =>
+      (OTHER_SCHEME.test(name) || (method === "mxfp4" && /_(blocks|scales)$/.test(name))) &&
+      !applied.has(name) &&
+      !mxfp4.has(name),
+  );
   if (stranger) {
-    const reason = "it belongs to a kind of quantization other than float8 with one scale to a block";
+    const reason =
+      "it belongs to a kind of quantization other than float8 or MXFP4 with one scale to a block, or lacks its other half";
     throw new RestitchError("unsupported", reason, { file, tensor: stranger.name });
   }
-  if (scales.size === 0) report.warn(`${option("dequantize")} found no float8 weights with scales`);
+  if (scales.size === 0) report.warn(`${option("dequantize")} found no float8 or MXFP4 weights with scales`);
 
   const selected = new Set(snapshot.entries.map(({ name }) => name));
   const unapplied = new Set([...scales].filter(([weight]) => !selected.has(weight)).map(([, { name }]) => name));
@@ -57,6 +70,8 @@ export async function dequantize(
     )
     .filter(({ name }) => !applied.has(name))
     .map((entry) => {
+      const decoded = mxfp4.get(entry.name)?.decode();
+      if (decoded) return { ...decoded, value: cast(decoded.value, dtype ?? declared ?? "bfloat16") };
       if (!isTensorEntry(entry) || !isNarrowFloat(entry.value.dtype) || entry.role?.kind === "optimizer") return entry;
       const scale = scales.get(entry.name);
       if (!scale) {
@@ -73,6 +88,10 @@ export async function dequantize(
       };
     });
   return withEditedConfig({ ...snapshot, entries }, (json) => withoutKey(json, "quantization_config"));
+}
+
+export function quantizationOf(config: JsonObject = {}): JsonObject {
+  return { ...objectAt(textConfigOf(config), "quantization_config"), ...objectAt(config, "quantization_config") };
 }
 
 function objectAt(parent: unknown, key: string): JsonObject {

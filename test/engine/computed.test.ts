@@ -1,7 +1,7 @@
 import { crc32 } from "node:zlib";
 import fc from "fast-check";
 import { expect, test } from "vitest";
-import { plusProduct, timesBlockScales } from "../../src/engine/computed.ts";
+import { blockSummaries, fromMxfp4, plusProduct, timesBlockScales } from "../../src/engine/computed.ts";
 import { createPlainKernels } from "../../src/engine/kernels/plain.ts";
 import { createWasmKernels } from "../../src/engine/kernels/wasm.ts";
 import { readBuffer } from "../../src/engine/read.ts";
@@ -73,8 +73,78 @@ test("the plain kernels and the SIMD ones agree bit for bit, at any alignment", 
       kernels.arena.set(new Uint8Array(wave(2000, rows).buffer), at);
       kernels.addProduct(at, at + 2000, at + 4000, rows, columns, rank, 0.7);
       kernels.scaleBlocks(at, at + 6000, rows, columns, block, rank, block - 1, rank >> 1);
+      kernels.convert("cast", "float32", "float8_e4m3fn", at + 2000, at, rows * columns);
+      kernels.decodeMxfp4(at + 4000, at + 100, at + 200, rank >> 1);
     }
+    const greatest = both.map((kernels) => kernels.greatestMagnitude(at, rows, columns, columns + block));
+    expect(greatest[0]).toBe(greatest[1]);
     expect(Buffer.compare(both[0].arena, both[1].arena)).toBe(0);
   });
   fc.assert(property, { seed: 6, numRuns: 200 });
+});
+
+test("both casts to float8 round to the nearest code, and a tie to the even one", () => {
+  for (const kernels of [createPlainKernels(8192), createWasmKernels(8192)]) {
+    const floats = new Float32Array(kernels.arena.buffer, kernels.arena.byteOffset, 1024);
+    kernels.arena.set(
+      Array.from({ length: 127 }, (_, code) => code),
+      4096,
+    );
+    kernels.convert("cast", "float8_e4m3fn", "float32", 0, 4096, 127);
+    const cases = Array.from({ length: 126 }, (_, code) => {
+      const middle = (floats[code] + floats[code + 1]) / 2;
+      const even = code + (code % 2);
+      return [
+        [-floats[code], 128 + code],
+        [middle * 0.999999, code],
+        [middle, even],
+        [middle * 1.000001, code + 1],
+      ];
+    }).flat();
+    floats.set(cases.map(([value]) => value));
+    kernels.convert("cast", "float32", "float8_e4m3fn", 4096, 0, cases.length);
+    expect([...kernels.arena.subarray(4096, 4096 + cases.length)]).toEqual(cases.map(([, code]) => code));
+  }
+});
+
+test("a block's summary does not depend on how its matrix was tiled", async () => {
+  const statistic = fc.constantFrom("greatest-magnitude" as const, "sum-of-squares" as const);
+  const [sizes, memory] = [fc.tuple(length, length, length, length), fc.constantFrom(1024, 2 ** 20)];
+  const property = fc.asyncProperty(
+    sizes,
+    statistic,
+    memory,
+    async ([rows, half, height, width], statistic, memory) => {
+      const columns = 2 * half;
+      const data = wave(rows * columns, 1).map((value) => Math.round(100 * value));
+      const across = Math.ceil(columns / width);
+      const expected = new Float32Array(Math.ceil(rows / height) * across);
+      for (const [index, value] of data.entries()) {
+        const at = Math.floor(index / columns / height) * across + Math.floor((index % columns) / width);
+        expected[at] =
+          statistic === "sum-of-squares" ? expected[at] + value ** 2 : Math.max(expected[at], Math.abs(value));
+      }
+      const how = { statistic, block: [height, width] };
+      const [found] = blockSummaries("x", over(data, [rows, columns]), how, ["float32"], (value, view, at) =>
+        view.setFloat32(at, value, true),
+      );
+      expect(await read(found, { memory })).toEqual(expected);
+    },
+  );
+  await fc.assert(property, { seed: 7, numRuns: 30 });
+});
+
+test("any view of an MXFP4 matrix holds its codes' values times their powers of two", async () => {
+  const values = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6];
+  const codes = Uint8Array.from({ length: 5 * 48 }, (_, index) => 37 * index);
+  const exponents = Uint8Array.from({ length: 5 * 3 }, (_, index) => 17 * index);
+  const expected = Float32Array.from(
+    { length: 5 * 96 },
+    (_, at) => values[(codes[at >> 1] >> (4 * (at % 2))) & 15] * 2 ** (exponents[at >> 5] - 127),
+  );
+  const matrix = fromMxfp4("x", over(codes, [5, 48], { dtype: "uint8" }), over(exponents, [5, 3], { dtype: "uint8" }));
+  for (const [index, view] of VIEWS.entries()) {
+    const memory = index % 2 ? 1024 : 2 ** 20;
+    expect(await read(view(matrix), { memory })).toEqual(await read(view(over(expected, [5, 96]))));
+  }
 });

@@ -57,6 +57,25 @@ test.each([
   await expect(dequantized(model(tensors, quantization))).rejects.toThrow(message);
 });
 
+test.each([
+  ["gpt-oss", "up_proj_blocks", [1, 2, 1, 16], "up_proj_scales", [1, 2, 1], "up_proj", [1, 32, 2], [0.5, -2, 1, 3]],
+  ["compressed-tensors", "weight_packed", [2, 16], "weight_scale", [2, 1], "weight", [2, 32], [0.5, 1, 0.5, 1]],
+])(
+  "MXFP4 from %s gets the name and layout of an unquantized weight",
+  async (method, codes, packed, exponents, grid, name, shape, first) => {
+    const tensors = {
+      [`a.${codes}`]: { dtype: "U8", shape: packed, data: new Uint8Array(32).fill(0x21).fill(0x3a, 16) },
+      [`a.${exponents}`]: { dtype: "U8", shape: grid, data: Uint8Array.of(127, 128) },
+    };
+    const quantization = { quant_method: method === "gpt-oss" ? "mxfp4" : method };
+    const output = await dequantized(model(tensors, quantization), { dtype: "float32" });
+    expect([...(await open(output)).tensors].map(([key, it]) => [key, it.shape])).toEqual([[`a.${name}`, shape]]);
+    expect((await valuesIn(output))[`a.${name}`].slice(0, 4)).toEqual(first);
+    const lone = model({ [`a.${codes}`]: tensors[`a.${codes}`] }, quantization);
+    await expect(dequantized(lone)).rejects.toThrow(/lacks its other half/);
+  },
+);
+
 test("scales travel with their weights", async () => {
   const output = fresh("a.safetensors");
   await convert(model(blocked), output, { include: ["*.weight"] });

@@ -1,9 +1,12 @@
 import type { Kernels } from "./interface.ts";
 
 const { fround } = Math;
+const E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6];
+
+export type Arithmetic = Pick<Kernels, "addProduct" | "scaleBlocks" | "greatestMagnitude" | "decodeMxfp4">;
 
 /** The arithmetic kernels in plain JavaScript. Every step is rounded to float32. */
-export function plainArithmetic(view: DataView): Pick<Kernels, "addProduct" | "scaleBlocks"> {
+export function plainArithmetic(view: DataView): Arithmetic {
   const get = (matrix: number, index: number): number => view.getFloat32(matrix + 4 * index, true);
   const set = (matrix: number, index: number, value: number): void => view.setFloat32(matrix + 4 * index, value, true);
   return {
@@ -27,6 +30,23 @@ export function plainArithmetic(view: DataView): Pick<Kernels, "addProduct" | "s
           const scale = get(scales, first + Math.floor((firstColumn + column) / blockColumns));
           set(target, index, get(target, index) * scale);
         }
+      }
+    },
+
+    greatestMagnitude(at, rows, columns, rowStride): number {
+      let greatest = 0;
+      for (let row = 0; row < rows; row++) {
+        for (let column = 0; column < columns; column++) {
+          greatest = Math.max(greatest, Math.abs(get(at, row * rowStride + column)));
+        }
+      }
+      return greatest;
+    },
+
+    decodeMxfp4(target, codes, exponents, blocks): void {
+      for (let index = 0; index < 32 * blocks; index++) {
+        const code = (view.getUint8(codes + (index >> 1)) >> (4 * (index & 1))) & 15;
+        set(target, index, E2M1[code] * fround(2 ** (view.getUint8(exponents + (index >> 5)) - 127)));
       }
     },
   };

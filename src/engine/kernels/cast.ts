@@ -8,6 +8,7 @@ import {
   isNan32,
   readFloat64,
   toBfloat16,
+  toFloat8,
   toFloat16,
   writeFloat64,
 } from "./float-bits.ts";
@@ -89,6 +90,11 @@ export function canCast(from: DType, to: DType): boolean {
   return from === to || (isFloat(to) && (isFloat(from) || from in FROM_FLOAT8));
 }
 
+/** The one narrowing to 8 bits. It is for values that were scaled into range, so `canCast` does not offer it. */
+export function isQuantizing(from: DType, to: DType): boolean {
+  return from === "float32" && to === "float8_e4m3fn";
+}
+
 /** Casts between two different dtypes. Returns the first finite value that became infinite, if any did. */
 export function castElements(
   view: DataView,
@@ -98,6 +104,10 @@ export function castElements(
   source: number,
   count: number,
 ): number | undefined {
+  if (isQuantizing(from, to)) {
+    for (let i = 0; i < count; i++) view.setUint8(target + i, toFloat8(view.getInt32(source + 4 * i, true)));
+    return undefined;
+  }
   if (!isFloat(to) || !canCast(from, to)) throw new RestitchError("unsupported", `${from} cannot be cast to ${to}`);
   readers[from] ??= float8Reader(from);
   const read = readers[from];

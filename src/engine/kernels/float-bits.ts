@@ -39,6 +39,15 @@ export function toFloat16(bits: number): number {
   return sign | ((magnitude - ((127 - 15) << 23) + 0xfff + ((magnitude >>> 13) & 1)) >>> 13);
 }
 
+/** To float8_e4m3fn, which has no infinity: what is too large becomes NaN. */
+export function toFloat8(bits: number): number {
+  const sign = (bits >>> 24) & 0x80;
+  const magnitude = bits & ~SIGN;
+  if (magnitude >= float32Bits(480)) return sign | 0x7f;
+  if (magnitude < (127 - 6) << 23) return sign | (float32Bits(float32Value(magnitude) + 2 ** 14) & 0xf);
+  return sign | ((magnitude - ((127 - 7) << 23) + 0x7ffff + ((magnitude >>> 20) & 1)) >>> 20);
+}
+
 export function fromBfloat16(bits: number): number {
   return bits << 16;
 }

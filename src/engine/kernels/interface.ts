@@ -61,4 +61,10 @@ export interface Kernels {
     firstRow: number,
     firstColumn: number,
   ): void;
+
+  /** The greatest magnitude in a float32 matrix whose rows begin `rowStride` elements apart, or NaN if it has one. */
+  greatestMagnitude(at: number, rows: number, columns: number, rowStride: number): number;
+
+  /** Writes 32 float32 values for each block: 16 bytes of E2M1 codes, the low half first, times 2^(exponent - 127). */
+  decodeMxfp4(target: number, codes: number, exponents: number, blocks: number): void;
 }

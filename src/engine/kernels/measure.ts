@@ -149,3 +149,38 @@ export function measureNonFinite(kernels: Kernels, run: Run, count: number): Flo
   }
   return found;
 }
+
+function sumOfSquares(values: Float32Array, first: number, rows: number, columns: number, rowStride: number): number {
+  let sum = 0;
+  for (let row = 0, start = first; row < rows; row++, start += rowStride) {
+    for (let index = start; index < start + columns; index++) sum += values[index] * values[index];
+  }
+  return sum;
+}
+
+/**
+ * Appends to `results` the greatest magnitude, or else the sum of squares, of each block of a packed float32 matrix.
+ * The other arguments are those of `Kernels.scaleBlocks`.
+ */
+export function measureBlocks(
+  kernels: Kernels,
+  isGreatest: boolean,
+  [at, rows, columns, blockRows, blockColumns, firstRow, firstColumn]: Float64Array,
+  results: number[],
+): void {
+  const values = new Float32Array(kernels.arena.buffer, kernels.arena.byteOffset + at, rows * columns);
+  for (let top = -firstRow; top < rows; top += blockRows) {
+    const row = Math.max(top, 0);
+    const height = Math.min(top + blockRows, rows) - row;
+    for (let left = -firstColumn; left < columns; left += blockColumns) {
+      const column = Math.max(left, 0);
+      const width = Math.min(left + blockColumns, columns) - column;
+      const first = row * columns + column;
+      results.push(
+        isGreatest
+          ? kernels.greatestMagnitude(at + 4 * first, height, width, columns)
+          : sumOfSquares(values, first, height, width, columns),
+      );
+    }
+  }
+}

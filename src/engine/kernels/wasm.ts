@@ -1,14 +1,16 @@
 import { type DType, FLOAT_DTYPES, isFloat, itemSize } from "../../tensor/dtype.ts";
-import { canCast, castElements, firstOverflow } from "./cast.ts";
+import type { Arithmetic } from "./arithmetic.ts";
+import { canCast, castElements, firstOverflow, isQuantizing } from "./cast.ts";
 import { convertElements } from "./convert.ts";
 import type { Kernels } from "./interface.ts";
 import { WASM_BASE64 } from "./wasm.generated.ts";
 
 /** What kernels/index.ts exports. Its addresses count from the start of the memory. */
-interface Exports extends Pick<Kernels, "crc32" | "copyGrid" | "addProduct" | "scaleBlocks"> {
+interface Exports extends Pick<Kernels, "crc32" | "copyGrid">, Arithmetic {
   ARENA: { value: number };
   LOOKUP_TABLE: { value: number };
   cast(from: number, to: number, target: number, source: number, count: number): number;
+  castToFloat8(target: number, source: number, count: number): void;
   lookUp(size: number, target: number, source: number, count: number): void;
 }
 
@@ -67,7 +69,16 @@ export function createWasmKernels(arenaBytes: number): Kernels {
       scaleBlocks(base + target, base + scales, ...sizes);
     },
 
+    greatestMagnitude(at, rows, columns, rowStride): number {
+      return exports.greatestMagnitude(base + at, rows, columns, rowStride);
+    },
+
+    decodeMxfp4(target, codes, exponents, blocks): void {
+      exports.decodeMxfp4(base + target, base + codes, base + exponents, blocks);
+    },
+
     convert(conversion, from, to, target, source, count): number | undefined {
+      if (isQuantizing(from, to)) return void exports.castToFloat8(base + target, base + source, count);
       if (conversion !== "cast" || from === to || !isFloat(to) || !canCast(from, to)) {
         return convertElements(view, conversion, from, to, target, source, count);
       }
