@@ -22,7 +22,7 @@ const LAYERS = [
   ["tensor"],
   ["limits.ts", "concurrency.ts"],
   ["errors.ts", "option-names.ts"],
-  ["secrets.ts"],
+  ["secrets.ts", "collections.ts"],
 ];
 const SEE_PIECES = ["tensor", "engine"];
 
@@ -31,7 +31,7 @@ const layerOf = (file) => LAYERS.findIndex((rooms) => rooms.includes(roomOf(file
 
 const { output } = await cruise(["src"], {
   includeOnly: "^src/",
-  tsPreCompilationDeps: "specify",
+  tsPreCompilationDeps: true,
   validate: true,
   ruleSet: { forbidden: [{ name: "circle", severity: "error", from: {}, to: { circular: true } }] },
 });

@@ -13,7 +13,7 @@ export type Cost = (typeof COSTS)[number];
 export const SMALL_BYTES = 2 ** 18;
 
 /** Entries as a file stores them, which may be more than the checkpoint's logical view shows. */
-export type View = Pick<Snapshot, "origin" | "entries">;
+export type StoredView = Pick<Snapshot, "origin" | "entries">;
 
 export interface Subject {
   readonly snapshot: Snapshot;
@@ -25,7 +25,7 @@ export interface Subject {
   readonly wanted?: readonly Entry[];
   /** Whether "all-data" includes the search for NaN and infinity. */
   readonly values: boolean;
-  readonly views: readonly View[];
+  readonly views: readonly StoredView[];
   readonly reading: ReadOptions;
 }
 

@@ -13,7 +13,7 @@ import { isJsonObject, parseJsonObject } from "../storage/json.ts";
 import { Place, readText } from "../storage/place.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { piecesIn } from "../tensor/tensor.ts";
-import { affords, type Subject, type View } from "./check.ts";
+import { affords, type StoredView, type Subject } from "./check.ts";
 import { examples, Findings } from "./findings.ts";
 import { openOrExplain } from "./opening.ts";
 import { fileOf } from "./pieces.ts";
@@ -49,7 +49,7 @@ export async function withExtraState(snapshot: Snapshot, folder: Place): Promise
 }
 
 /** Opens the side files, or for a job only the ranks' own. To find every checksum, it opens all files and the stored keys. */
-export async function openViews(subject: Omit<Subject, "views">, findings: Findings): Promise<View[]> {
+export async function openViews(subject: Omit<Subject, "views">, findings: Findings): Promise<StoredView[]> {
   const { snapshot, place, cost, wanted } = subject;
   if (cost === "index") return [];
   const readsAll = affords(cost, "checksums");
@@ -63,7 +63,7 @@ export async function openViews(subject: Omit<Subject, "views">, findings: Findi
   return [...(stored ? [{ origin: snapshot.origin, entries: stored }] : []), ...views.flat()];
 }
 
-async function openView(file: Place, findings: Findings): Promise<View[]> {
+async function openView(file: Place, findings: Findings): Promise<StoredView[]> {
   try {
     const opened = await openOrExplain(file, { raw: true });
     if (!(opened instanceof RestitchError)) return [opened];

@@ -5,7 +5,7 @@ import { getOrInsert } from "../collections.ts";
 import { itemsOf, numberOf, type PyValue } from "../encodings/pickle/values.ts";
 import { isDcpDataFile, rankFilesOf } from "../formats/dcp/read.ts";
 import { mixedSteps } from "../formats/mixed-steps.ts";
-import type { Subject, View } from "./check.ts";
+import type { StoredView, Subject } from "./check.ts";
 import { findCopiedFiles } from "./copied-files.ts";
 import { isRankFile, usedFiles } from "./files.ts";
 import { examples, type Findings } from "./findings.ts";
@@ -21,7 +21,7 @@ function addMix(findings: Findings, evidence: string, file: string, tensor: stri
 }
 
 /** Files whose names differ only in their numbers are those of different ranks, which must be at one step. */
-function checkRankSteps(files: readonly View[], findings: Findings): void {
+function checkRankSteps(files: readonly StoredView[], findings: Findings): void {
   const first = new Map<string, { file: string; value: unknown }>();
   for (const { origin: file, entries } of files) {
     for (const { name, value } of isRankFile(file) ? entries : []) {
@@ -39,7 +39,7 @@ function checkRankSteps(files: readonly View[], findings: Findings): void {
  * A scheduler that steps by epochs has another count than the optimizer, and a rate that was set by hand is not the
  * scheduler's. Only the two together show that they were saved at different steps.
  */
-function outOfStepWithScheduler(counts: readonly Count[], views: readonly View[]): string | undefined {
+function outOfStepWithScheduler(counts: readonly Count[], views: readonly StoredView[]): string | undefined {
   const recorded = (key: string): PyValue[] =>
     views.flatMap(({ entries }) => entries.filter(({ name }) => name === key).map(({ value }) => value));
   const [rate] = recorded("optimizer.param_groups.0.lr").map(numberOf);

@@ -1,4 +1,5 @@
 // Work that rank 0 does for the group, so that the other ranks need not hold the whole job.
+import { getOrInsert } from "../collections.ts";
 import type { ProcessGroup } from "../comm/process-group.ts";
 
 /** Runs `step` on rank 0. If it fails, it fails on every rank. */
@@ -34,8 +35,7 @@ export function disagreements(byRank: readonly Iterable<readonly [string, unknow
   const found = new Map<string, string>();
   for (const [rank, values] of byRank.entries()) {
     for (const [key, value] of values) {
-      const known = first.get(key) ?? { rank, value };
-      first.set(key, known);
+      const known = getOrInsert(first, key, () => ({ rank, value }));
       if (known.value !== value && !found.has(key)) found.set(key, `ranks ${known.rank} and ${rank}`);
     }
   }

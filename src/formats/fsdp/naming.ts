@@ -8,22 +8,22 @@ import { partitionLength } from "../../tensor/layouts/zero.ts";
 export type Shapes = ReadonlyMap<string, Shape>;
 
 /** One numbered parameter of the optimizer. */
-export interface Slot {
+export interface NumberedState {
   readonly group: number;
   /** That of its moments. A frozen parameter has none. */
   readonly shape?: Shape;
 }
 
-/** The parameters of each slot, in the order in which they lie in it. */
-export type Naming = readonly (readonly string[])[];
+/** The parameters of each numbered state, in the order in which they lie in it. */
+export type Members = readonly (readonly string[])[];
 
-/** For slots that each hold one parameter, in its own shape or, as `isFlat` says, flattened. */
-export function nameParameters(slots: readonly Slot[], shapes: Shapes, isFlat = false): Naming | undefined {
+/** For states that each hold one parameter, in its own shape or, as `isFlat` says, flattened. */
+export function nameParameters(states: readonly NumberedState[], shapes: Shapes, isFlat = false): Members | undefined {
   const names = [...shapes.keys()];
   const shapeOf = (name: string): Shape => (isFlat ? [volume(shapes.get(name) as Shape)] : (shapes.get(name) as Shape));
-  const isOneGroup = slots.every(({ group }) => group === slots[0].group);
-  if (isOneGroup && slots.length === names.length) {
-    const fits = slots.every(({ shape }, index) => !shape || sameShape(shape, shapeOf(names[index])));
+  const isOneGroup = states.every(({ group }) => group === states[0].group);
+  if (isOneGroup && states.length === names.length) {
+    const fits = states.every(({ shape }, index) => !shape || sameShape(shape, shapeOf(names[index])));
     return fits ? names.map((name) => [name]) : undefined;
   }
 
@@ -33,7 +33,7 @@ export function nameParameters(slots: readonly Slot[], shapes: Shapes, isFlat = 
     getOrInsert(waiting, String(shapeOf(name)), () => ({ positions: [] })).positions.push(position);
   const reached = new Map<number, number>();
   const naming: string[][] = [];
-  for (const { group, shape } of slots) {
+  for (const { group, shape } of states) {
     naming.push([]);
     if (!shape) continue;
     const alike = waiting.get(String(shape));
@@ -52,19 +52,19 @@ export function nameParameters(slots: readonly Slot[], shapes: Shapes, isFlat = 
 /** More kinds of block than any model has; each doubles the wrappings to try. */
 const MAX_BLOCK_KINDS = 6;
 
-/** For FSDP1's slots, which each hold a wrapped unit's parameters end to end, padded to a multiple of `ranks`. */
-export function nameUnits(slots: readonly Slot[], shapes: Shapes, ranks: number): Naming | undefined {
-  const fits = (unit: readonly string[], { shape }: Slot): boolean => {
+/** For FSDP1's states, which each hold a wrapped unit's parameters end to end, padded to a multiple of `ranks`. */
+export function nameUnits(states: readonly NumberedState[], shapes: Shapes, ranks: number): Members | undefined {
+  const fits = (unit: readonly string[], { shape }: NumberedState): boolean => {
     const count = unit.reduce((sum, name) => sum + volume(shapes.get(name) as Shape), 0);
     return !shape || shape[0] === partitionLength(count, ranks) * ranks;
   };
   const names = [...shapes.keys()];
   // With LoRA, each trained weight is a unit of its own, and all other units are frozen.
   const adapters = names.filter((name) => name.includes(".lora_"));
-  const lora = slots.map(({ shape }) => (shape ? adapters.splice(0, 1) : []));
+  const lora = states.map(({ shape }) => (shape ? adapters.splice(0, 1) : []));
   const candidates = [...wrappings(names), ...(adapters.length === 0 ? [lora] : [])];
   const fitting = candidates.filter(
-    (units) => units.length === slots.length && units.every((unit, index) => fits(unit, slots[index])),
+    (units) => units.length === states.length && units.every((unit, index) => fits(unit, states[index])),
   );
   return new Set(fitting.map((units) => JSON.stringify(units))).size === 1 ? fitting[0] : undefined;
 }

@@ -13,11 +13,11 @@ import { concat } from "../../tensor/compose.ts";
 import { cutTogether } from "../../tensor/layouts/zero.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { agreedStep } from "../rank-files.ts";
-import { type Naming, nameParameters, nameUnits, type Shapes, type Slot } from "./naming.ts";
+import { type Members, type NumberedState, nameParameters, nameUnits, type Shapes } from "./naming.ts";
 import { type Joined, joinShards } from "./shards.ts";
 
 /** What the optimizer keeps under one of its numbers. */
-export interface StoredSlot extends Slot {
+export interface StoredState extends NumberedState {
   readonly key: PyValue;
   /** The parameter's name, in the rare save that has it. */
   readonly name?: string;
@@ -35,7 +35,7 @@ const isMoment = (key: string, value: PyValue | undefined): value is Tensor =>
   key !== "step" && value instanceof Tensor && value.shape.length > 0;
 
 /** Joins the ranks' state. `weights` show which ranks hold one replica. */
-export function joinSlots(files: readonly PyValue[], weights: ReadonlyMap<string, Joined>): StoredSlot[] {
+export function joinSlots(files: readonly PyValue[], weights: ReadonlyMap<string, Joined>): StoredState[] {
   const sharded = [...weights.values()].filter(({ isSharded }) => isSharded);
   const holders = sharded.length === 0 ? [0] : sharded.every((it) => it.holders) ? sharded[0].holders : undefined;
   const groups = itemsOf(lookup(files[0], "param_groups"));
@@ -46,7 +46,7 @@ export function joinSlots(files: readonly PyValue[], weights: ReadonlyMap<string
   const states = files.map((file) => entriesOf(lookup(file, "state")));
 
   return groups.flatMap((options, group) =>
-    (itemsOf(lookup(options, "params")) ?? []).map((key, index): StoredSlot => {
+    (itemsOf(lookup(options, "params")) ?? []).map((key, index): StoredState => {
       const ofRanks = states.map((state) => entriesOf(state?.get(key)));
       const state = new Map<string, PyValue>();
       let slices: number | undefined;
@@ -106,7 +106,7 @@ export async function nameOptimizer(
   return { states, settings: { step, groups } };
 }
 
-async function inferNames(slots: readonly StoredSlot[], weights: ReadonlyMap<string, Joined>): Promise<Naming> {
+async function inferNames(slots: readonly StoredState[], weights: ReadonlyMap<string, Joined>): Promise<Members> {
   if (slots.every(({ state }) => state.size === 0)) return slots.map(() => []);
   const given = slots.map(({ name }) => name?.replaceAll("_fsdp_wrapped_module.", ""));
   if (given.every((name) => name !== undefined && weights.has(name))) return given.map((name) => [name as string]);

@@ -25,6 +25,11 @@ export function chainOf(state: PyValue | undefined): PyValue[] {
   return (Array.isArray(state) ? state : [state ?? null]).filter((optimizer) => groupsIn(optimizer).length > 0);
 }
 
+/** A chain of one is saved as that one. */
+export function chained(optimizers: PyValue[]): PyValue {
+  return optimizers.length === 1 ? optimizers[0] : optimizers;
+}
+
 /** Each parameter's states. `members` are what each group holds, through the whole chain. */
 export function parseIndexedState<P extends IndexedParameter>(
   state: PyValue | undefined,

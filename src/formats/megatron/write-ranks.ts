@@ -16,7 +16,7 @@ import type { ChainedOptimizer } from "./chain.ts";
 import { DISTRIB_OPTIM_FILE, type FlatBuffer, formatBuffers } from "./distrib-optim.ts";
 import { MODEL_FILE } from "./files.ts";
 import { assignToGroups } from "./groups.ts";
-import { formatIndexedState, layerWiseFileName } from "./indexed-optim.ts";
+import { chained, formatIndexedState, layerWiseFileName } from "./indexed-optim.ts";
 import { type Job, prepareJob } from "./job.ts";
 import type { JobOptimizer } from "./job-optimizer.ts";
 import { groupExpert } from "./names.ts";
@@ -174,11 +174,6 @@ class RankWriter {
       states: new Map(Array.from(states[0], ([state, first]) => [state, join(state, first.dtype)])),
     };
   }
-}
-
-/** A chain of one is saved as that one. */
-function chained(optimizers: PyValue[]): PyValue {
-  return optimizers.length === 1 ? optimizers[0] : optimizers;
 }
 
 function withScaler(state: PyDict, { scaler }: JobOptimizer): PyDict {

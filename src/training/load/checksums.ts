@@ -1,4 +1,5 @@
 // Checks stored CRCs where each rank reads only part of a stored range, by combining the CRCs of the parts.
+import { groupBy } from "../../collections.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { CrcCheck } from "../../engine/checksums.ts";
 import { type ExecuteOptions, examine } from "../../engine/execute.ts";
@@ -38,8 +39,7 @@ export async function withChecksums(
 
 /** For each rank, the ranges whose rest it must read, because the parts did not settle them. */
 function shareOutRest(byRank: PartRead[][]): number[][] {
-  const byRange = new Map<string, PartRead[]>();
-  for (const part of byRank.flat()) if (!byRange.get(part.range)?.push(part)) byRange.set(part.range, [part]);
+  const byRange = groupBy(byRank.flat(), ({ range }) => range);
   const shares = byRank.map((): number[] => []);
   const loads = byRank.map(() => 0);
   for (const parts of byRange.values()) {

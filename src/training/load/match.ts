@@ -1,4 +1,5 @@
 // Finds, for each name that a job wants, the stored value that it means.
+import { getOrInsert } from "../../collections.ts";
 import { entriesOf, type PyValue } from "../../encodings/pickle/values.ts";
 import type { RestitchError } from "../../errors.ts";
 import { readConfig } from "../../models/model-files.ts";
@@ -173,9 +174,7 @@ function valuesBelow(stored: readonly Entry[], wanted: Wanted): Map<string, Entr
     const { name } = entry;
     for (let dot = name.indexOf("."); dot >= 0; dot = name.indexOf(".", dot + 1)) {
       const outer = name.slice(0, dot);
-      if (typeof wanted.get(outer) !== "string") continue;
-      if (!below.has(outer)) below.set(outer, []);
-      below.get(outer)?.push(entry);
+      if (typeof wanted.get(outer) === "string") getOrInsert(below, outer, () => []).push(entry);
     }
   }
   return below;

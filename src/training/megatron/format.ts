@@ -2,7 +2,7 @@
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { BufferPool } from "../save/pool.ts";
-import { ReplicaCheck } from "../save/replicas.ts";
+import { ReplicaComparer } from "../save/replicas.ts";
 import type { StepFormat } from "../step-format.ts";
 import { Grid, type Parallelism } from "./grid.ts";
 import { loadRank } from "./load.ts";
@@ -12,7 +12,7 @@ import { captureRank, type SaveContext } from "./save.ts";
 export function megatronTorchFormat(parallelism: Parallelism, job: Pick<ProcessGroup, "rank" | "size">): StepFormat {
   const grid = new Grid(parallelism, job);
   const pool = new BufferPool();
-  const replicas = new ReplicaCheck();
+  const replicas = new ReplicaComparer();
   let loaded: ReadonlyMap<string, PyValue> = new Map();
   /** Split from the checkpointer's own group, so that the job's stay free during a background save. */
   let sharers: SaveContext["sharers"] | undefined;

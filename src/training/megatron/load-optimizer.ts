@@ -13,7 +13,7 @@ import { planDelivery, type StateSides } from "./deliver.ts";
 import { groupsOf, statesOfGroups } from "./layer-wise-state.ts";
 import { proveNames } from "./naming.ts";
 import { chainedOptimizers, type Parts } from "./parts.ts";
-import { type RankFolder, readDistributed, readLayerWise, type StoredOptimizer } from "./read-optimizer.ts";
+import { type OptimizerSource, readDistributed, readLayerWise, type StoredOptimizer } from "./read-optimizer.ts";
 import { groupName, SCALER_KEY } from "./save.ts";
 
 export interface OptimizerLoad {
@@ -31,7 +31,7 @@ export interface OptimizerLoad {
 export async function planOptimizerLoad(
   group: ProcessGroup,
   parts: Parts,
-  source: RankFolder,
+  source: OptimizerSource,
   options: LoadSettings,
 ): Promise<OptimizerLoad> {
   const { grid, folder, modelFile } = source;
@@ -58,7 +58,7 @@ export async function planOptimizerLoad(
 
 async function read(
   { distributed, layerWise }: Parts,
-  source: RankFolder,
+  source: OptimizerSource,
   strict: boolean,
 ): Promise<StoredOptimizer | undefined> {
   if (!layerWise && distributed.length === 0) return undefined;

@@ -25,7 +25,7 @@ export interface StoredOptimizer {
   options(steps: readonly (number | undefined)[]): PyDict[][];
 }
 
-export interface RankFolder {
+export interface OptimizerSource {
   readonly grid: Grid;
   readonly folder: Place;
   readonly modelFile: PyValue;
@@ -42,7 +42,7 @@ function assertSameChain(stored: number, own: number): void {
 /** The first rank of each optimizer reads it. */
 export async function readDistributed(
   chain: readonly DistributedOptimizerState[],
-  { grid, folder, modelFile }: RankFolder,
+  { grid, folder, modelFile }: OptimizerSource,
 ): Promise<StoredOptimizer> {
   const saved = { args: new Args(lookup(modelFile, "args")), pp: grid.rank.pp };
   const name = (content: PyValue): NamedState[] => {
@@ -62,7 +62,7 @@ export async function readDistributed(
 /** A folder's ranks take its files in turn, so at the same DP each reads its own. */
 export async function readLayerWise(
   state: LayerWiseOptimizerState,
-  { grid, folder, modelFile }: RankFolder,
+  { grid, folder, modelFile }: OptimizerSource,
 ): Promise<StoredOptimizer> {
   const { dp } = new Args(lookup(modelFile, "args")).degrees;
   const readers = grid.ranksOfFolder();

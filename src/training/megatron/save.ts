@@ -1,4 +1,5 @@
 // One rank's files of a step in Megatron's `torch` format.
+
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { call, dict, float, type PyDict, PyGlobal, type PyValue } from "../../encodings/pickle/values.ts";
 import type { OutputFile } from "../../engine/plan.ts";
@@ -6,7 +7,7 @@ import { RestitchError } from "../../errors.ts";
 import { Args } from "../../formats/megatron/args.ts";
 import { DISTRIB_OPTIM_FILE } from "../../formats/megatron/distrib-optim.ts";
 import { MODEL_FILE } from "../../formats/megatron/files.ts";
-import { layerWiseFileName } from "../../formats/megatron/indexed-optim.ts";
+import { chained, layerWiseFileName } from "../../formats/megatron/indexed-optim.ts";
 import type { Iteration } from "../../formats/run-folder.ts";
 import { torchArchive } from "../../formats/torch/write.ts";
 import { nameOf } from "../../state/entry.ts";
@@ -17,7 +18,7 @@ import { assertIteration, assertSameIteration, digest } from "../save/capture.ts
 import type { StepFiles } from "../save/commit.ts";
 import { extraStateFiles } from "../save/dcp-step.ts";
 import type { BufferPool } from "../save/pool.ts";
-import type { Replica, ReplicaCheck } from "../save/replicas.ts";
+import type { Replica, ReplicaComparer } from "../save/replicas.ts";
 import { EXTRA_STATE, isPlainObject, leavesOf, type State, type ValueLeaf } from "../state/leaves.ts";
 import { tensorIn } from "../state/shard.ts";
 import { toPython } from "../state/to-python.ts";
@@ -37,7 +38,7 @@ export interface SaveContext {
   readonly sharers: { readonly dense: ProcessGroup; readonly expert: ProcessGroup };
   /** The Python values that the last load found, by name. They say which types to save. */
   readonly loaded: ReadonlyMap<string, PyValue>;
-  readonly replicas: ReplicaCheck;
+  readonly replicas: ReplicaComparer;
   /** Set if the files may not refer to the state. */
   readonly pool: BufferPool | undefined;
 }
@@ -111,11 +112,6 @@ function plainOptimizer({ others }: Parts, grid: Grid): Replica[] {
       tensor,
     }));
   });
-}
-
-/** A chain of one is saved as that one. */
-function chained(optimizers: PyValue[]): PyValue {
-  return optimizers.length === 1 ? optimizers[0] : optimizers;
 }
 
 /** Megatron takes the scale only as a tensor. */

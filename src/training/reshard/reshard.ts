@@ -1,4 +1,5 @@
 // Moves state from one sharding to another, between running ranks.
+import { getOrInsert } from "../../collections.ts";
 import { singleRank } from "../../comm/local.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { Resources } from "../../engine/budget.ts";
@@ -144,9 +145,9 @@ function assertApart(sources: readonly TensorLeaf[], targets: readonly TensorLea
     for (const { name, dtype, parts } of leaves) {
       for (const { offset, size, memory } of parts) {
         const { buffer, byteOffset: start, byteLength } = memory;
-        if (!byBuffer.has(buffer)) byBuffer.set(buffer, []);
+
         const id = [name, dtype, offset, size, start].join(" ");
-        byBuffer.get(buffer)?.push({ side, name, id, start, end: start + byteLength });
+        getOrInsert(byBuffer, buffer, () => []).push({ side, name, id, start, end: start + byteLength });
       }
     }
   }

@@ -28,7 +28,7 @@ import {
 import { shard, tensorIn } from "../state/shard.ts";
 import { toPython } from "../state/to-python.ts";
 import { BufferPool } from "./pool.ts";
-import { type Replica, ReplicaCheck } from "./replicas.ts";
+import { type Replica, ReplicaComparer } from "./replicas.ts";
 import { chooseWriters, type Duty, type RankContents } from "./writers.ts";
 
 /** One rank's share of a step. */
@@ -60,7 +60,7 @@ export class Capturer {
   /** The Python values that the last load found, by name. They say which types to save. */
   loaded: ReadonlyMap<string, PyValue> = new Map();
   readonly #pool = new BufferPool();
-  readonly #replicas = new ReplicaCheck();
+  readonly #replicas = new ReplicaComparer();
   #plan: { layout: string; duty: Duty } | undefined;
 
   /** With `copy`, the result no longer refers to the state, and is good until the next call. */

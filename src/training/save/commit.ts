@@ -21,7 +21,7 @@ export interface StepFiles<Share> {
   around?<T>(write: () => Promise<T>): Promise<T>;
 }
 
-export interface CommitOptions extends ExecuteOptions {
+export interface StepCommitOptions extends ExecuteOptions {
   readonly sync: boolean;
   /** Throws if the step may not be saved. Rank 0 asks before the files are written, and again before they appear. */
   check(): Promise<void>;
@@ -45,12 +45,12 @@ export class StepWriter<Share> {
   readonly #target: Place;
   readonly #iteration: Iteration;
   readonly #declare: () => StepFiles<Share>;
-  readonly #options: CommitOptions;
+  readonly #options: StepCommitOptions;
   #step: StepFiles<Share> | undefined;
   /** Rank 0 has it. */
   #staging: Staging | undefined;
 
-  constructor(run: Place, iteration: Iteration, declare: () => StepFiles<Share>, options: CommitOptions) {
+  constructor(run: Place, iteration: Iteration, declare: () => StepFiles<Share>, options: StepCommitOptions) {
     [this.#run, this.#iteration, this.#declare, this.#options] = [run, iteration, declare, options];
     this.#target = run.child(stepFolderName(iteration));
     this.saving = `saving iteration ${iteration}`;

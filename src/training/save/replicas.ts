@@ -24,7 +24,7 @@ async function checksumsOf(slots: readonly Slot[]): Promise<number[]> {
 }
 
 /** Compares each replica in one save: the first in which it is not all zeros, as it is before any update. */
-export class ReplicaCheck {
+export class ReplicaComparer {
   readonly #compared = new Set<string>();
 
   /** All ranks call it. */

@@ -1,4 +1,5 @@
 // Decides which rank writes what: each box and each value once, with bytes spread evenly.
+import { getOrInsert } from "../../collections.ts";
 import { formatBox, formatShape, volume } from "../../tensor/box.ts";
 import { findCoverFault, groupReplicas } from "../../tensor/cover.ts";
 import { itemSize } from "../../tensor/dtype.ts";
@@ -31,9 +32,7 @@ export function chooseWriters(ranks: readonly RankContents[]): Duty[] {
   const duties = ranks.map((): Duty => ({ boxes: new Map(), values: [], replicated: new Map() }));
   const loads = ranks.map(() => 0);
   const give = (name: string, { rank, index }: HeldBox, bytes: number): void => {
-    const indexes = duties[rank].boxes.get(name);
-    if (indexes) indexes.push(index);
-    else duties[rank].boxes.set(name, [index]);
+    getOrInsert(duties[rank].boxes, name, () => []).push(index);
     loads[rank] += bytes;
   };
 
@@ -58,9 +57,7 @@ export function chooseWriters(ranks: readonly RankContents[]): Duty[] {
   for (const { name, replicas, bytes } of shared.sort((a, b) => b.bytes - a.bytes)) {
     const idlest = replicas.reduce((best, box) => (loads[box.rank] < loads[best.rank] ? box : best));
     give(name, idlest, bytes);
-    for (const { rank, index } of replicas) {
-      if (!duties[rank].replicated.get(name)?.push(index)) duties[rank].replicated.set(name, [index]);
-    }
+    for (const { rank, index } of replicas) getOrInsert(duties[rank].replicated, name, () => []).push(index);
   }
 
   const seen = new Set<string>();
