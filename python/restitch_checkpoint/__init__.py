@@ -1,8 +1,41 @@
 """Convert, reshard, save and load the checkpoints of large-model training."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from ._errors import ErrorCode, RestitchError
+from ._operations import convert, diff, import_checkpoint, latest, prune, repair, verify
+
+if TYPE_CHECKING:
+    from ._checkpoint import Checkpoint as Checkpoint
+    from ._checkpoint import open as open
+    from ._lazy_tensor import LazyTensor as LazyTensor
 
 __all__ = [
     "ErrorCode",
     "RestitchError",
+    "convert",
+    "diff",
+    "import_checkpoint",
+    "latest",
+    "prune",
+    "repair",
+    "verify",
 ]
+
+# These need numpy or torch, which take long to import, and torch may not be installed.
+_LAZY = {
+    "Checkpoint": "._checkpoint",
+    "LazyTensor": "._lazy_tensor",
+    "open": "._checkpoint",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LAZY]

@@ -66,10 +66,15 @@ export interface Checkpoint extends AsyncDisposable {
  * const rows = await checkpoint.tensor("model.lm_head.weight").slice([0, 1024]).read();
  * ```
  */
-export async function open(
+export async function open(path: string | readonly string[], options: OpenOptions = {}): Promise<Checkpoint> {
+  const { snapshot, reading } = await openForReading(path, options);
+  return new OpenCheckpoint(snapshot, reading);
+}
+
+export async function openForReading(
   path: string | readonly string[],
-  { iteration, raw, check = true, signal, rules, reverse }: OpenOptions = {},
-): Promise<Checkpoint> {
+  { iteration, raw, check = true, signal, rules, reverse }: OpenOptions,
+): Promise<{ snapshot: Snapshot; reading: GuardedReading }> {
   signal?.throwIfAborted();
   let snapshot = await openCheckpoint(await locateSource(path), { iteration, raw, check });
   if (rules !== undefined || reverse) {
@@ -77,11 +82,8 @@ export async function open(
     snapshot = await (await import("../transforms/rewrite.ts")).applyRules(snapshot, { rules, reverse }, context);
   }
   signal?.throwIfAborted();
-  return new OpenCheckpoint(snapshot, {
-    origin: snapshot.origin,
-    checks: snapshot.checks,
-    checkShare: check ? 1 : Number.POSITIVE_INFINITY,
-  });
+  const { origin, checks } = snapshot;
+  return { snapshot, reading: { origin, checks, checkShare: check ? 1 : Number.POSITIVE_INFINITY } };
 }
 
 class OpenCheckpoint implements Checkpoint {

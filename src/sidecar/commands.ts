@@ -9,6 +9,8 @@ function mirror(load: () => Promise<(...args: never[]) => unknown>): () => Promi
   };
 }
 
+const checkpoint = () => import("./files/checkpoint.ts");
+
 /** What Python can call. Each loads its code when it is first used. */
 export const COMMANDS: Readonly<Record<string, () => Promise<Command>>> = {
   convert: mirror(async () => (await import("../operations/convert.ts")).convert),
@@ -18,4 +20,9 @@ export const COMMANDS: Readonly<Record<string, () => Promise<Command>>> = {
   prune: mirror(async () => (await import("../operations/prune.ts")).prune),
   repair: mirror(async () => (await import("../operations/repair.ts")).repair),
   verify: mirror(async () => (await import("../operations/verify.ts")).verify),
+  "checkpoint.open": async () => (await checkpoint()).open,
+  "checkpoint.objects": async () => (await checkpoint()).objects,
+  "checkpoint.get": async () => (await checkpoint()).get,
+  "checkpoint.state": async () => (await checkpoint()).state,
+  "checkpoint.read": async () => (await checkpoint()).read,
 };

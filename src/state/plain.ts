@@ -72,7 +72,7 @@ export function toPlain(root: PyValue, plainTensor: (tensor: Tensor) => unknown)
   return convert(root, 0);
 }
 
-function fieldsOf(object: PyObject): [PyValue, PyValue][] {
+export function fieldsOf(object: PyObject): [PyValue, PyValue][] {
   const fields: [PyValue, PyValue][] = [["__class__", object.type]];
   if (object.args.length > 0) fields.push(["__args__", object.args]);
   const attributes = attributesOf(object);

@@ -1,22 +1,13 @@
 // Runs `python -m ...ARGS` in python/, in the pinned torch environment with pytest and mypy beside it.
-import { execFileSync, spawnSync } from "node:child_process";
-import { createHash } from "node:crypto";
-import fs from "node:fs";
+import { spawnSync } from "node:child_process";
 import path from "node:path";
-import { CACHE, environment } from "../interop/support/environment.ts";
+import { CACHE, environment, overlay } from "../interop/support/environment.ts";
 
-const PINS = path.join(import.meta.dirname, "tools.txt");
 const PACKAGE = path.join(import.meta.dirname, "../../python");
 
 const bin = path.join(await environment("torch"), "bin");
 const python = path.join(bin, "python");
-const pins = createHash("sha256").update(bin).update(fs.readFileSync(PINS)).digest("hex");
-const tools = path.join(CACHE, "python", `tools-${pins.slice(0, 12)}`);
-if (!fs.existsSync(tools)) {
-  const unfinished = fs.mkdtempSync(`${tools}.`);
-  execFileSync(python, ["-m", "pip", "install", "--no-deps", "--target", unfinished, "-r", PINS]);
-  fs.renameSync(unfinished, tools);
-}
+const tools = await overlay("python-tools");
 
 const { status } = spawnSync(python, ["-m", ...process.argv.slice(2)], {
   cwd: PACKAGE,
