@@ -5,6 +5,7 @@ import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import type { Tolerance } from "../engine/probes.ts";
 import { RestitchError } from "../errors.ts";
+import { locateSource } from "../formats/locate-source.ts";
 import { readRunFolder } from "../formats/run-steps.ts";
 import { option } from "../option-names.ts";
 import { chooseStep, withWarnings } from "../runs/choose-step.ts";
@@ -13,7 +14,6 @@ import { assertDistinctNames, type Entry } from "../state/entry.ts";
 import { matching } from "../state/patterns.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { flatten } from "../state/tree.ts";
-import { locate } from "../storage/locate.ts";
 import type { Place } from "../storage/place.ts";
 import { Tensor } from "../tensor/tensor.ts";
 import { type Difference, worstFirst } from "./diff/difference.ts";
@@ -69,7 +69,7 @@ export async function diff(a: string, b: string, options: DiffOptions = {}): Pro
       throw new RestitchError("invalid", `${name} must be a number from 0, not ${value}`);
   }
   signal?.throwIfAborted();
-  const opened = await openBoth([await locate(a), await locate(b)], options);
+  const opened = await openBoth([await locateSource(a), await locateSource(b)], options);
   const damage = [new Findings(a), new Findings(b)] as const;
   const result = { equal: false, compared: 0, onlyInA: [], onlyInB: [], differences: [], warnings: [] };
   const found = (): Finding[] => damage.flatMap((side) => side.found);

@@ -1,9 +1,11 @@
 // A conversion that is done once: its result is found again by whoever asks for the same.
+
 import { createHash } from "node:crypto";
 import { resolve } from "node:path";
 import { fingerprint } from "../engine/fingerprint.ts";
 import { type OutputFile, planFiles } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
+import { locateSource } from "../formats/locate-source.ts";
 import { isTokenizerFile } from "../models/model-files.ts";
 import { openCheckpoint } from "../runs/choose-step.ts";
 import { localStorage } from "../storage/local.ts";
@@ -80,7 +82,7 @@ export async function importCheckpoint(source: string, given: ImportOptions = {}
 export async function prepareCheckpoint(source: string, options: ImportOptions = {}): Promise<string> {
   const scheme = schemeOf(source);
   if (scheme === undefined || scheme === "file" || scheme === "s3") {
-    const place = await locate(source);
+    const place = await locateSource(source);
     if (scheme === undefined && /^\w[\w.-]*\/\w[\w.-]*(@.+)?$/.test(source) && !(await place.parent.stat()))
       return prepareCheckpoint(`hf://${source}`, options);
     const { format } = await openCheckpoint(place, { iteration: options.iteration, weightsOnly: true });

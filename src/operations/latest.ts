@@ -1,6 +1,6 @@
 import type { VerifyOptions } from "../checks/verify.ts";
+import { locateSource } from "../formats/locate-source.ts";
 import { type LatestResult, newestCompleteStep, openRun } from "../runs/steps.ts";
-import { locate } from "../storage/locate.ts";
 
 export type { ExplainedStep, LatestResult, RunStep } from "../runs/steps.ts";
 
@@ -20,5 +20,5 @@ export interface LatestOptions extends Omit<VerifyOptions, "iteration"> {
  */
 export async function latest(path: string, options: LatestOptions = {}): Promise<LatestResult> {
   const cost = options.verify || options.values ? "all-data" : "small-reads";
-  return newestCompleteStep(await openRun(await locate(path)), { ...options, cost });
+  return newestCompleteStep(await openRun(await locateSource(path)), { ...options, cost });
 }

@@ -1,9 +1,9 @@
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { RestitchError } from "../errors.ts";
+import { locateSource } from "../formats/locate-source.ts";
 import { assertRetention, type PruneResult, removeOldSteps } from "../runs/retention.ts";
 import { openRun } from "../runs/steps.ts";
-import { locate } from "../storage/locate.ts";
 import { finishRemovals } from "../storage/staging/staging.ts";
 
 export type { PruneResult };
@@ -36,7 +36,7 @@ export interface PruneOptions extends Resources {
 export async function prune(path: string, options: PruneOptions): Promise<PruneResult> {
   if (options.keep === undefined) throw new RestitchError("invalid", "keep must say how many steps stay");
   assertRetention(options);
-  const place = await locate(path);
+  const place = await locateSource(path);
   if (!options.dryRun) await finishRemovals(place);
   const run = await openRun(place);
   const { failures, ...result } = await removeOldSteps(run, { ...options, current: await run.tracker?.read() });

@@ -6,10 +6,10 @@ import { copiedFile, planBytes, planFiles } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
 import { INDEX_FILE } from "../formats/dcp/index-file.ts";
 import { isDcpDataFile } from "../formats/dcp/read.ts";
+import { locateSource } from "../formats/locate-source.ts";
 import { MANIFEST_FILE, METADATA_FILE } from "../formats/megatron/files.ts";
 import { openCheckpoint } from "../runs/choose-step.ts";
 import { memoryBytes } from "../storage/bytes.ts";
-import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import { listedFiles, READ_ONLY } from "../storage/read-only.ts";
 import { isStagingName } from "../storage/staging/staging.ts";
@@ -54,7 +54,7 @@ export interface RepairResult {
 export async function repair(source: string, destination: string, options: RepairOptions): Promise<RepairResult> {
   const { overwrite = false, sync = true, signal, memory, threads, onProgress } = options;
   const [folder, target, given] = await Promise.all(
-    [source, destination, options.indexFrom ?? ""].map((path) => locate(path)),
+    [source, destination, options.indexFrom ?? ""].map((path) => locateSource(path)),
   );
   const files = await dataFolder(folder);
   const sibling = await folderWithIndex(given);

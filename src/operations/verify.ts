@@ -1,7 +1,7 @@
 import { type VerifyOptions, type VerifyResult, verifyPlace } from "../checks/verify.ts";
+import { locateSource } from "../formats/locate-source.ts";
 import { chooseStep } from "../runs/choose-step.ts";
 import { findMissingPartAround } from "../runs/steps.ts";
-import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 
 export type { VerifyOptions, VerifyResult };
@@ -16,7 +16,7 @@ export type { VerifyOptions, VerifyResult };
  * ```
  */
 export async function verify(path: string, options: VerifyOptions = {}): Promise<VerifyResult> {
-  const place = await locate(path);
+  const place = await locateSource(path);
   const { iteration, warnings } = await chooseStep(place, options.iteration);
   const result = await verifyPlace(place, { ...options, iteration });
   const missing = await findMissingPartAround(place, new Place(place.storage, result.path));

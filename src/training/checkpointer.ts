@@ -5,13 +5,13 @@ import { LockstepGroup } from "../comm/lockstep.ts";
 import type { ProcessGroup } from "../comm/process-group.ts";
 import { type Resources, threadCount } from "../engine/budget.ts";
 import { RestitchError } from "../errors.ts";
+import { locateSource } from "../formats/locate-source.ts";
 import { type Iteration, iterationOf } from "../formats/run-folder.ts";
 import { readRunFolder } from "../formats/run-steps.ts";
 import { option } from "../option-names.ts";
 import { hasSteps } from "../runs/find-step.ts";
 import { assertRetention, type Retention, removeOldSteps } from "../runs/retention.ts";
 import { assertAllowKinds } from "../state/allow.ts";
-import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import type { Storage } from "../storage/storage.ts";
 import { findDisplacedStep } from "./load/interrupted.ts";
@@ -113,7 +113,7 @@ export class Checkpointer implements AsyncDisposable {
       const { place, moved } = await group.collectively("finding the checkpoint", async () => {
         if (options.iteration !== undefined) assertIteration(options.iteration);
         assertAllowKinds(options.allow ?? []);
-        const place = options.from === undefined ? run : await locate(options.from, storage);
+        const place = options.from === undefined ? run : await locateSource(options.from, storage);
         if (group.rank === 0 && isPartOf(run, place)) await awaitHandedOver(run);
         return { place, moved: group.rank === 0 ? await findDisplacedStep(place, options.iteration) : undefined };
       });
@@ -180,7 +180,7 @@ export class Checkpointer implements AsyncDisposable {
     const call = async (): Promise<T> => {
       this.#group ??= this.#options.group ? await this.#options.group.duplicate() : singleRank();
       await this.#settle();
-      return action(this.#group, await locate(this.#path, this.#options.storage));
+      return action(this.#group, await locateSource(this.#path, this.#options.storage));
     };
     const current = call();
     this.#current = current;

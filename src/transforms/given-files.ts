@@ -1,5 +1,7 @@
 // The config and the tokenizer that the user gives, for a checkpoint that has none or the wrong ones.
+
 import { RestitchError } from "../errors.ts";
+import { locateSource } from "../formats/locate-source.ts";
 import {
   ADAPTER_CONFIG_FILE,
   CONFIG_FILE,
@@ -14,7 +16,6 @@ import { option } from "../option-names.ts";
 import type { Report } from "../state/report.ts";
 import { openSideFiles, sideFileFolders } from "../state/side-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import { locate } from "../storage/locate.ts";
 
 /**
  * `path` is a model's config, an adapter's, or a folder with either. The other model files there only supply what the
@@ -26,7 +27,7 @@ export async function withGivenConfig(
   tokenizer: string | boolean | undefined,
   report: Report,
 ): Promise<Snapshot> {
-  const place = await locate(path);
+  const place = await locateSource(path);
   const isFolder = (await place.stat())?.kind === "folder";
   const folder = isFolder ? place : place.parent;
   const file = isFolder ? undefined : await place.open();
@@ -47,7 +48,7 @@ export async function withGivenConfig(
 }
 
 export async function withGivenTokenizer(snapshot: Snapshot, path: string): Promise<Snapshot> {
-  const folder = await locate(path);
+  const folder = await locateSource(path);
   const isFolder = (await folder.stat())?.kind === "folder";
   const files: ModelFiles = isFolder ? await openSideFiles(folder, await folder.list(), isTokenizerFile) : new Map();
   if (files.size === 0) {

@@ -1,6 +1,7 @@
 // Merges a LoRA adapter into the weights, or refuses an output that would silently ignore it.
 
 import { RestitchError } from "../errors.ts";
+import { locateSource } from "../formats/locate-source.ts";
 import { openSnapshot } from "../formats/open.ts";
 import { adapterConfigFile, readAdapterConfig } from "../formats/peft/config.ts";
 import { type Adapter, alignNames, applyAdapter } from "../formats/peft/merge.ts";
@@ -15,7 +16,6 @@ import { Report } from "../state/report.ts";
 import { isWeight, parameterOf } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { JsonObject } from "../storage/json.ts";
-import { locate } from "../storage/locate.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { Footprint } from "../tensor/footprint.ts";
 import { sameElements } from "../tensor/tensor.ts";
@@ -39,7 +39,7 @@ export async function mergeLora(snapshot: Snapshot, options: MergeOptions, repor
     throw new RestitchError("invalid", "it has an adapter of its own inside", { file: snapshot.origin, hint });
   }
   const holder = isSeparate
-    ? await openSnapshot(await locate(options.mergeLora as string), { check: options.check, weightsOnly: true })
+    ? await openSnapshot(await locateSource(options.mergeLora as string), { check: options.check, weightsOnly: true })
     : snapshot;
   if (isSeparate) await assertChecksPass(checksOf(holder.checks, holder.entries.filter(isWeight)));
   const adapter = await adapterIn(holder, isSeparate ? snapshot : undefined);

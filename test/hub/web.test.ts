@@ -2,10 +2,10 @@ import fs from "node:fs";
 import path from "node:path";
 import { inspect } from "node:util";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
+import { locateSource } from "../../src/formats/locate-source.ts";
 import { convert, verify } from "../../src/index.ts";
 import { withoutSecrets } from "../../src/secrets.ts";
 import { transfer } from "../../src/storage/http/ranges.ts";
-import { locate } from "../../src/storage/locate.ts";
 import { readConformance } from "../storage/conformance.ts";
 import { refusal } from "../support/checkpoints.ts";
 import { describeTensors, expectTensors, fixture } from "../support/fixtures.ts";
@@ -21,7 +21,7 @@ describe("a web server", () => {
     async () => {
       folder = scratch();
       server = await serveFolder(folder);
-      return locate(server.url);
+      return locateSource(server.url);
     },
     (file, content) => {
       const local = folder + file.path.slice(server.url.length);

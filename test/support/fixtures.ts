@@ -1,13 +1,14 @@
 // The checkpoints that real frameworks wrote, and what those frameworks say is in them.
+
 import { createHash } from "node:crypto";
 import fs from "node:fs";
 import path from "node:path";
 import { fileURLToPath } from "node:url";
 import { expect } from "vitest";
 import { hashTensors } from "../../src/engine/read.ts";
+import { locateSource } from "../../src/formats/locate-source.ts";
 import { openSnapshot } from "../../src/formats/open.ts";
 import { isTensorEntry } from "../../src/state/entry.ts";
-import { locate } from "../../src/storage/locate.ts";
 import { scratch } from "./scratch.ts";
 
 export const FIXTURES = fileURLToPath(new URL("../fixtures", import.meta.url));
@@ -44,7 +45,7 @@ export function copyOfFixture(name) {
 
 /** A checkpoint's tensors, described as in expected.json. */
 export async function describeTensors(source, options = {}) {
-  const snapshot = await openSnapshot(await locate(source), options);
+  const snapshot = await openSnapshot(await locateSource(source), options);
   const slots = snapshot.entries.filter(isTensorEntry).map(({ name, value }) => ({ name, tensor: value }));
   const hashes = await hashTensors(slots);
   return Object.fromEntries(

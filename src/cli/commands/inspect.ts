@@ -1,9 +1,9 @@
+import { locateSource } from "../../formats/locate-source.ts";
 import type { ReadOptions } from "../../formats/reader.ts";
 import { type Inspection, inspect, shardsOf } from "../../operations/inspect.ts";
 import { openCheckpoint } from "../../runs/choose-step.ts";
 import type { TensorEntry } from "../../state/entry.ts";
 import { repr } from "../../state/repr.ts";
-import { locate } from "../../storage/locate.ts";
 import { formatBox, formatShape } from "../../tensor/box.ts";
 import type { CommonFlags } from "../arguments.ts";
 import { fold } from "../fold.ts";
@@ -23,7 +23,7 @@ const GROUPS = { weight: "weights", optimizer: "optimizer", other: "other" };
 
 export async function run(path: string, patterns: string[], flags: Flags): Promise<void> {
   const { iteration, raw, check, hash } = flags;
-  const snapshot = await openCheckpoint(await locate(path), { iteration, raw, check });
+  const snapshot = await openCheckpoint(await locateSource(path), { iteration, raw, check });
   const checkShare = check ? 1 : Number.POSITIVE_INFINITY;
   const inspection = await withProgress((onProgress) => inspect(snapshot, patterns, { hash, checkShare, onProgress }));
   warn(snapshot.warnings);

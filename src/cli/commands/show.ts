@@ -1,6 +1,7 @@
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { type ReadOptions as Reading, readBuffer } from "../../engine/read.ts";
 import { RestitchError } from "../../errors.ts";
+import { locateSource } from "../../formats/locate-source.ts";
 import type { ReadOptions } from "../../formats/reader.ts";
 import { type AxisRange, sliceAsPython } from "../../operations/lazy-tensor.ts";
 import { statistics } from "../../operations/statistics.ts";
@@ -10,7 +11,6 @@ import { findValue } from "../../state/find.ts";
 import { repr } from "../../state/repr.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
-import { locate } from "../../storage/locate.ts";
 import { formatShape, rowMajorStrides, volume } from "../../tensor/box.ts";
 import { elementReader, nestedElements } from "../../tensor/elements.ts";
 import { Tensor } from "../../tensor/tensor.ts";
@@ -27,7 +27,7 @@ const MAX_JSON_ELEMENTS = 2 ** 22;
 
 export async function run(path: string, requests: string[], flags: Flags): Promise<void> {
   const { iteration, raw, check, stats } = flags;
-  const snapshot = await openCheckpoint(await locate(path), { iteration, raw, check });
+  const snapshot = await openCheckpoint(await locateSource(path), { iteration, raw, check });
   const reading = { origin: snapshot.origin, checkShare: check ? 1 : Number.POSITIVE_INFINITY };
   const values = new Map(requests.map((request) => [request, resolve(snapshot, request)]));
   warn(snapshot.warnings);

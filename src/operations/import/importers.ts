@@ -1,9 +1,11 @@
 // Which importer takes a source: by the scheme of its URL, and by the model's family.
+
 import { RestitchError } from "../../errors.ts";
+import { locateSource } from "../../formats/locate-source.ts";
 import { CONFIG_FILE } from "../../models/model-files.ts";
 import { option } from "../../option-names.ts";
 import { parseJsonObject } from "../../storage/json.ts";
-import { locate, SCHEME_NAMES, schemeOf } from "../../storage/locate.ts";
+import { SCHEME_NAMES, schemeOf } from "../../storage/locate.ts";
 import type { Place } from "../../storage/place.ts";
 import type { ImportOptions } from "./options.ts";
 
@@ -67,7 +69,8 @@ export async function chooseImporter(
   const scheme = isBare ? source.replace("://", "") : (schemeOf(source) ?? "file");
   const candidates = importers.filter((importer) => importer.scheme === scheme);
   const ofFamily = (name: unknown): Importer | undefined => candidates.find((importer) => importer.family === name);
-  const follow = async ({ resolve }: Importer, from: string): Promise<Place> => locate((await resolve?.(from)) ?? from);
+  const follow = async ({ resolve }: Importer, from: string): Promise<Place> =>
+    locateSource((await resolve?.(from)) ?? from);
 
   const isKnown = family === undefined || importers.some((importer) => importer.family === family);
   const first = isKnown ? (ofFamily(family) ?? ofFamily(undefined)) : undefined;

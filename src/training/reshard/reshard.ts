@@ -1,11 +1,12 @@
 // Moves state from one sharding to another, between running ranks.
+
 import { getOrInsert } from "../../collections.ts";
 import { singleRank } from "../../comm/local.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { Resources } from "../../engine/budget.ts";
 import { RestitchError } from "../../errors.ts";
+import { locateSource } from "../../formats/locate-source.ts";
 import { type AllowKind, assertAllowKinds } from "../../state/allow.ts";
-import { locate } from "../../storage/locate.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import { assemble } from "../../tensor/primitives.ts";
 import { withChecksums } from "../load/checksums.ts";
@@ -130,7 +131,10 @@ async function fromFiles(
   targets: TensorLeaf[],
   options: ReshardOptions,
 ): Promise<Move> {
-  const snapshot = await openVisible(group, await group.collectively("finding the checkpoint", () => locate(path)));
+  const snapshot = await openVisible(
+    group,
+    await group.collectively("finding the checkpoint", () => locateSource(path)),
+  );
   const { rank } = await outlineOf(group, snapshot);
   const { view, wanted } = await matchAll(group, snapshot, rank, { tensors: targets, values: [] }, options);
   const move = await planFromFiles(group, view, wanted, targets, { ...options, reporter: group.rank === rank });
