@@ -1,0 +1,114 @@
+// All that a model's folder holds besides its weights comes along, and is known as the model's afterwards.
+import fs from "node:fs";
+import path from "node:path";
+import { expect, test } from "vitest";
+import { convert, prune } from "../../src/index.ts";
+import { withOlderRopeKeys } from "../../src/transforms/portable-config.ts";
+import { startHub } from "../hub/server.ts";
+import { makeRun, stepAt } from "../runs/support.ts";
+import { counting, refusal, saveSafetensors } from "../support/checkpoints.ts";
+import { copyOfFixture, describeTensors, fixture, readJson } from "../support/fixtures.ts";
+import { scratch } from "../support/scratch.ts";
+
+const PARTS = [
+  "1_Pooling/config.json",
+  "additional_chat_templates/tool_use.jinja",
+  "config.json",
+  "modules.json",
+  "processor_config.json",
+  "qformer_tokenizer/tokenizer.json",
+  "tokenizer.json",
+];
+
+function write(folder, names, text = "{}") {
+  for (const name of names) {
+    fs.mkdirSync(path.dirname(`${folder}/${name}`), { recursive: true });
+    fs.writeFileSync(`${folder}/${name}`, text);
+  }
+  return folder;
+}
+
+async function model(names, weights = "model.safetensors") {
+  const folder = write(scratch(), names);
+  await saveSafetensors(`${folder}/${weights}`, { w: counting([2, 2]), v: counting([2, 2]) });
+  return folder;
+}
+
+async function exported(source, options = {}, output = scratch()) {
+  const { files } = await convert(source, output, { to: "hf", sync: false, ...options });
+  return files.map(({ name }) => name).sort();
+}
+
+test("subfolders come from the Hub, and an export that has them can be replaced", async () => {
+  const [source, output] = [await model([...PARTS, "onnx/config.json"]), scratch()];
+  const names = [...PARTS, "model.safetensors"].sort();
+  const { publish } = await startHub();
+  const published = [...names, "onnx/config.json"].map((name) => [name, fs.readFileSync(`${source}/${name}`)] as const);
+  publish("org/model", new Map(published));
+  expect(await exported("hf://org/model", {}, output)).toEqual(names);
+
+  const plain = await model(["config.json"]);
+  write(output, ["notes/config.json"]);
+  expect((await refusal(exported(plain, { overwrite: true }, output))).message).toContain("notes/config.json");
+  fs.rmSync(`${output}/notes`, { recursive: true });
+  await exported(plain, { overwrite: true }, output);
+  expect(fs.readdirSync(output)).toEqual(["config.json", "model.safetensors"]);
+});
+
+test("prune removes a model's subfolders, and spares those that only look like them", async () => {
+  const run = await makeRun([1, 2, 3]);
+  write(stepAt(run, 1), PARTS);
+  write(stepAt(run, 2), ["1_baseline/config.json"]);
+  await prune(run, { keep: 1 });
+  expect([1, 2].map((step) => fs.existsSync(stepAt(run, step)))).toEqual([false, true]);
+});
+
+test("named templates go with the template that they were saved beside", async () => {
+  const config = await model(PARTS);
+  const named = "additional_chat_templates/tool_use.jinja";
+  expect(await exported(await model([]), { config })).toContain(named);
+  expect(await exported(await model(["chat_template.jinja"]), { config })).not.toContain(named);
+});
+
+test("a diffusers model keeps its file names, and a pipeline is not taken for one of its parts", async () => {
+  const pipeline = await model(["model_index.json"], "unet/diffusion_pytorch_model.safetensors");
+  write(pipeline, ["unet/config.json"], '{"_class_name": "UNet2DModel"}');
+  expect(await exported(`${pipeline}/unet`, { maxShardSize: 16 })).toEqual([
+    "config.json",
+    "diffusion_pytorch_model-00001-of-00002.safetensors",
+    "diffusion_pytorch_model-00002-of-00002.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+  ]);
+  expect((await refusal(exported(pipeline))).message).toMatch(/diffusers pipeline, made of: unet/);
+});
+
+test("the weights are those that the config names, in the source and in the output", async () => {
+  const [source, output] = [await model([]), scratch()];
+  await saveSafetensors(`${source}/tuned.safetensors`, { tuned: counting([2]) });
+  write(source, ["config.json"], '{"transformers_weights": "tuned.safetensors"}');
+  await exported(source, {}, output);
+  expect(Object.keys(await describeTensors(output))).toEqual(["tuned"]);
+  expect(readJson(`${output}/config.json`).transformers_weights).toBe("model.safetensors");
+});
+
+test("a merged model has its base's licence, and not its model card", async () => {
+  const base = write(`${path.dirname(copyOfFixture("hf/peft-lora"))}/base`, ["README.md", "LICENSE"]);
+  const names = await exported(base, { mergeLora: fixture("hf/peft-lora").source, dtype: "float32" });
+  expect(names.filter((name) => /^[A-Z]/.test(name))).toEqual(["LICENSE"]);
+});
+
+const YARN = { rope_type: "yarn", factor: 4 };
+test.each([
+  ["qwen3", { ...YARN, rope_theta: 7 }, { rope_theta: 7, rope_scaling: YARN }],
+  ["gpt_neox", { rope_theta: 7, partial_rotary_factor: 0.5 }, { rotary_emb_base: 7, rotary_pct: 0.5 }],
+  [
+    "gemma3_text",
+    { full_attention: { ...YARN, rope_theta: 7 }, sliding_attention: { rope_theta: 5 } },
+    { rope_theta: 7, rope_local_base_freq: 5, rope_scaling: YARN },
+  ],
+])("a nested %s config gains the rope keys of transformers 4", (model_type, rope_parameters, older) => {
+  const text_config = { model_type, rope_parameters };
+  const edited = withOlderRopeKeys(`{"eps": 1.0, "text_config": ${JSON.stringify(text_config)}}`);
+  expect(JSON.parse(edited).text_config).toEqual({ ...text_config, ...older });
+  expect(edited).toContain('"eps": 1.0,');
+});
