@@ -18,19 +18,38 @@ const BASE_KEYS: readonly [RegExp, string, string?][] = [
 ];
 
 export async function withPortableConfig(snapshot: Snapshot): Promise<Snapshot> {
-  return (await readConfig(snapshot.sideFiles)) ? withEditedConfig(snapshot, withOlderRopeKeys) : snapshot;
+  return (await readConfig(snapshot.sideFiles)) ? withEditedConfig(snapshot, withOlderKeys) : snapshot;
 }
 
-/** A config's text, with each `rope_parameters` also spelled as transformers 4 reads it. The text must be valid. */
-export function withOlderRopeKeys(text: string): string {
-  if (!text.includes('"rope_parameters"')) return text;
+/** A config's text, with its settings also spelled as transformers 4 reads it. The text must be valid. */
+export function withOlderKeys(text: string): string {
+  if (!/"(rope_parameters|__float__)"/.test(text)) return text;
   const marked = text.replace(STRING_OR_NUMBER, (token, number) => (number ? `"\\u0000number:${number}"` : token));
-  const config = JSON.parse(marked, (_, value) => (isJsonObject(value) ? { ...value, ...olderKeys(value) } : value));
+  const config = JSON.parse(marked, (_, value) =>
+    isJsonObject(value) ? { ...value, ...ropeKeys(value), ...otherKeys(value) } : value,
+  );
   const edited = JSON.stringify(config, null, 2);
   return edited === JSON.stringify(JSON.parse(marked), null, 2) ? text : `${edited.replace(MARKED_NUMBER, "$1")}\n`;
 }
 
-function olderKeys(config: JsonObject): JsonObject {
+function otherKeys(config: JsonObject): JsonObject {
+  const { model_type: type, text_config: text, layer_types: layers } = config;
+  const keys: JsonObject = {};
+  // Version 4 asks the language model's config whether the head is tied.
+  if (isJsonObject(text) && text.tie_word_embeddings === undefined)
+    keys.text_config = { ...text, tie_word_embeddings: config.tie_word_embeddings };
+  if (/^qwen3_\w*moe/.test(String(type))) keys.num_experts = config.num_local_experts ?? config.num_experts;
+  if (/^modernbert/.test(String(type)) && Array.isArray(layers)) {
+    const period = layers.indexOf("full_attention", 1);
+    keys.global_attn_every_n_layers = period > 0 ? period : layers.length;
+  }
+  // Version 4 cannot read this spelling of infinity, and no limit is Mamba's default in both.
+  if (/^\["[^"]*:0(\.0)?",\{"__float__":"Infinity"\}\]$/.test(JSON.stringify(config.time_step_limit)))
+    keys.time_step_limit = undefined;
+  return keys;
+}
+
+function ropeKeys(config: JsonObject): JsonObject {
   const { rope_parameters: stated, model_type: type } = config;
   // Both versions prefer `rope_scaling`.
   if (!isJsonObject(stated) || config.rope_scaling) return {};
@@ -48,7 +67,9 @@ function olderKeys(config: JsonObject): JsonObject {
     [baseKey]: base,
     ...(slidingKey && isJsonObject(sliding) && { [slidingKey]: sliding.rope_theta }),
     [baseKey === "rotary_emb_base" ? "rotary_pct" : "partial_rotary_factor"]: share,
-    ...olderScaling(scaling, String(type)),
+    // ModernBERT applies `rope_scaling` to its sliding layers too.
+    ...((baseKey !== "global_rope_theta" || (isJsonObject(sliding) && sliding.rope_type === scaling.rope_type)) &&
+      olderScaling(scaling, String(type))),
   };
   return Object.fromEntries(Object.entries(keys).filter(([, value]) => value !== undefined));
 }

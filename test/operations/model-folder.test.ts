@@ -3,7 +3,7 @@ import fs from "node:fs";
 import path from "node:path";
 import { expect, test } from "vitest";
 import { convert, prune } from "../../src/index.ts";
-import { withOlderRopeKeys } from "../../src/transforms/portable-config.ts";
+import { withOlderKeys } from "../../src/transforms/portable-config.ts";
 import { startHub } from "../hub/server.ts";
 import { makeRun, stepAt } from "../runs/support.ts";
 import { counting, refusal, saveSafetensors } from "../support/checkpoints.ts";
@@ -108,7 +108,18 @@ test.each([
   ],
 ])("a nested %s config gains the rope keys of transformers 4", (model_type, rope_parameters, older) => {
   const text_config = { model_type, rope_parameters };
-  const edited = withOlderRopeKeys(`{"eps": 1.0, "text_config": ${JSON.stringify(text_config)}}`);
+  const edited = withOlderKeys(`{"eps": 1.0, "text_config": ${JSON.stringify(text_config)}}`);
   expect(JSON.parse(edited).text_config).toEqual({ ...text_config, ...older });
   expect(edited).toContain('"eps": 1.0,');
+});
+
+test("other settings that transformers 4 would miss are spelled for it too", () => {
+  const text_config = { model_type: "qwen3_vl_moe_text", num_local_experts: 4, rope_parameters: {} };
+  const time_step_limit = [0, { __float__: "Infinity" }];
+  expect(
+    JSON.parse(withOlderKeys(JSON.stringify({ tie_word_embeddings: true, text_config, time_step_limit }))),
+  ).toEqual({
+    tie_word_embeddings: true,
+    text_config: { ...text_config, num_experts: 4, tie_word_embeddings: true },
+  });
 });
