@@ -30,12 +30,27 @@ const librariesApart = {
   },
 };
 
+/** The table of architectures is as large as the program, and most commands never read it. */
+const tableApart = {
+  name: "table-apart",
+  setup({ onResolve, onLoad }) {
+    onResolve({ filter: /^\.\/table\.generated\.ts$/ }, () => ({ path: "table", namespace: "table" }));
+    onResolve({ filter: /./, namespace: "table" }, ({ path: file }) => ({ path: file, external: true }));
+    onLoad({ filter: /./, namespace: "table" }, () => ({ contents: 'export { TABLE } from "./table.cjs";' }));
+  },
+};
+
 fs.rmSync("dist/bin", { recursive: true, force: true });
 
 await build({
   ...forNode,
-  entryPoints: { restitch: "src/cli/main.ts", sidecar: "src/sidecar/main.ts", worker: "src/engine/worker.ts" },
-  plugins: [librariesApart],
+  entryPoints: {
+    restitch: "src/cli/main.ts",
+    sidecar: "src/sidecar/main.ts",
+    worker: "src/engine/worker.ts",
+    table: "src/models/transformers/table.generated.ts",
+  },
+  plugins: [tableApart, librariesApart],
   minifyWhitespace: true,
   lineLimit: 200,
   // Modules that find files by their own URL lie one folder below dist/, as the bundles do.

@@ -54,6 +54,7 @@ function withConvertOptions(command: Command): Command {
     .option("--dtype <dtype>", "round floating weights to bfloat16, float16, float32 or float64", parseDType)
     .option("--merge-lora [adapter]", "fold in this LoRA adapter, or the one inside the source")
     .option("--dequantize", "multiply float8 weights by their scales")
+    .option("--fill-from <base>", "take the weights that the source lacks, such as frozen ones, from this model")
     .option("--allow <kind>", `accept a lossy output; may be repeated: ${ALLOW_KINDS.join(", ")}`, collect)
     .optionsGroup("For one format:")
     .option("--config <path>", "a config.json, or its folder; a tokenizer there is taken if the source has none")

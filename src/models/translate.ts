@@ -74,28 +74,6 @@ function assertShapes(parameters: readonly Parameter[], model: Model, naming: Na
   }
 }
 
-/** Between the two Hugging Face namings only experts change, so a model may have other tensors of its own. */
-export function translateExperts(
-  parameters: readonly Parameter[],
-  model: Model,
-  from: Naming,
-  to: Naming,
-  effects: RuleEffects,
-): readonly Parameter[] {
-  assertShapes(
-    parameters.filter(({ name }) => /^model\.layers\..*experts\./.test(name)),
-    model,
-    from,
-    false,
-  );
-  const compiled = from === to ? [] : [...reversed(rulesTo(from, model)), ...rulesTo(to, model)];
-  return runRules(
-    compiled.map((rule) => ({ ...rule, optional: true })),
-    parameters,
-    effects,
-  );
-}
-
 export function translate(
   parameters: readonly Parameter[],
   model: Model,

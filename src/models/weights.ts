@@ -6,8 +6,9 @@ import { isWeight, parameterOf, reasonNotWeight } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { assertNotForeign, hintOfHidden } from "../state/tensors-only.ts";
 
-/** What DDP, torch.compile, FSDP, activation checkpointing and Lightning put into names. */
-const WRAPPERS = /(?<=^|\.)(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\./g;
+/** What DDP, torch.compile, FSDP, activation checkpointing and Lightning put into names. Inside a layer, `module` is the model's own. */
+const WRAPPERS =
+  /(?<=^|\.)((?<!\.\d+\..*)module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\./g;
 
 /** Entries by their names in the model. Each keeps its name in the source, for messages. */
 export type Weights = Map<string, TensorEntry>;

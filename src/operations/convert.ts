@@ -139,8 +139,10 @@ export async function planConversion(source: Place, destination: Place, options:
   if (plan.length < worldSize) {
     report.warn(`ranks write whole files, and this output has ${plan.length} for ${worldSize} ranks`);
   }
-  const adapter = typeof options.mergeLora === "string" ? [await locate(options.mergeLora)] : [];
-  const sources = [...adapter, source, new Place(source.storage, origin)];
+  const others = await Promise.all(
+    [options.mergeLora, options.fillFrom].flatMap((it) => (typeof it === "string" ? locate(it) : [])),
+  );
+  const sources = [...others, source, new Place(source.storage, origin)];
   return { from: opened.format, to, output, plan, report, checks, sources, reading };
 }
 
@@ -185,7 +187,7 @@ function chooseFormat({ name, path }: Place, options: ConvertOptions): OutputFor
   }
   for (const key of formats.flatMap((format) => TARGETS[format].options ?? [])) {
     if (options[key] === undefined || options[key] === false || TARGETS[to].options?.includes(key)) continue;
-    if (key === "config" && (options.names || options.mergeLora || options.dequantize)) continue;
+    if (key === "config" && (options.names || options.fillFrom || options.mergeLora || options.dequantize)) continue;
     const takers = formats.filter((format) => TARGETS[format].options?.includes(key));
     throw new RestitchError("invalid", `${option(key)} means nothing for ${to}`, {
       hint: `It goes with ${takers.map((format) => option("to", format)).join(" or ")}`,

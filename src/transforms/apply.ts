@@ -3,6 +3,7 @@
 import { withDetails } from "../errors.ts";
 import type { Requirements } from "../formats/format.ts";
 import type { FormatOptions, WriteContext } from "../formats/writer.ts";
+import { CONFIG_FILE } from "../models/model-files.ts";
 import type { RuleOptions } from "../rules/rule.ts";
 import type { Entry } from "../state/entry.ts";
 import type { Report } from "../state/report.ts";
@@ -35,6 +36,8 @@ export interface TransformOptions extends Selection, RuleOptions, FormatOptions 
   mergeLora?: boolean | string;
   /** Multiply float8 weights by their scales, and store them as `dtype`, or else as the config's. */
   dequantize?: boolean;
+  /** A base model that supplies the weights which the source lacks, and its config if the source has none. */
+  fillFrom?: string;
   /** Whether to check the source's stored checksums. The default is true. */
   check?: boolean;
 }
@@ -62,6 +65,10 @@ export async function applyTransforms(
   let snapshot = select(target.needsTrained ? withTrainedMarked(source) : source, options, report, target.needs);
   await context.checkSelected?.(snapshot.entries);
   if (config !== undefined) snapshot = await withGivenConfig(snapshot, config, tokenizer, report);
+  const base =
+    options.fillFrom === undefined ? undefined : await (await import("./fill.ts")).openBase(options.fillFrom, options);
+  if (base?.sideFiles.has(CONFIG_FILE) && !snapshot.sideFiles.has(CONFIG_FILE))
+    snapshot = await withGivenConfig(snapshot, base.origin, tokenizer, report);
   await assertAllRanks(source, snapshot, options.sourceRanks);
   if (options.dequantize) {
     snapshot = await (await import("./dequantize.ts")).dequantize(snapshot, source.entries, options.dtype, report);
@@ -71,7 +78,12 @@ export async function applyTransforms(
   if (typeof tokenizer === "string") snapshot = await withGivenTokenizer(snapshot, tokenizer);
   if (tokenizer === false) snapshot = withoutTokenizer(snapshot, report);
   if (options.dtype !== undefined) {
-    snapshot = castWeights(target.hasMasters ? withMasters(snapshot) : snapshot, options.dtype, source.entries, report);
+    snapshot = await castWeights(
+      target.hasMasters ? withMasters(snapshot) : snapshot,
+      options.dtype,
+      source.entries,
+      report,
+    );
   }
   if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);
   if (hasRules) snapshot = await (await import("./rewrite.ts")).applyRules(needed(snapshot), options, context);
@@ -87,6 +99,12 @@ export async function applyTransforms(
     });
   }
   if (target.naming === "hf" && !isCopyOfPublished(source, options)) snapshot = await withPortableConfig(snapshot);
+  if (base) snapshot = await (await import("./fill.ts")).fill(snapshot, base, renaming?.to, context);
+  if (target.naming === "hf") {
+    const isOwnConfig = source.naming === "hf" && config === undefined && !hasRules;
+    const { fitConfig } = await import("./fit-config.ts");
+    snapshot = await fitConfig(snapshot, { source, isOwnConfig, willQuantize: false, report });
+  }
   assertNothingLost(source, snapshot, report);
   return snapshot;
 }

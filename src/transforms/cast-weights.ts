@@ -7,6 +7,7 @@ import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { FLOAT_DTYPES, isFloat, isNarrowFloat } from "../tensor/dtype.ts";
 import { cast } from "../tensor/tensor.ts";
+import { keptInFloat32 } from "./keep-float32.ts";
 import { weightTest } from "./select.ts";
 
 /** The names under which GPTQ, AWQ, bitsandbytes and compressed-tensors store a weight's integers. */
@@ -33,7 +34,12 @@ export function withMasters(snapshot: Snapshot): Snapshot {
 }
 
 /** Casts the floating weights. `source` is the checkpoint before selection: excluding scales does not make them moot. */
-export function castWeights(snapshot: Snapshot, dtype: string, source: readonly Entry[], report: Report): Snapshot {
+export async function castWeights(
+  snapshot: Snapshot,
+  dtype: string,
+  source: readonly Entry[],
+  report: Report,
+): Promise<Snapshot> {
   if (!isFloat(dtype)) {
     throw new RestitchError("invalid", `weights cannot be cast to ${dtype}`, {
       hint: `Choose from ${FLOAT_DTYPES.join(", ")}`,
@@ -44,6 +50,7 @@ export function castWeights(snapshot: Snapshot, dtype: string, source: readonly 
   const scales = source.filter((entry) => isTensorEntry(entry) && /scale/i.test(entry.name));
   if (!snapshot.entries.some(counts))
     report.warn(`${option("dtype")} changes only the model's weights, and there are none`);
+  const kept = await keptInFloat32(snapshot, dtype);
   const entries = snapshot.entries.map((entry) => {
     if (!isTensorEntry(entry) || !counts(entry)) return entry;
     const from = entry.value.dtype;
@@ -68,7 +75,7 @@ export function castWeights(snapshot: Snapshot, dtype: string, source: readonly 
       if (!canCast(from, dtype)) report.warn(`${from} tensors cannot be cast, and stay as they are`);
     }
     return (isFloat(from) || isNarrowFloat(from)) && canCast(from, dtype)
-      ? { ...entry, value: cast(entry.value, dtype) }
+      ? { ...entry, value: cast(entry.value, kept.has(entry) ? "float32" : dtype) }
       : entry;
   });
   return { ...snapshot, entries };

@@ -40,6 +40,25 @@ export function withKey(text: string, key: string, value: boolean | number): str
   return found.reduce((edited, member) => edited.slice(0, member.value) + value + edited.slice(member.end), text);
 }
 
+/** Sets `key` wherever it has the value `old`. */
+export function withChangedValue(text: string, key: string, old: unknown, value: unknown): string {
+  return members(text, key)
+    .filter((member) => text.slice(member.value, member.end) === JSON.stringify(old))
+    .reduce((edited, member) => edited.slice(0, member.value) + JSON.stringify(value) + edited.slice(member.end), text);
+}
+
+/** Sets `key` in the outermost object alone. */
+export function withTopKey(text: string, key: string, value: unknown): string {
+  const depthAt = (end: number): number =>
+    (text.slice(0, end).match(TOKEN) ?? []).reduce((sum, it) => sum + Number(it === "{") - Number(it === "}"), 0);
+  const member = members(text, key).find(({ start }) => depthAt(start) === 1);
+  if (member) return text.slice(0, member.value) + JSON.stringify(value) + text.slice(member.end);
+  return text.replace(
+    /\{(\s*)(?=")/,
+    (_, space) => `{${space}${JSON.stringify(key)}: ${JSON.stringify(value)},${space}`,
+  );
+}
+
 /** The snapshot with its config edited, if it has one. */
 export async function withEditedConfig(snapshot: Snapshot, edit: (text: string) => string): Promise<Snapshot> {
   const config = snapshot.sideFiles.get(CONFIG_FILE);

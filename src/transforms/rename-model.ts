@@ -11,20 +11,18 @@ import { assertTranslatable, identify } from "../models/identify.ts";
 import { checkUnstated, readArgs, unrestoredFlags, vocabularyOf, writeArgs } from "../models/megatron/args.ts";
 import { CONFIG_FILE, readConfig } from "../models/model-files.ts";
 import type { Naming } from "../models/naming.ts";
-import { translate, translateExperts } from "../models/translate.ts";
+import { translate } from "../models/translate.ts";
 import { modelWeights } from "../models/weights.ts";
 import { option } from "../option-names.ts";
-import { type Parameter, regroup, weightOf } from "../rules/parameters.ts";
-import { RuleEffects } from "../rules/run.ts";
 import { type Entry, entryAt } from "../state/entry.ts";
 import { toPlain } from "../state/plain.ts";
 import { Report } from "../state/report.ts";
 import { resumable } from "../state/resumable.ts";
-import { parameterOf } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { memoryBytes } from "../storage/bytes.ts";
 import { isJsonObject, type JsonObject } from "../storage/json.ts";
-import { type RewriteContext, settle } from "./rewrite.ts";
+import { renameForTransformers, rewriteModel } from "./rename-transformers.ts";
+import type { RewriteContext } from "./rewrite.ts";
 
 export interface Renaming {
   readonly from: Naming;
@@ -43,7 +41,7 @@ export async function renameModel(snapshot: Snapshot, renaming: Renaming, contex
   const config = await readConfig(sideFiles);
   const file = sideFiles.get(CONFIG_FILE)?.name ?? snapshot.origin;
 
-  if (isHuggingFace(from) && isHuggingFace(to)) return regroupExperts(snapshot, config, file, renaming, context);
+  if (isHuggingFace(from) && isHuggingFace(to)) return renameForTransformers(snapshot, renaming, context);
   if (from === to && renaming.args) {
     describeNemoModel(fieldsOf(renaming.args, snapshot.origin), context.report);
     return snapshot;
@@ -64,7 +62,7 @@ export async function renameModel(snapshot: Snapshot, renaming: Renaming, contex
     );
   }
   const model = to === "megatron" ? forMegatron(modelOfConfig(config, file), file) : modelOfConfig(config, file);
-  const renamed = await rewritten(snapshot, context, (parameters, effects) =>
+  const renamed = await rewriteModel(snapshot, context, (parameters, effects) =>
     translate(parameters, model, from, to, effects),
   );
   return to === "megatron" ? withArgs(renamed, model, context) : renamed;
@@ -77,28 +75,6 @@ function isHuggingFace(naming: Naming): boolean {
 function forMegatron(model: Model, file: string): Model {
   assertTranslatable(model, file, "Megatron");
   return model;
-}
-
-/** transformers loads either form of experts from a folder, so where the family is unknown they stay as they are. */
-async function regroupExperts(
-  snapshot: Snapshot,
-  config: JsonObject | undefined,
-  file: string,
-  { from, to, isNamed }: Renaming,
-  context: RewriteContext,
-): Promise<Snapshot> {
-  if (!config || !familyOf(config)?.rules.transformers || config.quantization_config) {
-    const why = config
-      ? `this ${config.model_type} model's other form is not known`
-      : `there is no config (pass ${option("config")})`;
-    const form = from === "hf" ? "separate" : "fused";
-    if (from !== to && isNamed)
-      throw new RestitchError("unsupported", `its experts must stay ${form}, because ${why}`, { hint: tryRules() });
-    if (from !== to) context.report.warn(`experts were left ${form}, because ${why}`);
-    return snapshot;
-  }
-  const model = modelOfConfig(config, file);
-  return rewritten(snapshot, context, (parameters, effects) => translateExperts(parameters, model, from, to, effects));
 }
 
 async function fromMegatron(
@@ -114,7 +90,7 @@ async function fromMegatron(
     throw new RestitchError("not-found", reason, { tensor: EMBEDDING, hint: tryRules() });
   }
   const model = identify(args && fieldsOf(args, snapshot.origin), configured, embedding, report);
-  let renamed = await rewritten(snapshot, context, (parameters, effects) =>
+  let renamed = await rewriteModel(snapshot, context, (parameters, effects) =>
     translate(parameters, model, "megatron", to, effects),
   );
   if (model.text !== undefined) {
@@ -174,24 +150,4 @@ function withArgs(snapshot: Snapshot, { architecture, dropout }: Model, { report
     // Under the other names the masters became the weights, so the run's precision no longer describes them.
     .with({ ...(own && { params_dtype: null, bf16: false, fp16: false }), ...writeArgs(architecture) });
   return { ...snapshot, entries: [...entries, entryAt(["args"], args.toNamespace(), { kind: "other" })] };
-}
-
-/** Runs `change` on the parameters, under the names that the model itself gives them. */
-async function rewritten(
-  snapshot: Snapshot,
-  context: RewriteContext,
-  change: (parameters: readonly Parameter[], effects: RuleEffects) => readonly Parameter[],
-): Promise<Snapshot> {
-  const names = new Map(
-    Array.from(modelWeights(snapshot, new Report()), ([name, entry]) => [parameterOf(entry), name]),
-  );
-  const regrouped = regroup(snapshot);
-  // A group may still list a weight that the selection left out.
-  const parameters = regrouped.parameters
-    .filter((parameter) => weightOf(parameter) || [...parameter.fields.values()].some(({ kind }) => kind !== "label"))
-    .map((parameter) => ({ ...parameter, name: names.get(parameter.name) ?? parameter.name }));
-  const effects = new RuleEffects();
-  const changed = change(parameters, effects);
-  await settle(effects, regrouped, "not a trained weight: the model makes its own", context);
-  return regrouped.restore(changed);
 }

@@ -25,12 +25,8 @@ export function chooseRenaming(
   const args = source.entries.find(
     ({ name }) => name === "args" && !options.exclude?.some((it) => globMatcher(it)(name)),
   );
-  const hasExperts = from === "transformers" || names.some((name) => /\.experts\.\d/.test(name));
   const hasOwnArgs = args !== undefined && lookup(args.value, "nemo_config") === undefined;
-  const isDone =
-    from === to
-      ? !(from === "hf" && hasExperts) && !(from === "megatron" && !hasOwnArgs)
-      : from === "hf" && to === "transformers" && !hasExperts;
+  const isDone = from === to && (from === "torchtitan" || (from === "megatron" && hasOwnArgs));
   if (to === undefined || isDone) return undefined;
   return {
     from,

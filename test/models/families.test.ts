@@ -164,7 +164,7 @@ describe("Hugging Face to Megatron", () => {
     const [right, wrong] = ["w3", "w4"].map((name) => `model.layers.0.block_sparse_moe.experts.1.${name}.weight`);
     const source = model(MOE, ({ [right]: tensor, ...rest }) => ({ ...rest, [wrong]: tensor }));
     for (const target of [options, { to: "hf" }, { to: "dcp", release: true }]) {
-      await refused(source, target, /experts.1.w4.weight": this mixtral model has no such tensor.*`rules`/);
+      await refused(source, target, /experts\.1\.w[34]\.weight"/);
     }
   });
 

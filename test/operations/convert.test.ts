@@ -59,21 +59,22 @@ describe("to hf", () => {
   test.each([
     ["llm.", "model.embed_tokens.weight", "lm_head.weight"],
     ["module.policy.llm.", "_orig_mod.model.norm.weight", "model.embed_tokens.weight"],
-    ["model.", "bert.pooler.weight", "cls.bias"],
+    ["model.", "toy.pooler.weight", "cls.bias"],
   ])("names the flag that removes a trainer's own prefix %s", async (prefix, ...names) => {
     const source = await torchFile({ state_dict: Object.fromEntries(names.map((it) => [prefix + it, counting([2])])) });
-    const options = { to: "hf", config: configFile({ model_type: "bert" }) };
+    const options = { to: "hf", config: configFile({ model_type: "toy" }) };
     const { hint } = await refusal(converted(source, "hf", options));
     const stripPrefix = /stripPrefix: "(.*?)"/.exec(hint)[1];
     const mended = await converted(source, "hf", { ...options, stripPrefix });
     expect(await namesIn(mended.output)).toEqual(names.map((name) => name.replace("_orig_mod.", "")));
-    expect(mended.warnings).toEqual([]);
+    expect(mended.warnings).toEqual([expect.stringContaining("not checked")]);
   });
 
   test.each([
     ["whisper", "WhisperForConditionalGeneration", "model.decoder.embed_tokens.weight", ["model.proj_out.weight"]],
     ["mamba", "MambaForCausalLM", "backbone.embeddings.weight", ["model.lm_head.weight"]],
-    ["bert", "BertForMaskedLM", "bert.embeddings.word_embeddings.weight", []],
+    ["bert", "BertForMaskedLM", "bert.embeddings.word_embeddings.weight", ["model.cls.predictions.decoder.weight"]],
+    ["toy", "ToyForMaskedLM", "toy.embeddings.word_embeddings.weight", []],
   ])("a release of %s has its own tied head, or a warning", async (model_type, architecture, embedding, heads) => {
     const config = configFile({ model_type, architectures: [architecture], tie_word_embeddings: true });
     const source = await torchFile({ [embedding]: counting([2, 2]) });
@@ -107,7 +108,8 @@ describe("to hf", () => {
   test("refuses embeddings that the config ties and that differ", async () => {
     const head = tensorOf(Float32Array.of(0, 1, 2, 9), [2, 2]);
     const source = await torchFile({ "model.embed_tokens.weight": counting([2, 2]), "lm_head.weight": head });
-    const tying = (tied) => converted(source, "hf", { to: "hf", config: configFile({ tie_word_embeddings: tied }) });
+    const tying = (tied) =>
+      converted(source, "hf", { to: "hf", config: configFile({ model_type: "toy", tie_word_embeddings: tied }) });
     expect(await refusal(tying(true))).toMatchObject({ code: "invalid", tensor: "lm_head.weight" });
     expect(await namesIn((await tying(false)).output)).toContain("lm_head.weight");
   });

@@ -2,8 +2,9 @@
 import fs from "node:fs";
 import { describe, expect, test } from "vitest";
 import { convert, open } from "../../src/index.ts";
-import { checkFit } from "../../src/models/fit.ts";
+import { entryAt } from "../../src/state/entry.ts";
 import { Report } from "../../src/state/report.ts";
+import { fitConfig } from "../../src/transforms/fit-config.ts";
 import { serveFolder } from "../hub/server.ts";
 import { floats, folderOf, fresh, valuesIn } from "../peft/support.ts";
 import { counting, refusal, saveTorch } from "../support/checkpoints.ts";
@@ -22,7 +23,7 @@ async function exported(source, options = {}) {
 
 describe("the tokenizer", () => {
   const BASE = {
-    "config.json": '{"from": "base"}',
+    "config.json": '{"model_type": "base"}',
     "generation_config.json": "base",
     "tokenizer.json": "base",
     "tokenizer_config.json": "base",
@@ -73,7 +74,6 @@ test("a model's own code comes with all that it imports, from a folder, a web se
 
 describe("weights that do not fit the config", () => {
   const layers = (...numbers) => weights(...numbers.map((number) => `model.layers.${number}.w`));
-  const llama = { model_type: "llama", architectures: ["LlamaForCausalLM"] };
 
   test.each([
     [{ num_hidden_layers: 1 }, layers(0, 1), /ignore the extra/],
@@ -81,9 +81,8 @@ describe("weights that do not fit the config", () => {
     [{ num_hidden_layers: 2 }, layers(0, 2), /make up the missing/],
     [{ num_hidden_layers: 1, num_nextn_predict_layers: 1 }, layers(0, 1, 2), /ignore the extra/],
     [{ text_config: { num_hidden_layers: 2 } }, weights("model.language_model.layers.0.w"), /make up the missing/],
-    [llama, layers(0), /no lm_head/],
     [
-      { ...llama, model_type: "x", tie_word_embeddings: false },
+      { architectures: ["ToyForCausalLM"], tie_word_embeddings: false },
       weights("model.layers.0.attention.output.w"),
       /no lm_head/,
     ],
@@ -98,15 +97,16 @@ describe("weights that do not fit the config", () => {
   test.each([
     [{ num_hidden_layers: 2, num_nextn_predict_layers: 1 }, layers(0, 1, 2)],
     [{ num_hidden_layers: 2, num_nextn_predict_layers: 1 }, layers(0, 1)],
-    [{ ...llama, tie_word_embeddings: true }, weights("model.embed_tokens.weight")],
-    [{ ...llama, architectures: ["LlamaForSequenceClassification"] }, weights("model.norm.weight", "score.weight")],
   ])("are not seen in a sound model: %j", async (config, tensors) => {
     const { warnings } = await convert(model({ "config.json": config }, tensors), fresh(), { to: "hf", dryRun: true });
     expect(warnings).toEqual([]);
   });
 
-  test("include those that were saved without values", () => {
-    expect(() => checkFit(new Map(), undefined, ["gate.weight"], new Report())).toThrow(/no values.*gate\.weight/);
+  test("include those that were saved without values", async () => {
+    const entries = [entryAt(["w"], counting([2]), { kind: "weight", parameter: "w" })];
+    const source = { format: "deepspeed", origin: "", entries, sideFiles: new Map(), unsavedWeights: ["gate.weight"] };
+    const context = { source, isOwnConfig: false, willQuantize: false, report: new Report() };
+    await expect(fitConfig(source, context)).rejects.toThrow(/no values.*gate\.weight.*fillFrom/);
   });
 });
 

@@ -1,6 +1,7 @@
 import { copiedFile, type OutputFile } from "../../engine/plan.ts";
 import { keepModelFiles, readConfig, withModelCode } from "../../models/model-files.ts";
 import { restoreTies } from "../../models/ties.ts";
+import { findModel } from "../../models/transformers/model.ts";
 import { modelWeights } from "../../models/weights.ts";
 import { assertDistinctNames, type Entry, entryAt, isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
@@ -42,7 +43,8 @@ function splitMetaFile({ entries, tree, metaKeys }: Snapshot): { entries: Entry[
 
 async function writeRelease(snapshot: Snapshot, { report }: WriteContext, ranks: number): Promise<Output> {
   const modelFiles = await keepModelFiles(snapshot.sideFiles, report);
-  const weights = restoreTies(modelWeights(snapshot, report), await readConfig(modelFiles), report);
+  const [stored, config] = [modelWeights(snapshot, report), await readConfig(modelFiles)];
+  const weights = restoreTies(stored, config, report, await findModel(config, [...stored.keys()]));
   const entries = Array.from(weights, ([name, { value }]) => entryAt(["model", name], value));
   const copies = Array.from(modelFiles, ([name, bytes]) => copiedFile(name, bytes));
   return {

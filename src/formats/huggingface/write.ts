@@ -1,9 +1,9 @@
 import { copiedFile, type OutputFile, type Slot, textFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
-import { checkFit } from "../../models/fit.ts";
 import { CONFIG_FILE, keepModelFiles, type ModelFiles, readConfig, withConfigDtype } from "../../models/model-files.ts";
+import { isQuantized } from "../../models/quantized.ts";
 import { dropTies } from "../../models/ties.ts";
-import { modelWeights } from "../../models/weights.ts";
+import { modelWeights, type Weights } from "../../models/weights.ts";
 import { option } from "../../option-names.ts";
 import { readText } from "../../storage/place.ts";
 import { isFloat } from "../../tensor/dtype.ts";
@@ -23,23 +23,32 @@ export const writeHuggingFace: Writer = async (snapshot, { options, report, read
   if (!config && !isAdapter)
     report.warn(`the source has no ${CONFIG_FILE}, which transformers needs: pass ${option("config")}`);
   const weights = await dropTies(modelWeights(snapshot, report), config, report, reading);
-  checkFit(weights, config, snapshot.unsavedWeights ?? [], report);
   const slots = Array.from(weights, ([name, { value }]) => ({ name, tensor: value }));
   const isDiffusers = config?._class_name !== undefined && config.architectures === undefined;
   const files = isAdapter
     ? weightFiles("adapter_model", slots, Number.POSITIVE_INFINITY)
     : weightFiles(isDiffusers ? "diffusion_pytorch_model" : "model", slots, maxShardSize);
-  return { kind: "folder", files: [...(await copies(modelFiles, slots, files[files.length - 1].name)), ...files] };
+  return {
+    kind: "folder",
+    files: [...(await copies(modelFiles, mainDtype(weights), files[files.length - 1].name)), ...files],
+  };
 };
 
+/** That of most elements. Beside quantized weights, most may be scales, so a mixture says nothing. */
+function mainDtype(weights: Weights): string | undefined {
+  const counts = new Map<string, number>();
+  for (const { value } of weights.values())
+    if (isFloat(value.dtype)) counts.set(value.dtype, (counts.get(value.dtype) ?? 0) + value.count);
+  return counts.size > 1 && isQuantized(weights) ? undefined : [...counts].sort((a, b) => b[1] - a[1])[0]?.[0];
+}
+
 /** transformers casts weights to the config's dtype as it loads them, so that must be the one they are stored in. */
-async function copies(modelFiles: ModelFiles, slots: readonly Slot[], entryPoint: string): Promise<OutputFile[]> {
-  const dtypes = new Set(slots.map(({ tensor }) => tensor.dtype).filter(isFloat));
+async function copies(modelFiles: ModelFiles, dtype: string | undefined, entryPoint: string): Promise<OutputFile[]> {
   const files = new Map(Array.from(modelFiles, ([name, bytes]) => [name, copiedFile(name, bytes)]));
   const config = modelFiles.get(CONFIG_FILE);
   if (config) {
     const text = (await readText(config)).replace(NAMED_WEIGHTS, entryPoint);
-    files.set(CONFIG_FILE, textFile(CONFIG_FILE, dtypes.size === 1 ? withConfigDtype(text, [...dtypes][0]) : text));
+    files.set(CONFIG_FILE, textFile(CONFIG_FILE, dtype ? withConfigDtype(text, dtype) : text));
   }
   return [...files.values()];
 }

@@ -26,7 +26,7 @@ export async function comparableWeights([a, b]: readonly Snapshot[], reading: Re
 async function publishedWeights(source: Snapshot, other: Snapshot, options: ReadOptions): Promise<Entry[]> {
   const config = source.sideFiles.get(CONFIG_FILE) ?? other.sideFiles.get(CONFIG_FILE);
   const snapshot = { ...source, sideFiles: new Map(config && [[CONFIG_FILE, config]]) };
-  const context = { options: {}, report: new Report(), reading: { ...options, origin: source.origin } };
+  const context = { options: {}, report: new Report(["misfit"]), reading: { ...options, origin: source.origin } };
   const write = await TARGETS.hf.load("");
   const published = await applyTransforms(snapshot, TARGETS.hf, context);
   const output = await errorsAbout({ file: source.origin }, () => write(published, context));
