@@ -23,7 +23,7 @@ export class Batch {
   /** How many bytes it hands to probes, and how many it adds to checks. */
   probed = 0;
   checked = 0;
-  /** Whether a source is one that other threads cannot read. */
+  /** Whether a source lies in memory that other threads cannot see. */
   pinned = false;
   readonly #endpoints = new Map<ByteSource, number>();
   readonly #sums: { result: number; tally: Tally; start: number; length: number }[] = [];
@@ -47,7 +47,7 @@ export class Batch {
       endpoint = this.sources.push(bytes);
       this.#endpoints.set(bytes, endpoint);
       const { address } = bytes;
-      if (!address || (isPrivate(address) && address.buffer.byteLength > MAX_COPIED_BYTES)) this.pinned = true;
+      if (address && isPrivate(address) && address.buffer.byteLength > MAX_COPIED_BYTES) this.pinned = true;
     }
     this.code.push(READ, endpoint, position, length, at);
   }

@@ -5,7 +5,7 @@ import { type Batch, isPrivate } from "./batch.ts";
 import { type ArenaLayout, arenaLayout, DEFAULT_MEMORY, type FormulaNeeds, type Resources } from "./budget.ts";
 import type { BatchSize } from "./compile.ts";
 import type { Assignment } from "./file-writer.ts";
-import { Machine } from "./machine.ts";
+import { Machine, type Task } from "./machine.ts";
 import type { Outcome } from "./program.ts";
 import { FailedRead } from "./read-ahead.ts";
 import type { Thread } from "./threads.ts";
@@ -44,7 +44,7 @@ export interface JobTraits {
 
 /**
  * The lanes that run a job. A lane takes a batch, runs it and reports, over and over. Local jobs have lanes for each
- * thread; jobs that wait on a network have many on the calling thread.
+ * thread; jobs that wait on a network have many, each with an arena of its own.
  */
 export class Lanes {
   readonly layout: ArenaLayout;
@@ -54,6 +54,8 @@ export class Lanes {
   readonly #bufferBytes: number;
   readonly #signal: AbortSignal | undefined;
   readonly #settle: (batch: Batch, outcome: Outcome) => void;
+  /** How many more batches may fail with repeated requests before the job stops trying them. A small job never does. */
+  #missesLeft: number;
 
   constructor(
     threads: Thread[],
@@ -66,12 +68,18 @@ export class Lanes {
     const partSize = traits.sink && "partSize" in traits.sink ? traits.sink.partSize : undefined;
     this.#signal = signal;
     this.#settle = settle;
+    this.#missesLeft = threads.length > 0 ? REQUESTS_IN_FLIGHT : 0;
     if (traits.remote || traits.serial || partSize !== undefined) {
       const affordable = Math.floor(memory / (WAITING_LANE_BYTES + (partSize ?? 0)));
       const count = traits.serial ? 1 : Math.max(1, Math.min(REQUESTS_IN_FLIGHT, affordable));
-      for (let runner = 0; runner < count; runner++) this.#lanes.push({ runner, arena: runner });
+      // Parts are sent from the calling thread's own memory, so workers cannot fill them.
+      const helpers = traits.serial || partSize !== undefined ? [] : threads;
+      const hosts = background && helpers.length > 0 ? helpers : [undefined, ...helpers];
+      for (let runner = 0; runner < count; runner++) {
+        this.#lanes.push({ runner, arena: runner, thread: hosts[runner % hosts.length] });
+      }
       this.#bufferBytes = Math.min(WAITING_LANE_BYTES, Math.ceil(memory / count / (partSize === undefined ? 2 : 4)));
-      const layout = arenaLayout(memory / 4, count, { threads: 1, formulas, maxGap });
+      const layout = arenaLayout(memory / 4, count, { threads: helpers.length + 1, formulas, maxGap });
       this.layout = { ...layout, aheadBytes: this.#bufferBytes };
       this.filesAtOnce = Math.min(count, 4);
       return;
@@ -128,12 +136,28 @@ export class Lanes {
 
   async #run({ batch, output }: Assignment, machine: Machine, arena: number, thread?: Thread): Promise<Outcome> {
     const endpoints = [output, ...batch.sources.map(({ address }) => address)];
-    const program = { code: new Float64Array(batch.code), endpoints };
-    if (thread && !batch.pinned && !isPrivate(output)) return thread.run(program, arena, this.layout);
-    // Let signals, timers and the workers' replies in.
-    await setImmediate();
-    return machine.run(program, arena, [undefined, ...batch.sources]).catch((error) => {
-      throw error instanceof FailedRead ? batch.explain(error.cause, error.at) : error;
+    const run = async (on: Thread | undefined, remotes?: Task["remotes"]): Promise<Outcome> => {
+      const task = { program: { code: new Float64Array(batch.code), endpoints }, arena, remotes };
+      if (on && !batch.pinned && !isPrivate(output)) return on.run(task, this.layout);
+      // Let signals, timers and the workers' replies in.
+      await setImmediate();
+      return machine.run(task, [undefined, ...batch.sources]).catch((error) => {
+        throw error instanceof FailedRead ? batch.explain(error.cause, error.at) : error;
+      });
+    };
+    if (endpoints.every(Boolean)) return run(thread);
+
+    const remotes = [undefined, ...batch.sources].map((bytes) => {
+      const request = bytes?.latestRequest?.();
+      return request && { request, cheapGap: bytes?.cheapGap };
     });
+    if (this.#missesLeft > 0 && endpoints.every((address, index) => address ?? remotes[index])) {
+      const outcome = await run(thread, remotes).catch(() => undefined);
+      const isHit = outcome && !outcome.failure;
+      this.#missesLeft = isHit ? Math.min(this.#missesLeft + 1, 2 * REQUESTS_IN_FLIGHT) : this.#missesLeft - 1;
+      if (isHit) return outcome;
+    }
+    // The sources' own reads sign, retry and explain. A batch that is run again writes the same bytes again.
+    return run(undefined);
   }
 }

@@ -1,5 +1,7 @@
 import { limiter } from "../concurrency.ts";
 import { type ByteAddress, Descriptors } from "../storage/descriptors.ts";
+import { Connections } from "../storage/http/connections.ts";
+import type { RangeRequest } from "../tensor/source.ts";
 import type { ArenaLayout } from "./budget.ts";
 import { createKernels } from "./kernels/index.ts";
 import type { Kernels } from "./kernels/interface.ts";
@@ -9,26 +11,45 @@ import { type Awaited, ReadAhead } from "./read-ahead.ts";
 /** Making an arena costs more than a small read does, so a few are kept between jobs. */
 const spareArenas: Kernels[] = [];
 const MAX_SPARE_ARENAS = 2;
+const MAX_CONNECTIONS = 32;
+
+/** A program, as it is handed to a thread. */
+export interface Task {
+  readonly program: Program;
+  /** Which of the thread's arenas it works in. */
+  readonly arena: number;
+  /** For each endpoint that has no address. */
+  readonly remotes?: readonly ({ readonly request: RangeRequest; readonly cheapGap?: number } | undefined)[];
+}
 
 /** What one thread needs to run a job's programs: open files, and an arena for each program that it has under way. */
 export class Machine {
   readonly #layout: ArenaLayout;
   readonly #files: Descriptors;
+  readonly #connections: Connections;
   readonly #arenas = new Map<number, Arena>();
 
   constructor(layout: ArenaLayout) {
     this.#layout = layout;
     this.#files = new Descriptors(layout.openFiles);
+    this.#connections = new Connections(Math.min(layout.openFiles, MAX_CONNECTIONS));
   }
 
   /**
-   * Programs for one arena run in turn, and others overlap. `awaited` stands in for the endpoints that have no address.
-   * A read that fails while it is fetched ahead is thrown, as a `FailedRead`.
+   * Tasks for one arena run in turn, and others overlap. Without `remotes`, `awaited` serves the endpoints that have no
+   * address. A read that fails while it is fetched ahead is thrown, as a `FailedRead`.
    */
-  run(program: Program, arenaIndex: number, awaited: readonly (Awaited | undefined)[] = []): Promise<Outcome> {
-    const arena = this.#arenas.get(arenaIndex) ?? new Arena(this.#layout, this.#files);
-    this.#arenas.set(arenaIndex, arena);
-    return arena.inTurn(() => arena.run(program, awaited));
+  run({ program, arena: index, remotes }: Task, awaited: readonly (Awaited | undefined)[] = []): Promise<Outcome> {
+    const arena = this.#arenas.get(index) ?? new Arena(this.#layout, this.#files);
+    this.#arenas.set(index, arena);
+    const readers = remotes?.map(
+      (remote): Awaited | undefined =>
+        remote && {
+          cheapGap: remote.cheapGap,
+          read: (into, position) => this.#connections.read(remote.request, into, position),
+        },
+    );
+    return arena.inTurn(() => arena.run(program, readers ?? awaited));
   }
 
   close(): Promise<void> {
@@ -36,6 +57,7 @@ export class Machine {
       if (spareArenas.push(kernels) > MAX_SPARE_ARENAS) spareArenas.shift();
     }
     this.#arenas.clear();
+    this.#connections.close();
     return this.#files.close();
   }
 }

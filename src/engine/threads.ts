@@ -2,7 +2,8 @@ import { Worker } from "node:worker_threads";
 import { fromErrorRecord, RestitchError } from "../errors.ts";
 import { spareAddressSpace } from "./address-space.ts";
 import type { ArenaLayout } from "./budget.ts";
-import type { Outcome, Program } from "./program.ts";
+import type { Task } from "./machine.ts";
+import type { Outcome } from "./program.ts";
 import type { Reply, Request } from "./worker.ts";
 
 /** Named through dist/, so that it is found when this module runs from source too. */
@@ -55,9 +56,9 @@ export class Thread {
     });
   }
 
-  run(program: Program, arena: number, layout: ArenaLayout): Promise<Outcome> {
+  run(task: Task, layout: ArenaLayout): Promise<Outcome> {
     this.#used = layout;
-    return this.#ask(layout, { program, arena });
+    return this.#ask(layout, task);
   }
 
   /** Closes the job's files, and makes the thread available again. */
@@ -70,11 +71,11 @@ export class Thread {
     if (outcome?.failure) throw fromErrorRecord(outcome.failure.error);
   }
 
-  #ask(layout: ArenaLayout, work?: Request["work"]): Promise<Outcome> {
+  #ask(layout: ArenaLayout, task?: Task): Promise<Outcome> {
     return new Promise((resolve, reject) => {
       if (this.#failure) throw this.#failure;
-      const request: Request = { id: this.#requests++, layout, work };
-      this.#worker.postMessage(request, work ? [work.program.code.buffer as ArrayBuffer] : []);
+      const request: Request = { id: this.#requests++, layout, task };
+      this.#worker.postMessage(request, task ? [task.program.code.buffer as ArrayBuffer] : []);
       this.#waiting.set(request.id, { resolve, reject });
     });
   }

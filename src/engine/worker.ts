@@ -2,26 +2,26 @@
 import { parentPort } from "node:worker_threads";
 import { toErrorRecord } from "../errors.ts";
 import type { ArenaLayout } from "./budget.ts";
-import { Machine } from "./machine.ts";
-import type { Outcome, Program } from "./program.ts";
+import { Machine, type Task } from "./machine.ts";
+import type { Outcome } from "./program.ts";
 import { FailedRead } from "./read-ahead.ts";
 
-/** With a program, run it; without, the job is over. */
+/** With a task, run it; without, the job is over. */
 export interface Request {
   readonly id: number;
   readonly layout: ArenaLayout;
-  readonly work?: { readonly program: Program; readonly arena: number };
+  readonly task?: Task;
 }
 
 export type Reply = "ready" | { readonly id: number; readonly outcome: Outcome };
 
 let machine: Machine | undefined;
 
-async function answer({ layout, work }: Request): Promise<Outcome> {
+async function answer({ layout, task }: Request): Promise<Outcome> {
   try {
     const current = machine ?? new Machine(layout);
-    machine = work && current;
-    if (work) return await current.run(work.program, work.arena);
+    machine = task && current;
+    if (task) return await current.run(task);
     await current.close();
     return { crcs: [] };
   } catch (error) {

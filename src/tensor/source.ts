@@ -25,6 +25,16 @@ export interface MemoryAddress {
   readonly byteOffset: number;
 }
 
+/** An HTTP request for part of a remote file, which any thread can repeat for another part. */
+export interface RangeRequest {
+  readonly origin: string;
+  readonly path: string;
+  readonly headers: Readonly<Record<string, string>>;
+  /** What an answer must say of the file. */
+  readonly size: number;
+  readonly version: string | undefined;
+}
+
 /** A file's content, which can be read at any position. */
 export interface ByteReader {
   /** What messages call it: a path or a URL. */
@@ -68,6 +78,8 @@ export interface ByteSource extends ByteReader {
   readonly formula?: Formula;
   /** For memory that is filled by a pass over its input, which the first job that needs it makes. */
   readonly summary?: Summary;
+  /** For a remote file: a recent request of `read`'s, if there is one. */
+  latestRequest?(): RangeRequest | undefined;
   /**
    * For a remote file that has a place in a local cache: brings it there whole, after which it has an `address`.
    * `onBytes` is told how many of its bytes have arrived so far.

@@ -29,23 +29,14 @@ export const environmentFor = (endpoint: string) => ({
 export const clientFor = (endpoint: string) =>
   new S3Client({ endpoint, region: "us-east-1", forcePathStyle: true, credentials: KEYS });
 
-function install(): string {
-  const prefix = path.join(CACHE, `seaweedfs-${VERSION}`);
-  const weed = path.join(prefix, "bin", "weed");
-  if (!fs.existsSync(weed)) {
-    execFileSync("micromamba", [
-      "create",
-      "-y",
-      "-q",
-      "-p",
-      prefix,
-      "--override-channels",
-      "-c",
-      "conda-forge",
-      `seaweedfs=${VERSION}`,
-    ]);
-  }
-  return weed;
+/** The path of a program in a package of conda-forge, which is installed on first use. */
+export function installed(name: string, version: string, program = name): string {
+  const prefix = path.join(CACHE, `${name}-${version}`);
+  const file = path.join(prefix, "bin", program);
+  const channel = ["--override-channels", "-c", "conda-forge"];
+  if (!fs.existsSync(file))
+    execFileSync("micromamba", ["create", "-y", "-q", "-p", prefix, ...channel, `${name}=${version}`]);
+  return file;
 }
 
 const isFree = (port: number) =>
@@ -87,7 +78,7 @@ export async function startS3() {
     "s3.config": "s3.json",
   };
   const args = Object.entries(flags).map(([name, value]) => `-${name}=${value}`);
-  const child = spawn(install(), ["server", ...args], {
+  const child = spawn(installed("seaweedfs", VERSION, "weed"), ["server", ...args], {
     cwd: folder,
     stdio: "ignore",
     env: { ...process.env, TMPDIR: folder },

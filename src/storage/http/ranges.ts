@@ -2,9 +2,11 @@
 import type { IncomingHttpHeaders, IncomingMessage } from "node:http";
 import { text } from "node:stream/consumers";
 import { setTimeout as sleep } from "node:timers/promises";
+import { getProxyForUrl } from "proxy-from-env";
 import { RestitchError } from "../../errors.ts";
 import type { ByteSource } from "../../tensor/source.ts";
 import { cutShort } from "../bytes.ts";
+import { LatestRequest, versionOf } from "./latest-request.ts";
 import {
   backoff,
   discard,
@@ -27,10 +29,6 @@ export interface RemoteFile extends Resource {
   readonly size: number;
   /** What `versionOf` must still give, where the URL does not settle the content. */
   readonly version?: string;
-}
-
-export function versionOf({ headers }: IncomingMessage): string | undefined {
-  return headers.etag?.replace(/^W\//, "") ?? headers["last-modified"];
 }
 
 /** Where a response's body starts in the file, and the file's size if the server says. */
@@ -68,6 +66,7 @@ export async function transfer(
   end: number,
   take: (chunk: Buffer, position: number) => void,
   signal?: AbortSignal,
+  latest?: LatestRequest,
 ): Promise<void> {
   if (end > file.size) throw cutShort(file.name, end, file.size);
   for (let next = position, stalls = 0; next < end; ) {
@@ -77,6 +76,7 @@ export async function transfer(
       discard(answer);
       throw fault;
     }
+    if (latest && !getProxyForUrl(answer.response.url)) latest.note(answer.response, file.size);
     const from = next;
     let failure: NetworkError | undefined;
     try {
@@ -117,12 +117,21 @@ export async function fetchText(
 }
 
 export function remoteBytes(file: RemoteFile): ByteSource {
+  const latest = new LatestRequest();
   return {
+    latestRequest: latest.get,
     name: file.name,
     size: file.size,
     version: file.version,
     cheapGap: CHEAP_GAP,
     read: (into, position) =>
-      transfer(file, position, position + into.length, (chunk, at) => into.set(chunk, at - position)),
+      transfer(
+        file,
+        position,
+        position + into.length,
+        (chunk, at) => into.set(chunk, at - position),
+        undefined,
+        latest,
+      ),
   };
 }

@@ -5,7 +5,8 @@ import { RestitchError } from "../../errors.ts";
 import { Place } from "../place.ts";
 import { READ_ONLY, type ReadOnlyStorage } from "../read-only.ts";
 import type { FileInfo, Storage } from "../storage.ts";
-import { extentOf, remoteBytes, versionOf } from "./ranges.ts";
+import { versionOf } from "./latest-request.ts";
+import { extentOf, remoteBytes } from "./ranges.ts";
 import { discard, HttpError, type Resource, request } from "./request.ts";
 
 const TRACKER = "latest_checkpointed_iteration.txt";

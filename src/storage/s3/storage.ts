@@ -1,9 +1,11 @@
+import type { IncomingMessage } from "node:http";
 import type { Readable } from "node:stream";
 import { setTimeout } from "node:timers/promises";
 import type { ListObjectsV2CommandOutput } from "@aws-sdk/client-s3";
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import type { ByteSource } from "../../tensor/source.ts";
+import { LatestRequest } from "../http/latest-request.ts";
 import type { FileInfo, PartSink, Storage } from "../storage.ts";
 import { addressOf, type Connection, connect, explain, headObject, request, statusOf } from "./client.ts";
 import { backoff } from "./retries.ts";
@@ -133,16 +135,24 @@ function objectBytes({ sdk, client }: Connection, path: string, { size, version 
       file: path,
       hint: "Is a job still writing it?",
     });
+  const latest = new LatestRequest();
   const fetch = async (start: number, end: number): Promise<Readable> => {
-    const command = new sdk.GetObjectCommand({
-      ...addressOf(path),
-      Range: `bytes=${start}-${end - 1}`,
-      IfMatch: version,
-    });
+    const command = new sdk.GetObjectCommand({ ...addressOf(path), IfMatch: version });
+    // The range is added after signing, so that the signature serves for other ranges too.
+    command.middlewareStack.add(
+      (next) => (args) => {
+        (args.request as { headers: Record<string, string> }).headers.range = `bytes=${start}-${end - 1}`;
+        return next(args);
+      },
+      { step: "deserialize" },
+    );
     const { Body, ETag, ContentLength } = await client.send(command).catch((cause) => {
       throw [404, 412, 416].includes(statusOf(cause) ?? 0) ? changed() : explain(cause, path);
     });
-    if (ContentLength === end - start && (ETag ?? version) === (version ?? ETag)) return Body as Readable;
+    if (ContentLength === end - start && (ETag ?? version) === (version ?? ETag)) {
+      latest.note(Body as IncomingMessage, size);
+      return Body as Readable;
+    }
     (Body as Readable).destroy();
     throw changed();
   };
@@ -151,6 +161,7 @@ function objectBytes({ sdk, client }: Connection, path: string, { size, version 
     size,
     version,
     cheapGap: CHEAP_GAP,
+    latestRequest: latest.get,
     // The SDK retries a request, but not a body that is cut off. That is taken up again where it stopped.
     async read(into, position) {
       for (let done = 0, stalls = 0; done < into.length; ) {
