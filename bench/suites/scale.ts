@@ -32,7 +32,7 @@ const TEN_TIMES_W1: Input = {
           path: [name],
           value,
           offset: [(rank * ROWS) / RANKS, 0],
-          wholeShape: [ROWS, COLUMNS],
+          globalShape: [ROWS, COLUMNS],
         };
       });
       return dcpDataFile(dataFileName(rank), items);

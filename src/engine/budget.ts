@@ -1,5 +1,5 @@
 import { availableParallelism } from "node:os";
-import { RestitchError } from "../errors.ts";
+import { assertPositiveIntegers, RestitchError } from "../errors.ts";
 import { descriptorLimit } from "./address-space.ts";
 
 const KiB = 2 ** 10;
@@ -53,9 +53,7 @@ export interface ArenaLayout {
 }
 
 export function threadCount({ threads, memory = DEFAULT_MEMORY }: Resources, jobBytes: number): number {
-  if (threads !== undefined && !(Number.isInteger(threads) && threads >= 1)) {
-    throw new RestitchError("invalid", `threads must be a whole number from 1, not ${threads}`);
-  }
+  assertPositiveIntegers({ threads });
   if (!(memory >= MIN_MEMORY)) {
     throw new RestitchError("invalid", `memory must be at least ${MIN_MEMORY} bytes, not ${memory}`);
   }

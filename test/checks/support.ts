@@ -53,7 +53,7 @@ export const chunk = (name, whole, box = { offset: whole.shape.map(() => 0), siz
   path: [name],
   value: slice(whole, box),
   offset: box.offset,
-  wholeShape: whole.shape,
+  globalShape: whole.shape,
 });
 
 /** A DCP folder from each rank's items. */

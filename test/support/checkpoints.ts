@@ -99,7 +99,7 @@ export function saveDcp(folder, state, cut = (tensor, _name) => [wholeBox(tensor
         path,
         value: slice(value, box),
         offset: box.offset,
-        wholeShape: value.shape,
+        globalShape: value.shape,
       });
     }
   }

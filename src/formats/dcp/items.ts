@@ -1,5 +1,5 @@
 // Looks inside DCP items. Each is a torch.save archive, perhaps compressed, or a tensor of a safetensors image.
-import { groupBy } from "../../collections.ts";
+import { getOrInsert, groupBy } from "../../collections.ts";
 import { limiter, mapConcurrently, REQUESTS_IN_FLIGHT } from "../../concurrency.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { SHORT_TAIL } from "../../encodings/zip/read.ts";
@@ -135,10 +135,8 @@ export class ItemReader implements Unpacker {
 
   /** Every tensor of an image has the image's start as its position. */
   #image({ bytes, position }: ByteRange): Promise<Safetensors> {
-    const inFile = this.#images.get(bytes) ?? new Map<number, Promise<Safetensors>>();
-    const image = inFile.get(position) ?? readSafetensors(bytes, position);
-    this.#images.set(bytes, inFile.set(position, image));
-    return image;
+    const inFile = getOrInsert(this.#images, bytes, () => new Map());
+    return getOrInsert(inFile, position, () => readSafetensors(bytes, position));
   }
 }
 

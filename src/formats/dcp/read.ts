@@ -1,7 +1,7 @@
 import { groupBy } from "../../collections.ts";
 import { limiter, mapConcurrently, REQUESTS_IN_FLIGHT } from "../../concurrency.ts";
 import type { PyDict } from "../../encodings/pickle/values.ts";
-import { RestitchError, withDetails } from "../../errors.ts";
+import { errorsAbout, RestitchError, withDetails } from "../../errors.ts";
 import { MAX_INDEX_BYTES } from "../../limits.ts";
 import type { Entry } from "../../state/entry.ts";
 import { cutShort, readAll } from "../../storage/bytes.ts";
@@ -48,13 +48,9 @@ export function rankFilesOf(path: string): string {
 }
 
 async function readDcpIndex(bytes: ByteSource): Promise<Index> {
-  try {
-    if (bytes.size > MAX_INDEX_BYTES)
-      throw new RestitchError("unsupported", `the index is over ${MAX_INDEX_BYTES} bytes`);
-    return parseIndex(await readAll(bytes));
-  } catch (error) {
-    throw withDetails(error, { file: bytes.name });
-  }
+  if (bytes.size > MAX_INDEX_BYTES)
+    throw new RestitchError("unsupported", `the index is over ${MAX_INDEX_BYTES} bytes`, { file: bytes.name });
+  return errorsAbout({ file: bytes.name }, async () => parseIndex(await readAll(bytes)));
 }
 
 /** Reads the index and the objects. Tensor items are not touched until a job needs them. */
@@ -109,13 +105,8 @@ function rankIndexFiles(folder: Place, listing: ReadonlyMap<string, FileInfo>): 
 }
 
 function unite(indexes: readonly Index[], folder: Place): IndexEntry[] {
-  const byName = new Map<string, IndexEntry[]>();
-  for (const entry of indexes.flatMap(({ entries }) => entries)) {
-    const others = byName.get(entry.name);
-    if (others) others.push(entry);
-    else byName.set(entry.name, [entry]);
-  }
-  return Array.from(byName.values(), (all) => {
+  const listed = indexes.flatMap(({ entries }) => entries);
+  return Array.from(groupBy(listed, ({ name }) => name).values(), (all) => {
     const [first] = all;
     const chunks = all.flatMap((entry) => {
       if (entry.kind === "object" && first.kind === "object") return [];

@@ -66,7 +66,7 @@ function dcpFiles(entries: readonly Entry[], ranks: number, origin: string): Out
       continue;
     }
     for (const [rank, { tensor, offset }] of rowShards(entry.value, ranks, name, origin).entries())
-      items[rank].push({ kind: "chunk", name, path, value: tensor, offset, wholeShape: entry.value.shape });
+      items[rank].push({ kind: "chunk", name, path, value: tensor, offset, globalShape: entry.value.shape });
   }
   const dataFiles = items.map((share, rank) => dcpDataFile(dataFileName(rank), share));
   const shares = dataFiles.map(({ index }) => index);

@@ -10,7 +10,7 @@ import { type Chunk, INDEX_FILE, type IndexEntry, pickleIndex } from "./index-fi
 /** An object, or one chunk of a tensor. */
 export type Item = { readonly name: string; readonly path: Path } & (
   | { readonly kind: "object"; readonly value: PyValue }
-  | { readonly kind: "chunk"; readonly value: Tensor; readonly offset: Shape; readonly wholeShape: Shape }
+  | { readonly kind: "chunk"; readonly value: Tensor; readonly offset: Shape; readonly globalShape: Shape }
 );
 
 export interface DataFile {
@@ -40,7 +40,7 @@ export function dcpDataFile(file: string, items: readonly Item[]): DataFile {
     };
     if (item.kind === "object") return { kind: "object", ...named, place };
     const { dtype, shape: size } = item.value;
-    return { kind: "tensor", ...named, dtype, shape: item.wholeShape, chunks: [{ offset: item.offset, size, place }] };
+    return { kind: "tensor", ...named, dtype, shape: item.globalShape, chunks: [{ offset: item.offset, size, place }] };
   });
   return { file: { name: file, segments }, index };
 }

@@ -106,14 +106,14 @@ function* tensorsOf({ weights, optimizer }: Job): Generator<[prefix: string, nam
 function chunksOf({ key: name, index, grid }: ReturnType<Locate>, tensor: Tensor, tp: number): Item[] {
   const isCut = tensor.byteLength >= MIN_CUT_BYTES;
   const lengths = isCut ? shardLengths(tensor.shape[0], tp).filter((length) => length > 0) : [];
-  const wholeShape: Shape = [...grid, ...tensor.shape];
+  const globalShape: Shape = [...grid, ...tensor.shape];
   return (isCut ? split(tensor, 0, lengths) : [tensor]).map((part, at) => ({
     kind: "chunk",
     name,
     path: [name],
     value: reshape(part, [...grid.map(() => 1), ...part.shape]),
     offset: [...index, ...part.shape.map((_, axis) => (axis === 0 && isCut ? at * lengths[0] : 0))],
-    wholeShape,
+    globalShape,
   }));
 }
 

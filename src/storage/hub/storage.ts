@@ -1,12 +1,12 @@
 // A model on the Hugging Face Hub, at one commit, as a storage that is only read.
+
 import { RestitchError } from "../../errors.ts";
 import type { ByteSource, FileAddress } from "../../tensor/source.ts";
 import { remoteBytes } from "../http/ranges.ts";
 import { HttpError, NetworkError } from "../http/request.ts";
 import { readFileAt } from "../open-file.ts";
 import { Place } from "../place.ts";
-import { READ_ONLY, type ReadOnlyStorage } from "../read-only.ts";
-import type { FileInfo } from "../storage.ts";
+import { listedFiles, READ_ONLY, type ReadOnlyStorage } from "../read-only.ts";
 import {
   COMMIT,
   fetchRevision,
@@ -83,30 +83,13 @@ async function findRevision(
 
 function hubStorage(root: string, model: Model, warnings: readonly string[]): ReadOnlyStorage {
   const { repository, commit, files } = model;
-  const folder: FileInfo = { kind: "folder", size: 0, version: commit };
-  const nameOf = (path: string): string => path.slice(root.length + 1);
-  const isInside = (path: string): boolean => path === root || path.startsWith(`${root}/`);
-  const listing = (path: string): Map<string, FileInfo> => {
-    const prefix = path === root ? "" : `${nameOf(path)}/`;
-    const found = new Map<string, FileInfo>();
-    for (const [name, { size }] of isInside(path) ? files : []) {
-      if (!name.startsWith(prefix)) continue;
-      const [first, ...deeper] = name.slice(prefix.length).split("/");
-      found.set(first, deeper.length > 0 ? folder : { kind: "file", size, version: commit });
-    }
-    return found;
-  };
+
   return {
     ...READ_ONLY,
     warnings,
-    list: async (path) => listing(path),
-    open: (path) => hubBytes(model, nameOf(path)),
+    ...listedFiles(root, files, commit),
+    open: (path) => hubBytes(model, path.slice(root.length + 1)),
     canonical: async (path) => `hf://${pathOf(repository)}@${commit}${path.slice(root.length)}`,
-    async stat(path) {
-      const file = isInside(path) ? files.get(nameOf(path)) : undefined;
-      if (file) return { kind: "file", size: file.size, version: commit };
-      return path === root || listing(path).size > 0 ? folder : undefined;
-    },
   };
 }
 

@@ -91,7 +91,7 @@ export class Capturer {
     const copies = copy && (await group.collectively("copying the state", () => this.#copy(leaves, chunks)));
     const items = chunks.map(({ leaf: { name, path, dtype, shape }, offset, size, tensor }, index): Item => {
       const value = copies ? tensorOver({ kind: "stored", dtype, ...copies[index] }, size) : tensor;
-      return { kind: "chunk", name, path, offset, wholeShape: shape, value };
+      return { kind: "chunk", name, path, offset, globalShape: shape, value };
     });
     for (const name of duty.values) {
       const { path, value } = values.get(name) as ValueLeaf & { value: PyValue };
