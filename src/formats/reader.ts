@@ -15,6 +15,8 @@ export interface ReadOptions {
   check?: boolean;
   /** Only weights are wanted, so optimizer state need not be understood. */
   weightsOnly?: boolean;
+  /** Even so, optimizer state is wanted where only that shows which weights were trained. */
+  needsTrained?: boolean;
 }
 
 /** `recognizes` must be cheap, and `read` should import what is heavy: every command loads every reader. */

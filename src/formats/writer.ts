@@ -19,6 +19,8 @@ export interface FormatOptions {
   names?: Naming;
   /** For `hf`: the most bytes in one file, unless a single tensor is larger. The default is 5 GB. */
   maxShardSize?: number;
+  /** For `hf`: store linear layers as block-scaled float8, in the scheme of the config if it has one. */
+  quantize?: "fp8";
   /** For `megatron` and `megatron-torch`: the tensor-parallel degree. Each degree is by default the source's. */
   tp?: number;
   /** The pipeline-parallel degree. */

@@ -107,7 +107,12 @@ export async function planConversion(source: Place, destination: Place, options:
   const worldSize = ranksOf(options)?.worldSize ?? 1;
   const weightsOnly = options.weightsOnly || Boolean(options.mergeLora) || target.weightsOnly?.(options);
   const [opened, write] = await Promise.all([
-    openCheckpoint(source, { iteration, check, weightsOnly }),
+    openCheckpoint(source, {
+      iteration,
+      check,
+      weightsOnly,
+      needsTrained: target.needsTrained && !options.weightsOnly,
+    }),
     target.load(destination.name),
   ]);
   const { origin } = opened;

@@ -34,7 +34,7 @@ export interface TransformOptions extends Selection, RuleOptions, FormatOptions 
    * then holds weights only.
    */
   mergeLora?: boolean | string;
-  /** Multiply float8 weights by their scales, and store them as `dtype`, or else as the config's. */
+  /** Multiply float8 or MXFP4 weights by their scales, and store them as `dtype`, or else as the config's. */
   dequantize?: boolean;
   /** A base model that supplies the weights which the source lacks, and its config if the source has none. */
   fillFrom?: string;
@@ -70,10 +70,12 @@ export async function applyTransforms(
   if (base?.sideFiles.has(CONFIG_FILE) && !snapshot.sideFiles.has(CONFIG_FILE))
     snapshot = await withGivenConfig(snapshot, base.origin, tokenizer, report);
   await assertAllRanks(source, snapshot, options.sourceRanks);
+  const configured = snapshot;
   if (options.dequantize) {
     snapshot = await (await import("./dequantize.ts")).dequantize(snapshot, source.entries, options.dtype, report);
   }
-  if (options.mergeLora) snapshot = await (await import("./merge-lora.ts")).mergeLora(snapshot, options, report);
+  if (options.mergeLora)
+    snapshot = await (await import("./merge-lora.ts")).mergeLora(snapshot, options, report, context.reading);
   if (options.mergeLora) snapshot = withoutModelCard(snapshot, report);
   if (typeof tokenizer === "string") snapshot = await withGivenTokenizer(snapshot, tokenizer);
   if (tokenizer === false) snapshot = withoutTokenizer(snapshot, report);
@@ -103,7 +105,10 @@ export async function applyTransforms(
   if (target.naming === "hf") {
     const isOwnConfig = source.naming === "hf" && config === undefined && !hasRules;
     const { fitConfig } = await import("./fit-config.ts");
-    snapshot = await fitConfig(snapshot, { source, isOwnConfig, willQuantize: false, report });
+    snapshot = await fitConfig(snapshot, { source, isOwnConfig, willQuantize: options.quantize !== undefined, report });
+  }
+  if (options.quantize !== undefined) {
+    snapshot = await (await import("./quantize.ts")).quantize(snapshot, options.quantize, configured, report);
   }
   assertNothingLost(source, snapshot, report);
   return snapshot;
@@ -111,7 +116,7 @@ export async function applyTransforms(
 
 /** A published model that is only cut into other files keeps its config as it is. */
 function isCopyOfPublished({ naming, sideFiles }: Snapshot, options: TransformOptions): boolean {
-  const isChanged = options.mergeLora || options.config || options.dtype || options.dequantize;
+  const isChanged = options.mergeLora || options.config || options.dtype || options.dequantize || options.quantize;
   return naming === "hf" && !sideFiles.has("trainer_state.json") && !isChanged;
 }
 

@@ -1,13 +1,19 @@
 // Merges a LoRA adapter into the weights, or refuses an output that would silently ignore it.
 
+import type { ReadOptions } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
 import { locateSource } from "../formats/locate-source.ts";
 import { openSnapshot } from "../formats/open.ts";
+import type { Adapter } from "../formats/peft/adapter.ts";
+import { align } from "../formats/peft/align.ts";
 import { adapterConfigFile, readAdapterConfig } from "../formats/peft/config.ts";
-import { type Adapter, alignNames, applyAdapter } from "../formats/peft/merge.ts";
-import { EMBEDDING_OR_HEAD, isAdapterName, sortWeights, unwrappedName } from "../formats/peft/names.ts";
+import { trainedModel } from "../formats/peft/head.ts";
+import { applyAdapter, vocabularyOf } from "../formats/peft/merge.ts";
+import { EMBEDDING_OR_HEAD, isAdapterName, moduleOf, sortWeights, unwrappedName } from "../formats/peft/names.ts";
+import { assertUpdateSurvives } from "../formats/peft/rounding.ts";
 import { ADAPTER_CONFIG_FILE, readConfig, withTokenizerOf } from "../models/model-files.ts";
-import { restoreTies, tiedNames } from "../models/ties.ts";
+import { tiedNames } from "../models/ties.ts";
+import { addsToTokenizer } from "../models/tokenizers.ts";
 import { modelWeights, type Weights } from "../models/weights.ts";
 import { option } from "../option-names.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
@@ -19,7 +25,7 @@ import type { JsonObject } from "../storage/json.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { Footprint } from "../tensor/footprint.ts";
 import { sameElements } from "../tensor/tensor.ts";
-import { withEditedConfig, withKey } from "./config-text.ts";
+import { withChangedValue, withEditedConfig, withKey, withTopKey } from "./config-text.ts";
 
 /** These leave the base's weights alone. Others, such as PiSSA, move a part of them into the adapter. */
 const HARMLESS_INIT = /^(true|false|gaussian|eva|orthogonal|mica|nora)$/i;
@@ -31,7 +37,12 @@ interface MergeOptions {
 }
 
 /** The model's weights, with the adapter at the path `mergeLora`, or else the one among them, folded in. */
-export async function mergeLora(snapshot: Snapshot, options: MergeOptions, report: Report): Promise<Snapshot> {
+export async function mergeLora(
+  snapshot: Snapshot,
+  options: MergeOptions,
+  report: Report,
+  reading: ReadOptions,
+): Promise<Snapshot> {
   const inside = sortWeights(modelWeights(snapshot, report), snapshot.origin);
   const isSeparate = typeof options.mergeLora === "string";
   if (isSeparate && inside.factors.size + inside.trained.size > 0) {
@@ -44,24 +55,29 @@ export async function mergeLora(snapshot: Snapshot, options: MergeOptions, repor
   if (isSeparate) await assertChecksPass(checksOf(holder.checks, holder.entries.filter(isWeight)));
   const adapter = await adapterIn(holder, isSeparate ? snapshot : undefined);
 
-  const model = await readConfig(snapshot.sideFiles);
-  const nameInBase = alignNames(inside.rest, adapter);
-  const base = restoreTies(inside.rest, model, new Report());
-  const tied = tiedNames(base, model);
-  const merged = applyAdapter(base, adapter, nameInBase, { model, dtype: options.dtype, tied }, report);
+  const baseConfig = await readConfig(snapshot.sideFiles);
+  const { model, weights, settings } = await trainedModel(inside.rest, baseConfig, adapter, report);
+  const config = baseConfig && { ...baseConfig, ...settings };
+  const { stored, base, nameInBase, restore } = align(weights, adapter, config, model);
+  const tied = tiedNames(base, config, model);
+  const { dtype } = options;
+  const { merged, updates } = applyAdapter(base, adapter, nameInBase, { model: config, dtype, tied }, report);
+  if (dtype === undefined) await assertUpdateSurvives(updates, adapter.origin, reading);
   const kept = new Footprint(Array.from(merged.values(), ({ value }) => value));
-  for (const entry of inside.rest.values())
+  for (const entry of weights.values())
     if (entry.value.count > 0 && !kept.meets(entry.value)) report.omit(entry, "replaced by its trained copy");
-  const edits = settleEmbeddings(base, merged, model, tied, adapter, report);
-  if (!edits.has("tie_word_embeddings"))
-    for (const name of base.keys()) if (!inside.rest.has(name)) merged.delete(name);
+  const { vocabulary, isUntied } = settleEmbeddings(base, merged, config, tied, adapter, report);
+  if (!isUntied) for (const name of base.keys()) if (!stored.has(name)) merged.delete(name);
 
-  // An adapter that added tokens has the tokenizer that knows them. Its config would make transformers look for it again.
-  const sideFiles = new Map(await withTokenizerOf(snapshot.sideFiles, isSeparate ? holder.sideFiles : new Map()));
+  const hasNewTokenizer = isSeparate && (await addsToTokenizer(snapshot.sideFiles, holder.sideFiles));
+  const sideFiles = new Map(await withTokenizerOf(snapshot.sideFiles, hasNewTokenizer ? holder.sideFiles : new Map()));
+  // It would make transformers look for the adapter again.
   sideFiles.delete(ADAPTER_CONFIG_FILE);
-  return withEditedConfig({ ...withWeights(snapshot, merged), sideFiles }, (text) =>
-    [...edits].reduce((edited, [key, value]) => withKey(edited, key, value), text),
-  );
+  return withEditedConfig({ ...withWeights(snapshot, restore(merged)), sideFiles }, (original) => {
+    let text = Object.entries(settings).reduce((edited, [key, value]) => withTopKey(edited, key, value), original);
+    if (vocabulary !== undefined) text = withChangedValue(text, "vocab_size", vocabularyOf(config), vocabulary);
+    return isUntied ? withKey(text, "tie_word_embeddings", false) : text;
+  });
 }
 
 /** `base` is given where the adapter was saved apart from it. */
@@ -77,7 +93,7 @@ async function adapterIn(holder: Snapshot, base: Snapshot | undefined): Promise<
       : `To merge an adapter that was saved apart, give its folder: ${option("mergeLora", "ADAPTER")}`;
     throw new RestitchError("invalid", "it holds no LoRA weights", { file: origin, hint });
   }
-  if (!base && ![...factors.keys()].some((module) => rest.has(`${module}.weight`))) {
+  if (!base && ![...rest.keys()].some((name) => factors.has(moduleOf(name)) && !name.endsWith(".bias"))) {
     const hint = `Give the base model as the source, with ${option("mergeLora", origin)}`;
     throw new RestitchError("invalid", "it holds an adapter, and no base model", { file: origin, hint });
   }
@@ -100,8 +116,7 @@ function settleEmbeddings(
   tied: ReadonlySet<string>,
   { config, origin }: Adapter,
   report: Report,
-): Map<string, boolean | number> {
-  const edits = new Map<string, boolean | number>();
+): { vocabulary: number | undefined; isUntied: boolean } {
   const pairs = Array.from(before, ([name, { value }]) => ({
     name,
     old: value,
@@ -109,16 +124,17 @@ function settleEmbeddings(
   }));
   const sizes = new Set(
     pairs
-      .filter(({ name, old }) => EMBEDDING_OR_HEAD.test(name) && old.shape[0] === model?.vocab_size)
+      .filter(({ name, old }) => EMBEDDING_OR_HEAD.test(name) && old.shape[0] === vocabularyOf(model))
       .map(({ now }) => now.shape[0]),
   );
   if (sizes.size > 1)
     throw new RestitchError("invalid", "it resizes only one of the embedding and the head", { file: origin });
-  for (const size of sizes) if (size !== model?.vocab_size) edits.set("vocab_size", size);
+  const [vocabulary] = sizes;
 
   const sides = pairs.filter(({ name }) => tied.has(name));
   const changed = sides.filter(({ old, now }) => !sameElements(old, now));
-  if (changed.length === 0 || sides.every(({ now }) => sameElements(now, sides[0].now))) return edits;
+  if (changed.length === 0 || sides.every(({ now }) => sameElements(now, sides[0].now)))
+    return { vocabulary, isUntied: false };
   if (config.json.ensure_weight_tying && changed.length < tied.size) {
     const reason = "adapters with ensure_weight_tying that store one side of the tie are not supported";
     throw new RestitchError("unsupported", reason, { file: config.file });
@@ -126,7 +142,7 @@ function settleEmbeddings(
   report.warn(
     `the adapter changes ${changed[0].name}, which was tied: the embedding and the head are now stored apart`,
   );
-  return edits.set("tie_word_embeddings", false);
+  return { vocabulary, isUntied: true };
 }
 
 /** The snapshot with these weights alone, in the container that its weights were in. */

@@ -115,18 +115,83 @@ test("biases that were trained and not saved are a warning", async () => {
   const [model, config] = [base({ "model.q.bias": bias }), { bias: "lora_only" }];
   expect((await merge(model, adapter({}, config))).warnings.join()).toMatch(/saved without the biases/);
   const saved = { "base_model.model.model.q.base_layer.bias": bias };
-  expect((await merge(model, adapter(saved, config))).warnings).toEqual([]);
+  expect((await merge(model, adapter(saved, config))).warnings.join()).not.toMatch(/biases/);
+});
+
+test("DoRA gives each row its trained length", async () => {
+  const lengths = { "base_model.model.model.q.lora_magnitude_vector": floats([2], (row) => [10, 1][row]) };
+  const { values } = await merge(
+    base({ "model.q.weight": floats([2, 2], () => 0) }),
+    adapter(lengths, { use_dora: true }),
+  );
+  expect(values["model.q.weight"]).toEqual([6, 8, 0.6, 0.8].map((it) => expect.closeTo(it, 5)));
+});
+
+test("square experts are adapted the way round that the adapter's release of peft took them", async () => {
+  const stack = base({ "model.experts.up_proj": floats([2, 2, 2], () => 0) });
+  const factors = {
+    "base_model.model.model.experts.lora_A.weight": floats([2, 2], (index) => index + 1),
+    "base_model.model.model.experts.lora_B.weight": floats([2, 2], (index) => 10 ** index),
+  };
+  const merged = async (peft_version) =>
+    (await merge(stack, adapter(factors, { target_parameters: ["up_proj"], peft_version }))).values[
+      "model.experts.up_proj"
+    ];
+  expect(await merged("0.22.0")).toEqual([1, 2, 100, 200, 30, 40, 3000, 4000]);
+  expect(await merged("0.18.1")).toEqual([1, 100, 2, 200, 30, 3000, 40, 4000]);
+  await expect(merged(undefined)).rejects.toThrow(/square.*peft_version/s);
+});
+
+test.each([2, 1100])("a merge that rounds away its update to %i rows needs a dtype", async (size) => {
+  const ones = { dtype: "BF16", shape: [size, size], data: new Uint16Array(size * size).fill(0x3f80) };
+  const model = base({ "model.q.weight": ones });
+  const adding = (step) =>
+    adapter({
+      "base_model.model.model.q.lora_A.weight": floats([1, size], () => 1),
+      "base_model.model.model.q.lora_B.weight": floats([size, 1], () => step),
+    });
+  const plan = (step, options = {}) =>
+    convert(model, fresh(), { ...TO_HF, mergeLora: adding(step), dryRun: true, ...options });
+  // bfloat16 has steps of 2^-7 above 1.
+  await expect(plan(0.6 * 2 ** -7)).rejects.toThrow(/round away 67% of the update.*float32/s);
+  await plan(0.6 * 2 ** -7, { dtype: "bfloat16" });
+  await plan(0.8 * 2 ** -7);
+});
+
+test("the base's tokenizer stays, unless the adapter's has other tokens or another template", async () => {
+  const tokenizer = { model: { vocab: { a: 0 } }, added_tokens: [{ id: 1, content: "<s>" }] };
+  const settings = { eos_token: { content: "<s>" }, chat_template: "t" };
+  const model = base();
+  fs.writeFileSync(`${model}/tokenizer.json`, JSON.stringify(tokenizer));
+  fs.writeFileSync(`${model}/tokenizer_config.json`, JSON.stringify(settings));
+  const isReplaced = async (change, files = {}) => {
+    const saved = {
+      "tokenizer.json": { ...tokenizer, truncation: 8, ...change },
+      "tokenizer_config.json": { eos_token: "<s>" },
+    };
+    const folder = folderOf("adapter_model.safetensors", pair("model.q"), {
+      "adapter_config.json": { lora_alpha: 1 },
+      "chat_template.jinja": "t",
+      ...saved,
+      ...files,
+    });
+    return "truncation" in readJson((await merge(model, folder)).output, "tokenizer.json");
+  };
+  expect(await isReplaced({})).toBe(false);
+  expect(await isReplaced({ added_tokens: [{ id: 1, content: "<tool>" }] })).toBe(true);
+  expect(await isReplaced({}, { "tokenizer_config.json": { eos_token: "a" } })).toBe(true);
+  expect(await isReplaced({}, { "chat_template.jinja": "u" })).toBe(true);
 });
 
 test.each([
   [{}, { use_dora: true }, /use_dora/],
   [{}, { lora_bias: true }, /lora_bias/],
-  [{}, { target_parameters: ["experts"] }, /target_parameters/],
+  [pair("model.q.base_layer"), {}, /no model\.q\.base_layer\.weight/],
   [{}, { peft_type: "IA3" }, /IA3/],
   [{}, { init_lora_weights: "pissa" }, /pissa/],
   [{}, { r: 8 }, /rank 1, and the config says 8/],
   [{}, { lora_alpha: undefined }, /no lora_alpha/],
-  [{ "base_model.model.model.q.lora_magnitude_vector": identity }, {}, /DoRA/],
+  [{ "base_model.model.model.q.lora_magnitude_vector": identity }, {}, /\[2, 2\], and model\.q\.weight has 2 outputs/],
   [pair("model.k"), {}, /no model\.k\.weight/],
   [{ "base_model.model.stray.weight": identity }, {}, /no stray\.weight/],
   [{ "base_model.model.model.q.lora_A.weight": floats([1, 3], () => 1) }, {}, /adapts a weight of \[2, 3\]/],

@@ -32,7 +32,8 @@ export async function readPerRank(source: RankFolder): Promise<Snapshot> {
       source,
       rankFileNames(source, ranks, (rank) => `${part}_world_size_${ranks}_rank_${rank}.pt`),
     );
-  const wants = (part: string): boolean => !options.weightsOnly && found.some((match) => match[1] === part);
+  const has = (part: string): boolean => found.some((match) => match[1] === part);
+  const wants = (part: string): boolean => !options.weightsOnly && has(part);
 
   const { weights, entries } = joinModel(await readPart("model"));
   let optimizer: Snapshot["optimizer"];
@@ -41,6 +42,8 @@ export async function readPerRank(source: RankFolder): Promise<Snapshot> {
     const { states, settings } = await nameOptimizer(await readPart("optim"), weights);
     for (const entry of optimizerEntries(states, settings)) entries.push(entry);
     optimizer = settings;
+  } else if (options.needsTrained && has("optim")) {
+    for (const entry of await trainedState(await readPart("optim"), weights)) entries.push(entry);
   }
   if (wants("extra_state")) entries.push(...sharedExtraState(await readPart("extra_state")));
 
@@ -70,6 +73,17 @@ function joinModel(files: readonly PyValue[]): { weights: Map<string, Joined>; e
     entries.push(weightEntry(name, joined?.tensor ?? values.find((value) => value !== undefined) ?? null));
   }
   return { weights, entries };
+}
+
+/** State that cannot be named still shows, by its size, how much was trained. */
+async function trainedState(files: readonly PyValue[], weights: ReadonlyMap<string, Joined>): Promise<Entry[]> {
+  try {
+    const { states, settings } = await nameOptimizer(files, weights);
+    return optimizerEntries(states, settings);
+  } catch (error) {
+    if (!(error instanceof RestitchError && error.code === "unsupported")) throw error;
+    return storedOptimizer(files, weights);
+  }
 }
 
 function storedOptimizer(files: readonly PyValue[], weights: ReadonlyMap<string, Joined>): Entry[] {

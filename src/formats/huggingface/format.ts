@@ -8,7 +8,7 @@ export const huggingFace = {
   perNode: ["trainer_state.json", "training_args.bin"],
   folder: huggingFaceReader,
   target: {
-    options: ["config", "maxShardSize"],
+    options: ["config", "maxShardSize", "quantize"],
     naming: "hf",
     weightsOnly: () => true,
     load: async () => (await import("./write.ts")).writeHuggingFace,

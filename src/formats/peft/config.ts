@@ -10,15 +10,9 @@ import type { Factors } from "./names.ts";
 /** verl keeps `r`, `lora_alpha` and `task_type` here, in place of an adapter's config. */
 const TRAINER_CONFIG_FILE = "lora_train_meta.json";
 
-/** With one of these, or any `use_*` or `*_config` that is not known to be plain, an adapter is more than `W + s·BA`. */
-const VARIANT_KEYS = [
-  "lora_bias",
-  "target_parameters",
-  "trainable_token_indices",
-  "layer_replication",
-  "alora_invocation_tokens",
-];
-const PLAIN_KEY = /^(use_rslora|(megatron|runtime|loftq|eva|corda|astra|lora_ga)_config)$/;
+/** With one of these, or any `use_*` or `*_config` that is not known to be plain, an adapter is neither LoRA nor DoRA. */
+const VARIANT_KEYS = ["lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens"];
+const PLAIN_KEY = /^(use_(rslora|dora)|(megatron|runtime|loftq|eva|corda|astra|lora_ga)_config)$/;
 
 export interface AdapterConfig {
   readonly file: string;
@@ -73,10 +67,27 @@ function settingFor({ json, file }: AdapterConfig, module: string, general: stri
   return json[general];
 }
 
-/** The `s` of `W + s·BA`. */
-export function scaleOf(config: AdapterConfig, module: string, { a }: Factors): number {
+export function targetParameters({ json }: AdapterConfig): string[] {
+  return Array.isArray(json.target_parameters) ? json.target_parameters.map(String) : [];
+}
+
+/** The names that `target_parameters` would match among a module's own parameters. */
+export function parametersTargeted(config: AdapterConfig, module: string): string[] {
+  const names = targetParameters(config).flatMap((target) => {
+    const name = `${module}.${target.split(".").at(-1)}`;
+    return name === target || name.endsWith(`.${target}`) ? name : [];
+  });
+  return [...new Set(names)];
+}
+
+/** The `s` of `W + s·BA`. `module` is a parameter's name if that was the target, and its factors serve all `experts`. */
+export function scaleOf(config: AdapterConfig, module: string, { a, magnitude }: Factors, experts = 1): number {
   const where = { file: config.file, tensor: a.name };
-  const [rank] = a.value.shape;
+  if ((config.json.use_dora ?? Boolean(magnitude)) !== Boolean(magnitude)) {
+    const reason = `it has ${magnitude ? "a" : "no"} DoRA magnitude, and the config says use_dora = ${config.json.use_dora}`;
+    throw new RestitchError("invalid", reason, where);
+  }
+  const rank = a.value.shape[0] / experts;
   const declared = settingFor(config, module, "r", "rank_pattern") ?? rank;
   if (declared !== rank) {
     const hint = "The config may be that of another adapter";

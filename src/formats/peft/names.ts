@@ -10,13 +10,14 @@ export const EMBEDDING_OR_HEAD = /(^|\.)(embed_\w+|wte|\w+_embeddings|shared|lm_
 const OUTER_MODEL = /^(.*\.)?base_model\.model\./;
 const INNER_LAYER = /(?<=^|\.)(base_layer|original_module)\./g;
 const FACTOR = /^(.+)\.lora_(?:([AB])(?:\.([^.]+))?\.weight|embedding_([AB])(?:\.([^.]+))?)$/;
+const MAGNITUDE = /^(.+)\.lora_magnitude_vector(?:\.(?!weight$)([^.]+))?(?:\.weight)?$/;
+/** peft wraps a module once for each of its parameters that it adapts. */
+const INNER_WRAPPERS = /(\.base_layer)+(?=\.lora_|$)/;
 const TRAINED_COPY = /^(.+)\.modules_to_save\.(?:([^.]+)\.)?(.+)$/;
 const VARIANTS: readonly (readonly [RegExp, string])[] = [
-  [/\.lora_magnitude_vector(\.|$)/, "DoRA"],
   [/\.lora_B(\.[^.]+)?\.bias$/, "LoRA with lora_bias"],
   [/\.lora_E(\.|$)/, "AdaLoRA"],
   [/\.trainable_tokens_\w+/, "trainable_token_indices"],
-  [/\.base_layer\.lora_/, "LoRA with target_parameters"],
   [/\.lora_[ab]\.weight$/, "torchtune's form of LoRA"],
   [/\.lora_diag(\.|$)/, "KaSA"],
 ];
@@ -26,11 +27,13 @@ export interface Factors {
   readonly a: TensorEntry;
   readonly b: TensorEntry;
   readonly isEmbedding: boolean;
+  /** DoRA's length for each output's weights. */
+  readonly magnitude?: TensorEntry;
 }
 
 /** A model's weights, sorted by what they are to peft, and named as in the model that it wraps. */
 export interface AdaptedModel {
-  /** By module. */
+  /** By module, with `.base_layer` after it once for each wrapper around this one. */
   readonly factors: ReadonlyMap<string, Factors>;
   /** The `modules_to_save` of a live model. A saved adapter mostly has them among the rest. */
   readonly trained: Weights;
@@ -38,11 +41,18 @@ export interface AdaptedModel {
 }
 
 export function isAdapterName(name: string): boolean {
-  return FACTOR.test(name) || TRAINED_COPY.test(name) || VARIANTS.some(([pattern]) => pattern.test(name));
+  return (
+    [FACTOR, MAGNITUDE, TRAINED_COPY].some((it) => it.test(name)) || VARIANTS.some(([pattern]) => pattern.test(name))
+  );
 }
 
 export function unwrappedName(name: string): string {
   return name.replace(OUTER_MODEL, "").replace(INNER_LAYER, "");
+}
+
+/** The module that a key of `factors` adapts. */
+export function wrappedModule(key: string): string {
+  return key.replace(INNER_WRAPPERS, "");
 }
 
 export function moduleOf(name: string): string {
@@ -50,7 +60,10 @@ export function moduleOf(name: string): string {
 }
 
 export function sortWeights(weights: Weights, file: string): AdaptedModel {
-  const halves = new Map<string, { A?: TensorEntry; B?: TensorEntry; isEmbedding: boolean }>();
+  const halves = new Map<
+    string,
+    { A?: TensorEntry; B?: TensorEntry; magnitude?: TensorEntry; isEmbedding?: boolean }
+  >();
   const [trained, rest]: Weights[] = [new Map(), new Map()];
   const adapters = new Set<string | undefined>();
   for (const [stored, entry] of weights) {
@@ -58,11 +71,15 @@ export function sortWeights(weights: Weights, file: string): AdaptedModel {
     const variant = VARIANTS.find(([pattern]) => pattern.test(stored))?.[1];
     if (variant) throw new RestitchError("unsupported", `it belongs to ${variant}, which is not supported`, where);
     const name = unwrappedName(stored);
-    const [factor, copy] = [FACTOR.exec(name), TRAINED_COPY.exec(name)];
+    const [factor, magnitude, copy] = [FACTOR, MAGNITUDE, TRAINED_COPY].map((pattern) => pattern.exec(name));
     if (factor) {
       const [, module, linear, linearAdapter, embedding, embeddingAdapter] = factor;
       adapters.add(linearAdapter ?? embeddingAdapter);
-      halves.set(module, { ...halves.get(module), [linear ?? embedding]: entry, isEmbedding: !linear });
+      const key = module + (INNER_WRAPPERS.exec(stored)?.[0] ?? "");
+      halves.set(key, { ...halves.get(key), [linear ?? embedding]: entry, isEmbedding: !linear });
+    } else if (magnitude) {
+      adapters.add(magnitude[2]);
+      halves.set(magnitude[1], { ...halves.get(magnitude[1]), magnitude: entry });
     } else if (/\.lora_\w+(\.|$)/.test(name)) {
       throw new RestitchError("unsupported", "it belongs to an unknown variant of LoRA", where);
     } else if (copy) {
@@ -83,10 +100,13 @@ export function sortWeights(weights: Weights, file: string): AdaptedModel {
     throw new RestitchError("invalid", `it holds several adapters: ${names.join(", ")}`, { file, hint });
   }
   const factors = new Map<string, Factors>();
-  for (const [module, { A: a, B: b, isEmbedding }] of halves) {
+  for (const [module, { A: a, B: b, magnitude, isEmbedding = false }] of halves) {
     if (!a || !b)
-      throw new RestitchError("damaged", `its lora_${a ? "B" : "A"} is missing`, { file, tensor: (a ?? b)?.name });
-    factors.set(module, checked({ a, b, isEmbedding }, file));
+      throw new RestitchError("damaged", `its lora_${a ? "B" : "A"} is missing`, {
+        file,
+        tensor: (a ?? b ?? magnitude)?.name,
+      });
+    factors.set(module, checked({ a, b, isEmbedding, magnitude }, file));
   }
   return { factors, trained, rest };
 }

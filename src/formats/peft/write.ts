@@ -7,8 +7,9 @@ import { isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { safetensorsFile } from "../safetensors/write.ts";
 import type { Writer } from "../writer.ts";
-import { type AdapterConfig, readAdapterConfig, scaleOf } from "./config.ts";
-import { type AdaptedModel, EMBEDDING_OR_HEAD, moduleOf, SAVED_PREFIX, sortWeights } from "./names.ts";
+import { possibleTargets } from "./adapter.ts";
+import { type AdapterConfig, parametersTargeted, readAdapterConfig, scaleOf } from "./config.ts";
+import { type AdaptedModel, EMBEDDING_OR_HEAD, moduleOf, SAVED_PREFIX, sortWeights, wrappedModule } from "./names.ts";
 
 export const writePeft: Writer = async (snapshot, { report }) => {
   const model = sortWeights(modelWeights(snapshot, report), snapshot.origin);
@@ -18,13 +19,16 @@ export const writePeft: Writer = async (snapshot, { report }) => {
 
   const saved: Weights = new Map(trained);
   for (const [module, pair] of factors) {
-    scaleOf(config, module, pair);
+    // The rank of a parameter's factors depends on how many experts it has, which only the base shows.
+    if (parametersTargeted(config, wrappedModule(module)).length === 0) scaleOf(config, module, pair);
+    if (pair.magnitude) saved.set(`${module}.lora_magnitude_vector`, pair.magnitude);
     saved.set(`${module}.${pair.isEmbedding ? "lora_embedding_A" : "lora_A.weight"}`, pair.a);
     saved.set(`${module}.${pair.isEmbedding ? "lora_embedding_B" : "lora_B.weight"}`, pair.b);
   }
   // An adapter saved by peft may hold the embedding and the head, and never the weights of its other targets.
   const hasBase = [...factors].some(
-    ([module, { isEmbedding }]) => !isEmbedding && rest.has(`${module}.weight`) && !/lm_head$/.test(module),
+    ([module, { isEmbedding }]) =>
+      !isEmbedding && possibleTargets(config, module).some((name) => rest.has(name)) && !/lm_head$/.test(module),
   );
   const vocabulary = (await readConfig(snapshot.sideFiles))?.vocab_size;
   for (const [name, entry] of rest) {
@@ -79,11 +83,14 @@ function completed({ json, text }: AdapterConfig, { factors, trained }: AdaptedM
     r: ranks[0][1],
     rank_pattern: Object.fromEntries(ranks.filter(([, rank]) => rank !== ranks[0][1])),
     target_modules: [...factors.keys()],
+    use_dora: [...factors.values()].some(({ magnitude }) => magnitude) || null,
     modules_to_save: trained.size > 0 ? [...new Set(Array.from(trained.keys(), moduleOf))] : null,
   };
-  const missing = Object.entries(shown).filter(([key, value]) => json[key] == null && value !== null);
+  // Factors on parameters show neither their rank nor that they are not on modules.
+  const isShown = (key: string): boolean => !json.target_parameters || !/^(r|rank_pattern|target_modules)$/.test(key);
+  const missing = Object.entries(shown).filter(([key, value]) => json[key] == null && value !== null && isShown(key));
   if (missing.length === 0) return text;
   const filled = { ...json, ...Object.fromEntries(missing) };
-  if (json.r == null) filled.rank_pattern = shown.rank_pattern;
+  if (json.r == null && isShown("r")) filled.rank_pattern = shown.rank_pattern;
   return `${JSON.stringify(filled, null, 2)}\n`;
 }
