@@ -16,20 +16,47 @@ export async function hasSteps(place: Place, open = openSnapshot): Promise<boole
   return run.tracker !== undefined || (await newestCompleteStep(run, { open })).path !== undefined;
 }
 
+interface StepChoice {
+  readonly iteration?: Iteration;
+  readonly fallback?: boolean;
+  readonly finetune?: boolean;
+  /** Set by a load that runs the snapshot's checks on what it takes, and so can do with sound weights alone. */
+  readonly mayLeaveOptimizer?: boolean;
+}
+
+/** Throws unless the weights are sound and all is from one save. Gives what is wrong with the optimizer alone. */
+export async function judgeForLoad(place: Place, snapshot: Snapshot): Promise<RestitchError | undefined> {
+  const faultOf = async (view: Snapshot) => (await judgeStep(place, { open: async () => view, parts: [] })).fault;
+  const fault = await faultOf(snapshot);
+  if (!fault) return undefined;
+  // Each parameter's state stays, since its steps show a mix of two saves.
+  const entries = snapshot.entries.filter(({ role }) => role?.kind !== "optimizer" || role.parameter);
+  const inWeights = await faultOf({ ...snapshot, entries, checks: snapshot.checks && [] });
+  if (inWeights) throw inWeights;
+  return fault;
+}
+
+/** A load that takes any of the optimizer will throw `fault`. */
+export function withOptimizerFault(snapshot: Snapshot, fault: RestitchError | undefined): Snapshot {
+  if (!fault) return snapshot;
+  const guards = snapshot.entries.filter(({ role }) => role?.kind === "optimizer").map(({ name }) => name);
+  return { ...snapshot, checks: [...(snapshot.checks ?? []), { guards, failure: () => fault }] };
+}
+
 /** The checkpoint for a load, which must be complete. */
 export async function findStep(
   place: Place,
-  { iteration, fallback, finetune }: { iteration?: Iteration; fallback?: boolean; finetune?: boolean },
+  { iteration, fallback, finetune, mayLeaveOptimizer }: StepChoice,
   open = openSnapshot,
 ): Promise<Snapshot> {
   const run = await readRunFolder(place);
   try {
     const snapshot = await openCheckpoint(place, { iteration }, open);
-    // A fine-tune starts its own optimizer, so the stored one's settings need not be sound.
-    const entries = snapshot.entries.filter(({ role }) => !finetune || role?.kind !== "optimizer" || role.parameter);
-    const { fault } = await judgeStep(place, { open: async () => ({ ...snapshot, entries }), parts: [] });
-    if (fault) throw fault;
-    return snapshot;
+    const fault = await judgeForLoad(place, snapshot);
+    if (finetune) return snapshot;
+    // With an older step to fall back to, a job that may want the optimizer takes that one.
+    if (fault && (fallback || !mayLeaveOptimizer)) throw fault;
+    return withOptimizerFault(snapshot, fault);
   } catch (error) {
     if (!isDamage(error) || !run.tracker || iteration !== undefined) throw error;
     const tracked = await run.tracker.read().catch(() => undefined);

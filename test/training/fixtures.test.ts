@@ -176,8 +176,7 @@ describe("other formats", () => {
       expect(target.parts[0].data.some(Boolean)).toBe(false);
     });
     const weight = "embedding.word_embeddings.weight";
-    const weightAlone = expectLoads(source, 2, { tensors: { [weight]: tensors[weight] } }, { readers, strict: false });
-    await expect(weightAlone).rejects.toThrow(/is shifted/);
+    await expectLoads(source, 2, { tensors: { [weight]: tensors[weight] } }, { readers, strict: false });
   });
 
   test("a Paddle folder loads when each rank has only some of its files", async () => {

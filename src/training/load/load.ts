@@ -138,7 +138,9 @@ async function openOnReaders(group: ProcessGroup, place: Place, options: LoadOpt
     if (!fallback) return openVisible(group, place, { iteration, judge: true });
     throw new RestitchError("invalid", 'fallback needs a rank that sees every file, so not readers: "any"');
   }
-  const snapshot = await onRoot(group, "finding the checkpoint", () => findStep(place, options));
+  const snapshot = await onRoot(group, "finding the checkpoint", () =>
+    findStep(place, { ...options, mayLeaveOptimizer: true }),
+  );
   if (readers === "first") return snapshot;
   const chosen = { iteration: await group.broadcast(snapshot?.iteration) };
   return group.collectively("opening the checkpoint", () => snapshot ?? openSnapshot(place, chosen));

@@ -1,11 +1,11 @@
 // Opens a checkpoint whose files are spread over the ranks' own disks. Only indexes are copied between ranks.
 import { crc32 } from "node:zlib";
-import { judgeStep } from "../../checks/judge.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { RestitchError } from "../../errors.ts";
 import { openSnapshot } from "../../formats/open.ts";
 import { type Iteration, TRACKER_FILE } from "../../formats/run-folder.ts";
 import { readRunFolder } from "../../formats/run-steps.ts";
+import { judgeForLoad, withOptimizerFault } from "../../runs/find-step.ts";
 import { isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { memoryBytes, readAll } from "../../storage/bytes.ts";
@@ -44,23 +44,25 @@ export async function openVisible(
     const isAbsence = failure instanceof RestitchError && ["not-found", "damaged"].includes(failure.code);
     if (failure && !(isAbsence && opened.includes(true))) throw failure;
   });
-  if (judge) await judgeIfSeen(group, folder, snapshot);
-  return snapshot && { ...snapshot, iteration: step?.iteration ?? snapshot.iteration };
+  const fault = judge ? await judgeIfSeen(group, folder, snapshot) : undefined;
+  return snapshot && { ...withOptimizerFault(snapshot, fault), iteration: step?.iteration ?? snapshot.iteration };
 }
 
 /** Only a rank that sees every file can judge the step as `latest` does. The first such rank does. */
-async function judgeIfSeen(group: ProcessGroup, folder: Place, snapshot: Snapshot | undefined): Promise<void> {
+async function judgeIfSeen(
+  group: ProcessGroup,
+  folder: Place,
+  snapshot: Snapshot | undefined,
+): Promise<RestitchError | undefined> {
   const seesData = snapshot?.entries.every((it) => !it.damage && (!isTensorEntry(it) || isReadable(it.value)));
   const own = { seesData, sideFiles: [...(snapshot?.sideFiles.keys() ?? [])] };
   const judge = await agreeOnRoot(group, "opening the checkpoint", own, (all) => {
     const { size } = new Set(all.flatMap(({ sideFiles }) => sideFiles));
     return all.findIndex(({ seesData, sideFiles }) => seesData && sideFiles.length === size);
   });
-  await group.collectively("checking the checkpoint", async () => {
-    if (!snapshot || group.rank !== judge) return;
-    const { fault } = await judgeStep(folder, { open: async () => snapshot, parts: [] });
-    if (fault) throw fault;
-  });
+  return group.collectively("checking the checkpoint", () =>
+    snapshot && group.rank === judge ? judgeForLoad(folder, snapshot) : undefined,
+  );
 }
 
 /** `folder`, as if it also held the index files and the folder names that any other rank sees in its own. */
