@@ -1,0 +1,1 @@
+"""Saving, loading and resharding from inside a PyTorch job. Everything here imports torch."""

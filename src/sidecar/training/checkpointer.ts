@@ -1,0 +1,47 @@
+// The commands of Python's Checkpointer. A sidecar serves one, and one call at a time.
+import { LockstepGroup, type TrainerLink } from "../../comm/lockstep.ts";
+import { Checkpointer, type CheckpointerOptions, type SaveOptions } from "../../training/checkpointer.ts";
+import type { LoadOptions } from "../../training/load/options.ts";
+import { type Call, inheritedPath } from "../call.ts";
+import { trainerState } from "./state.ts";
+
+type Request =
+  | { method: "open"; path: string; rank: number; size: number; buffer: number; options: CheckpointerOptions }
+  | { method: "canResume" | "committed" }
+  | { method: "load"; options: LoadOptions }
+  | { method: "save" | "saveAsync"; options: SaveOptions };
+
+let checkpointer: Checkpointer;
+let bufferPath: string;
+let current: Call;
+let committed: Promise<void> | undefined;
+
+const link: TrainerLink = {
+  route: (operation, messages) => current.ask("route", { operation, messages }),
+  async exchange({ send, receive }) {
+    const lengths = receive.map(({ rank, bytes }) => ({ rank, length: bytes.length }));
+    const received = await current.ask<Uint8Array[]>("exchange", { send, receive: lengths });
+    for (const [index, bytes] of received.entries()) receive[index].bytes.set(bytes);
+  },
+};
+
+export async function serveCheckpointer(request: Request, call: Call): Promise<unknown> {
+  if (request.method === "committed") return committed;
+  current = call;
+  switch (request.method) {
+    case "open": {
+      const group = new LockstepGroup(request.rank, request.size, link);
+      checkpointer = new Checkpointer(request.path, { ...request.options, group });
+      bufferPath = inheritedPath(request.buffer);
+      return undefined;
+    }
+    case "canResume":
+      return checkpointer.canResume();
+    case "load":
+      return checkpointer.load(trainerState(call, bufferPath), request.options);
+    case "save":
+      return checkpointer.save(trainerState(call, bufferPath), request.options);
+    case "saveAsync":
+      ({ committed } = await checkpointer.saveAsync(trainerState(call, bufferPath), request.options));
+  }
+}
