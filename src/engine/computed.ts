@@ -20,6 +20,12 @@ export function fromMxfp4(name: string, codes: Tensor, exponents: Tensor): Tenso
   return computed(name, { kind: "decode-mxfp4" }, [codes.shape[0], 2 * codes.shape[1]], [codes, exponents]);
 }
 
+/** A row of each of `parts` in turn, as one piece however many rows there are. They have one shape and one dtype. */
+export function interleavedRows(name: string, parts: readonly Tensor[]): Tensor {
+  const [{ dtype, shape }] = parts;
+  return computed(name, { kind: "interleave-rows" }, [parts.length * shape[0], shape[1]], parts, dtype);
+}
+
 /**
  * Matrices with an element for each block of `matrix`, one of each of `dtypes`. `write` is given each block's
  * statistic, and a place for each result's element. The first job that needs them reads `matrix` an extra time.
@@ -55,9 +61,9 @@ function widened(tensor: Tensor): Tensor {
   return cast(tensor, "float32");
 }
 
-function computed(name: string, formula: Formula, shape: Shape, inputs: readonly Tensor[]): Tensor {
-  const bytes = derived(name, volume(shape), "float32", { version: JSON.stringify(formula), inputs, formula });
-  return tensorOver({ kind: "stored", dtype: "float32", bytes, position: 0, length: bytes.size }, shape);
+function computed(name: string, formula: Formula, shape: Shape, inputs: readonly Tensor[], dtype: DType = "float32"): Tensor {
+  const bytes = derived(name, volume(shape), dtype, { version: JSON.stringify(formula), inputs, formula });
+  return tensorOver({ kind: "stored", dtype, bytes, position: 0, length: bytes.size }, shape);
 }
 
 /** `count` elements that only the engine can make, so that reading them is a job. */

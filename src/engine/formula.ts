@@ -1,6 +1,7 @@
 // Compiles computed sources into the same programs as copies, so that they run on every thread, and their inputs are
 // checked as they pass.
 import type { Box } from "../tensor/box.ts";
+import { itemSize } from "../tensor/dtype.ts";
 import { slice } from "../tensor/primitives.ts";
 import type { ByteSource, Formula } from "../tensor/source.ts";
 import type { Tensor } from "../tensor/tensor.ts";
@@ -14,8 +15,8 @@ const FLOAT = 4;
 export const MXFP4_BLOCK = 32;
 const UNIT: Axis = { length: 1, from: 0, to: 0 };
 
-/** Emits instructions that put a whole tensor, packed, at arena address `at`. */
-export type Load = (batch: Batch, context: GatherContext, tensor: Tensor, at: number) => void;
+/** Emits instructions that put a whole tensor at arena address `at`, packed unless `spread` gives other strides. */
+export type Load = (batch: Batch, context: GatherContext, tensor: Tensor, at: number, spread?: number[]) => void;
 
 /** A box of the result, and where it goes: an arena address, and strides in elements. */
 interface Block {
@@ -28,7 +29,7 @@ interface Block {
   readonly columnStride: number;
 }
 
-/** `gather`, for the float32 matrix that `bytes` computes. */
+/** `gather`, for the matrix that `bytes` computes. */
 export function gatherComputed(
   batch: Batch,
   context: GatherContext,
@@ -45,6 +46,11 @@ export function gatherComputed(
   const inner = { ...context, layout };
   const rank = formula.kind === "add-product" ? inputs[1].shape[1] : 1;
 
+  if (formula.kind === "interleave-rows") {
+    for (const block of blocks(inputs[0].shape[1], view.start, view.axes, view.at, itemSize(inputs[0].dtype)))
+      for (const [part, at, spread] of interleaved(inputs, block)) load(batch, inner, part, at, spread);
+    return;
+  }
   if (formula.kind === "decode-mxfp4") {
     const fetch = (index: number, box: Box): void => load(batch, inner, slice(inputs[index], box), areas[index]);
     for (const box of blocks(2 * inputs[0].shape[1], view.start, view.axes, view.at)) {
@@ -82,6 +88,17 @@ export function gatherComputed(
   }
 }
 
+/** The rows that each input gives to a block, with their address and strides. */
+function* interleaved(inputs: readonly Tensor[], block: Block): Generator<[Tensor, number, number[]]> {
+  const { row, rows, column, columns, rowStride, columnStride } = block;
+  const period = inputs.length;
+  for (let skip = 0; skip < Math.min(period, rows); skip++) {
+    const input = inputs[(row + skip) % period];
+    const box = { offset: [Math.floor((row + skip) / period), column], size: [Math.ceil((rows - skip) / period), columns] };
+    yield [slice(input, box), block.at + skip * rowStride * itemSize(input.dtype), [period * rowStride, columnStride]];
+  }
+}
+
 /** Decodes the whole MXFP4 blocks that `box` reaches into, and copies its part of them. */
 function decodeMxfp4(
   batch: Batch,
@@ -105,7 +122,7 @@ function decodeMxfp4(
 }
 
 /** Cuts any strided view of a matrix that is `width` wide into boxes of it. */
-function* blocks(width: number, start: number, axes: readonly Axis[], at: number): Generator<Block> {
+function* blocks(width: number, start: number, axes: readonly Axis[], at: number, size = FLOAT): Generator<Block> {
   const across = axes.find(({ from }) => from === 1) ?? UNIT;
   const [row, column] = [Math.floor(start / width), start % width];
   const wraps = column + across.length > width;
@@ -115,7 +132,7 @@ function* blocks(width: number, start: number, axes: readonly Axis[], at: number
   if (other) {
     const rest = axes.filter((axis) => axis !== other);
     for (let index = 0; index < other.length; index++) {
-      yield* blocks(width, start + index * other.from, rest, at + index * other.to * FLOAT);
+      yield* blocks(width, start + index * other.from, rest, at + index * other.to * size, size);
     }
   } else if (!wraps) {
     yield { row, column, rows: down.length, columns: across.length, at, rowStride: down.to, columnStride };
@@ -125,7 +142,7 @@ function* blocks(width: number, start: number, axes: readonly Axis[], at: number
       const columns = Math.min(width - ((start + done) % width), across.length - done);
       const rows = columns === width ? Math.floor((across.length - done) / width) : 1;
       const corner = { row: Math.floor((start + done) / width), column: (start + done) % width };
-      const place = { at: at + done * columnStride * FLOAT, rowStride: width * columnStride, columnStride };
+      const place = { at: at + done * columnStride * size, rowStride: width * columnStride, columnStride };
       yield { ...corner, rows, columns, ...place };
       done += rows * columns;
     }

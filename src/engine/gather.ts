@@ -23,12 +23,11 @@ export function gather(
   } else gatherStored(batch, context, source as StoredSource, start, simplify(axes), at);
 }
 
-/** Puts a whole tensor, packed, at arena address `at`. */
-function gatherTensor(batch: Batch, context: GatherContext, { dtype, shape, pieces }: Tensor, at: number): void {
-  const packed = rowMajorStrides(shape);
+/** Puts a whole tensor at arena address `at`, packed unless `spread` gives other strides. */
+function gatherTensor(batch: Batch, context: GatherContext, { dtype, shape, pieces }: Tensor, at: number, spread = rowMajorStrides(shape)): void {
   for (const { offset, size, source, start, strides } of pieces) {
-    const axes = size.map((length, axis) => ({ length, from: strides[axis], to: packed[axis] }));
-    const place = offset.reduce((sum, index, axis) => sum + index * packed[axis], 0);
+    const axes = size.map((length, axis) => ({ length, from: strides[axis], to: spread[axis] }));
+    const place = offset.reduce((sum, index, axis) => sum + index * spread[axis], 0);
     gather(batch, context, source, start, axes, at + place * itemSize(dtype));
   }
 }

@@ -8,11 +8,19 @@ export interface Architecture {
   readonly tied: boolean;
   readonly norm: "rms" | "layer";
   readonly normEpsilon: number;
-  readonly activation: "swiglu" | "gelu" | "tanh-gelu";
+  /** Whether a norm multiplies by one more than its weight. */
+  readonly zeroCenteredNorms?: boolean;
+  /** Whether the output of attention and of the MLP is normalised too. */
+  readonly sandwichNorms?: boolean;
+  /** `clamped-swiglu` is gpt-oss's. */
+  readonly activation: "swiglu" | "clamped-swiglu" | "geglu" | "gelu" | "tanh-gelu" | "squared-relu";
   /** Which linear layers have a bias. */
   readonly bias: "none" | "qkv" | "all";
-  /** Without it, positions are learned. */
+  /** Without it or `noPositions`, positions are learned. */
   readonly rope?: Rope;
+  readonly noPositions?: boolean;
+  /** Whether it is Megatron's hybrid model, whose layers are each attention, Mamba, an MLP or experts alone. */
+  readonly hybrid?: boolean;
   /** By each stack's name. */
   readonly stacks: { readonly decoder: Layers; readonly [name: string]: Layers };
 }
@@ -28,8 +36,27 @@ export type Placed<Settings = object> = Settings & { readonly layers: readonly b
 
 export interface Rope {
   readonly base: number;
-  readonly scaling?: { readonly type: "llama3" | "linear"; readonly factor: number };
+  /** The share of each head that is rotated, if not all. */
+  readonly fraction?: number;
+  readonly scaling?: { readonly type: "llama3" | "linear"; readonly factor: number } | Yarn;
 }
+
+export interface Yarn {
+  readonly type: "yarn";
+  readonly factor: number;
+  readonly originalPositions: number;
+  readonly betaFast: number;
+  readonly betaSlow: number;
+  /** Whether the ends of the ramp are rounded to whole dimensions. */
+  readonly truncate: boolean;
+  readonly mscale: number;
+  readonly mscaleAllDim: number;
+}
+
+export const YARN_DEFAULTS = { originalPositions: 4096, betaFast: 32, betaSlow: 1 };
+
+export const learnsPositions = (model: Pick<Architecture, "rope" | "noPositions">): boolean =>
+  !model.rope && !model.noPositions;
 
 /** Megatron lets only the factor of Llama 3's scaling vary. */
 export const LLAMA3_SCALING = { low_freq_factor: 1, high_freq_factor: 4, original_max_position_embeddings: 8192 };
@@ -48,10 +75,11 @@ function traits({ stacks, ...shared }: Architecture): Map<string, string> {
     } else if (value !== undefined) found.set(name, String(value));
   };
   visit(shared, "");
-  if (shared.rope) found.delete("maxPositions");
+  if (!learnsPositions(shared)) found.delete("maxPositions");
   for (const [stack, { count, blocks }] of Object.entries(stacks)) {
     const used = Object.entries(blocks).filter(([, { layers }]) => layers.includes(true));
-    visit({ layers: count, ...Object.fromEntries(used) }, stack === "decoder" ? "" : stack);
+    if (stack === "decoder") visit({ layers: count, ...Object.fromEntries(used) }, "");
+    else visit(count, `${stack}.layers`);
   }
   return found;
 }
@@ -60,6 +88,6 @@ function traits({ stacks, ...shared }: Architecture): Map<string, string> {
 export function differences(one: Architecture, other: Architecture): string[] {
   const [a, b] = [traits(one), traits(other)];
   return [...new Set([...a.keys(), ...b.keys()])]
-    .filter((name) => a.get(name) !== b.get(name))
+    .filter((name) => (a.get(name) ?? "false") !== (b.get(name) ?? "false"))
     .map((name) => `${name}: ${a.get(name) ?? "none"} against ${b.get(name) ?? "none"}`);
 }

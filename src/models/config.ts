@@ -5,6 +5,7 @@ import { RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import type { JsonObject } from "../storage/json.ts";
 import { type Architecture, differences } from "./architecture.ts";
+import { mtpLayersOf, withMtp, withStoredMtp } from "./blocks/mtp.ts";
 import type { Dropout, Family } from "./family.ts";
 import { Fields } from "./fields.ts";
 import { FAMILIES } from "./registry.ts";
@@ -33,9 +34,16 @@ export function modelOfConfig(config: JsonObject, file: string): Model {
   const fields = new Fields({ ...family.defaults, ...config }, file);
   const architecture = family.readConfig(fields);
   // Code of the model's own could compute anything from the same weights.
-  fields.inner("auto_map").expect({ AutoModelForCausalLM: undefined });
+  const code = fields.inner("auto_map");
+  if (String(code.get("AutoModelForCausalLM")).split("--").at(-1) !== `${family.publishedCode}.${family.className}`)
+    code.expect({ AutoModelForCausalLM: undefined });
   const dropout = family.readDropout?.(fields) ?? { attention: fields.number("attention_dropout", 0), hidden: 0 };
   return { family, architecture, dropout, obstacles: fields.obstacles };
+}
+
+/** Without the layers for multi-token prediction that a config counts, if no weight of these `names` is in one. */
+export function asStored(model: Model, names: Iterable<string>): Model {
+  return { ...model, architecture: withStoredMtp(model.architecture, names) };
 }
 
 /** The family whose config says exactly this, and that config's text. */
@@ -52,7 +60,8 @@ export function configFor(architecture: Architecture, dtype: string, file: strin
       torch_dtype: dtype,
     });
     const read = modelOfConfig(JSON.parse(text), file);
-    return { ...read, text, faults: [...differences(architecture, read.architecture), ...read.obstacles] };
+    const described = mtpLayersOf(architecture) > 0 ? read.architecture : withMtp(read.architecture, 0);
+    return { ...read, text, faults: [...differences(architecture, described), ...read.obstacles] };
   });
   const [{ family, dropout, text, faults }] = attempts.sort((a, b) => a.faults.length - b.faults.length);
   if (faults.length === 0) return { family, architecture, dropout, obstacles: [], text };

@@ -13,6 +13,8 @@ export interface Dropout {
 export interface Family {
   readonly modelType: string;
   readonly className: string;
+  /** The module that published configs name in `auto_map`, where transformers has since taken in that code. */
+  readonly publishedCode?: string;
   /** What transformers assumes for fields that a config leaves out. */
   readonly defaults: JsonObject;
   readonly embedding: string;
@@ -23,8 +25,14 @@ export interface Family {
   writeConfig(model: Architecture): JsonObject;
   /** The default is `attention_dropout`, and no dropout on the hidden states. */
   readDropout?(config: Fields): Dropout;
-  /** False where transformers would not load the config that `writeConfig` gives. */
+  /** False where a config of this family should not be made for the model, as when transformers would not load it. */
   suits?(model: Architecture): boolean;
+  /** A slight way in which Megatron and transformers cannot be made to compute this model alike. */
+  inexact?(model: Architecture): string | false;
+  /** For a model that needs modules of Megatron-Bridge: which they are, and the traits that no `args` can give. */
+  readonly bridgeOnly?: { readonly modules: string; readonly traits: RegExp };
+  /** Weights that the published files repeat under other names. A source need not have the copies. */
+  copies?(model: Architecture): { readonly copy: string; readonly to: string }[];
   readonly rules: {
     megatron(model: Architecture): Rule[];
     /** Where the model in memory differs from its files. */

@@ -5,14 +5,16 @@ import { option } from "../option-names.ts";
 import type { Report } from "../state/report.ts";
 import type { Tensor } from "../tensor/tensor.ts";
 import { differences } from "./architecture.ts";
+import { withStoredMtp } from "./blocks/mtp.ts";
 import { configFor, type Model, tryRules } from "./config.ts";
 import type { Fields } from "./fields.ts";
 import { readArgs, vocabularyOf } from "./megatron/args.ts";
+import { ropeWithoutFlags } from "./megatron/rope.ts";
 
 /** What Megatron may have padded to a multiple of, on each tensor-parallel rank, where the args do not say. */
 const LIKELY_DIVISORS = Array.from({ length: 12 }, (_, power) => 2 ** power);
-/** Specs that build Megatron-Core's own GPT layers. */
-const PLAIN_SPEC = /^(|local|megatron\.core\.models\.gpt\.gpt_layer_specs get_gpt_\w+)$/;
+/** Specs that build Megatron-Core's own layers. */
+const PLAIN_SPEC = /^(|local|megatron\.core\.models\.(gpt|mamba|hybrid)\.\2_layer_specs (get_gpt_\w+|\2_stack_spec))$/;
 
 export function assertTranslatable(
   { obstacles }: Pick<Model, "obstacles">,
@@ -25,18 +27,34 @@ export function assertTranslatable(
   throw new RestitchError("unsupported", reason, { file, hint });
 }
 
+/** Refuses, unless it is allowed, a model whose weights translate although its logits will differ a little. */
+export function assertExact({ family, architecture }: Model, report: Report): void {
+  const reason = family.inexact?.(architecture);
+  if (reason) report.refuseUnlessAllowed("architecture", `${reason}, so logits would differ slightly`, {});
+}
+
+/** Refuses, unless it is allowed, a model that Megatron's command line would load as some other model. */
+export function assertHasFlags({ family, architecture }: Model, report: Report): void {
+  const lacking = family.bridgeOnly?.modules ?? ropeWithoutFlags(architecture).join(" and ");
+  if (!lacking) return;
+  report.refuseUnlessAllowed("architecture", `Megatron has no flag for ${lacking}, without which logits differ`, {
+    hint: "Train it with Megatron-Bridge, or with a model that you build in code",
+  });
+}
+
 function padsTo(vocabulary: number, rows: number, args: Fields | undefined): boolean {
   const divisor = args?.optionalSize("make_vocab_size_divisible_by");
   const tp = args?.size("tensor_model_parallel_size", 1) ?? 1;
   return (divisor ? [divisor] : LIKELY_DIVISORS).some((it) => Math.ceil(vocabulary / (it * tp)) * it * tp === rows);
 }
 
-/** `text` is a config that was made for want of one. */
+/** `names` are the weights'. `text` is a config that was made for want of one. */
 export function identify(
   args: Fields | undefined,
   configured: Model | undefined,
   embedding: Tensor,
   report: Report,
+  names: readonly string[] = [],
 ): Model & { text?: string } {
   const [rows] = embedding.shape;
   const stated = args && vocabularyOf(args);
@@ -58,7 +76,7 @@ export function identify(
     });
   }
 
-  const architecture = readArgs(args, vocabulary);
+  const architecture = withStoredMtp(readArgs(args, vocabulary), names);
   assertTranslatable(args, args.file, "a Hugging Face config", `${tryRules()}, and pass ${option("config")}`);
   const spec = [args.get("spec") ?? []].flat().join(" ");
   if (!PLAIN_SPEC.test(spec)) {
@@ -66,7 +84,8 @@ export function identify(
     report.refuseUnlessAllowed("architecture", reason, { file: args.file });
   }
   if (configured) {
-    const faults = differences(architecture, configured.architecture);
+    const unstated = configured.family.bridgeOnly?.traits;
+    const faults = differences(architecture, configured.architecture).filter((it) => !unstated?.test(it));
     if (faults.length === 0) return configured;
     const reason = `its args and the config describe different models (${faults.join("; ")})`;
     throw new RestitchError("invalid", reason, {

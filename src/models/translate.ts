@@ -88,15 +88,17 @@ export function translate(
       : from === "torchtitan"
         ? NORMALIZE_TORCHTITAN
         : family.normalize;
-  const normalized = runRules(optional(normalize), parameters, effects);
+  const copies = family.copies?.(architecture) ?? [];
+  const normalized = runRules([...optional(normalize), ...reversed(optional(copies))], parameters, effects);
   assertShapes(normalized, model, from, true);
 
   const untie = architecture.tied ? reversed(optional([{ copy: family.embedding, to: HEAD }])) : [];
   const published = [...runRules([...reversed(rulesTo(from, model)), ...untie], normalized, effects)];
   // A state dict lists a tied weight under both its names, and an optimizer under the first.
-  if (architecture.tied && (to === "transformers" || to === "torchtitan")) {
-    const { fields } = published.find(({ name }) => name === family.embedding) as Parameter;
-    published.push({ name: HEAD, fields: new Map([...fields].filter(([, { kind }]) => kind === "weight")) });
+  const listsHead = architecture.tied && (to === "transformers" || to === "torchtitan");
+  for (const { copy, to: name } of listsHead ? [{ copy: family.embedding, to: HEAD }] : to === "hf" ? copies : []) {
+    const { fields } = published.find((it) => it.name === copy) as Parameter;
+    published.push({ name, fields: new Map([...fields].filter(([, { kind }]) => kind === "weight")) });
   }
   return runRules(rulesTo(to, model), published, effects);
 }

@@ -18,6 +18,7 @@ const OPPOSITES = {
   pad: "trim",
   trim: undefined,
   cast: "cast",
+  add: "add",
 } as const;
 
 export type RuleVerb = keyof typeof OPPOSITES;
@@ -29,6 +30,7 @@ export interface Settings extends Readonly<RuleParts> {
   readonly length?: number;
   readonly multiple?: number;
   readonly dtype?: FloatDType;
+  readonly value?: number;
   readonly was?: number | readonly number[] | FloatDType;
 }
 
@@ -117,6 +119,7 @@ function opposite(rule: CompiledRule): CompiledRule {
     throw new RestitchError("invalid", "it does not say how long the parts are", { hint });
   }
   if (verb === "split" && !sizes && !count) return { ...back, count: to.length };
+  if (verb === "add") return { ...back, value: -(rule.value as number) };
   if (verb === "transpose") return { ...back, order: order?.map((_, axis) => order.indexOf(axis)) };
   if (verb !== "reshape" && verb !== "pad" && verb !== "cast") return back;
 

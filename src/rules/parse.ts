@@ -43,6 +43,7 @@ const FIELDS: Record<RuleVerb, v.ObjectEntries> = {
   pad: { pad: name, to, axis, length: v.optional(natural), multiple: count, was: v.optional(natural) },
   trim: { trim: name, to, axis, length: natural, was: v.optional(natural) },
   cast: { cast: name, to, dtype, was: v.optional(dtype) },
+  add: { add: name, to, value: v.pipe(v.number("a number"), v.finite("a number")) },
 };
 
 const FILE_FIELDS = {

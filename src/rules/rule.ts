@@ -31,6 +31,7 @@ export type Rule = { optional?: boolean } & (
   | { pad: string; to?: string; axis?: number; length?: number; multiple?: number; was?: number }
   | { trim: string; to?: string; axis?: number; length: number; was?: number }
   | { cast: string; to?: string; dtype: FloatDType; was?: FloatDType }
+  | { add: string; to?: string; value: number }
 );
 
 /** Rules to run on a checkpoint's tensors. */

@@ -4,12 +4,14 @@ import { groupBy } from "../collections.ts";
 import { errorsAbout, RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import type { Entry } from "../state/entry.ts";
+import { MASTER } from "../state/optimizer.ts";
 import { repr } from "../state/repr.ts";
-import { Tensor } from "../tensor/tensor.ts";
+import type { FloatDType } from "../tensor/dtype.ts";
+import { cast, Tensor } from "../tensor/tensor.ts";
 import { type CompiledRule, joins } from "./compile.ts";
 import { entryFor, type Parameter, type ParameterField } from "./parameters.ts";
 import type { Captures } from "./template.ts";
-import { change, countParts, cut, join } from "./transforms.ts";
+import { change, countParts, cut, join, plusConstant } from "./transforms.ts";
 
 /** Two tensors that became one, which is right only if their values are equal. */
 export interface Duplicate {
@@ -122,11 +124,24 @@ function rewritten(rule: CompiledRule, parameter: Parameter, captures: Captures,
   const name = to[0].fill(captures);
   if (verb === "rename") return [{ ...parameter, name }];
   if (verb === "copy") return [parameter, { ...parameter, name }];
+  if (verb === "add") return [{ name, fields: shifted(name, parameter, rule.value as number) }];
   const changed = fields.map(([key, field]): [string, ParameterField] => {
     const tensor = verb === "cast" && field.kind !== "weight" ? undefined : tensorIn(field);
     return [key, tensor ? { ...field, value: change(rule, tensor) } : field];
   });
   return [{ name, fields: new Map(changed) }];
+}
+
+/** Adds to a weight and its master, of which it stays the rounding. Gradients do not change, so neither do moments. */
+function shifted(name: string, { fields }: Parameter, value: number): Parameter["fields"] {
+  const isMaster = ({ source }: ParameterField): boolean =>
+    source?.entry.role?.kind === "optimizer" && source.entry.role.state === MASTER;
+  const master = [...fields.values()].find(isMaster);
+  const sum = (field: ParameterField): Tensor =>
+    cast(plusConstant(name, tensorIn(master ?? field) as Tensor, value), (field.value as Tensor).dtype as FloatDType);
+  return new Map(
+    Array.from(fields, ([key, it]) => [key, it.kind === "weight" || isMaster(it) ? { ...it, value: sum(it) } : it]),
+  );
 }
 
 function joined(rule: CompiledRule, name: string, group: readonly Match[], effects: RuleEffects): Parameter {
@@ -154,7 +169,7 @@ function joined(rule: CompiledRule, name: string, group: readonly Match[], effec
     });
     const tensors = alike.map(tensorIn).filter((tensor) => tensor !== undefined);
     if (tensors.length === 0) for (const field of alike.slice(1)) requireEqual(key, alike[0], field, effects);
-    fields.set(key, tensors.length > 0 ? { ...alike[0], value: join(rule, tensors) } : alike[0]);
+    fields.set(key, tensors.length > 0 ? { ...alike[0], value: join(rule, tensors, name) } : alike[0]);
   }
   return { name, fields };
 }

@@ -1,13 +1,17 @@
 // What each verb does to tensors. None moves a byte.
+import { interleavedRows, plusProduct } from "../engine/computed.ts";
 import { canCast } from "../engine/kernels/index.ts";
 import { RestitchError } from "../errors.ts";
-import { zeros } from "../storage/zeros.ts";
+import { ones, zeros } from "../storage/zeros.ts";
 import { formatShape, type Shape, sameShape, volume } from "../tensor/box.ts";
 import { concat, narrow, reshape, split, stack } from "../tensor/compose.ts";
 import { type FloatDType, isFloat } from "../tensor/dtype.ts";
 import { mergeAxes, permute, splitAxis } from "../tensor/primitives.ts";
 import { cast, type Tensor } from "../tensor/tensor.ts";
 import { type CompiledRule, paddedLength } from "./compile.ts";
+
+/** From this many rows in each part, a piece for every row costs more than letting the engine interleave them. */
+const MANY_ROWS = 1024;
 
 function invalid(reason: string): RestitchError {
   return new RestitchError("invalid", reason);
@@ -52,7 +56,7 @@ export function cut(rule: CompiledRule, tensor: Tensor, count: number): Tensor[]
   return split(splitAxis(tensor, axis, groups, length / groups), axis + 1, lengths).map((it) => mergeAxes(it, axis));
 }
 
-export function join(rule: CompiledRule, parts: readonly Tensor[]): Tensor {
+export function join(rule: CompiledRule, parts: readonly Tensor[], name: string): Tensor {
   if (rule.verb === "stack") return stack(parts, axisOf(rule, parts[0], 1));
   const axis = axisOf(rule, parts[0]);
   const joined = concat(parts, axis);
@@ -65,6 +69,10 @@ export function join(rule: CompiledRule, parts: readonly Tensor[]): Tensor {
   if (groups === 1) return joined;
   if (lengths.some((length) => length % groups !== 0)) {
     throw invalid(`parts that are ${lengths.join(", ")} long do not divide into ${groups} groups`);
+  }
+  if (axis === 0 && groups >= MANY_ROWS && whole.shape.length <= 2 && lengths.every((length) => length === groups)) {
+    const matrices = parts.map((part) => reshape(part, [groups, part.shape[1] ?? 1]));
+    return reshape(interleavedRows(name, matrices), whole.shape);
   }
   const grouped = parts.map((part, index) => splitAxis(part, axis, groups, lengths[index] / groups));
   return mergeAxes(concat(grouped, axis + 1), axis);
@@ -95,6 +103,17 @@ export function change(rule: CompiledRule, tensor: Tensor): Tensor {
     throw invalid(`axis ${axis} is ${from} long, so no ${verb} makes it ${to}`);
   if (to <= from) return narrow(tensor, axis, 0, to);
   return concat([tensor, zeros(tensor.dtype, tensor.shape.with(axis, to - from))], axis);
+}
+
+/** The sum is worked out in float32, and rounded to the tensor's dtype. */
+export function plusConstant(name: string, tensor: Tensor, value: number): Tensor {
+  const { dtype, shape, count } = tensor;
+  if (!isFloat(dtype) || dtype === "float64") throw invalid(`a rule cannot add to ${dtype}`);
+  if (count === 0) return tensor;
+  const columns = shape.at(-1) ?? 1;
+  const rows = count / columns;
+  const sum = plusProduct(name, reshape(tensor, [rows, columns]), ones([rows, 1]), ones([1, columns]), value);
+  return reshape(cast(sum, dtype), shape);
 }
 
 /** Fills in a length given as -1. */

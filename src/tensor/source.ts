@@ -57,7 +57,9 @@ export type Formula =
   /** Each block of `inputs[0]`, times its element of `inputs[1]`. */
   | { readonly kind: "scale-blocks"; readonly block: readonly number[] }
   /** For each 32 elements of a row, 16 bytes of codes in `inputs[0]` and one byte of exponent in `inputs[1]`. */
-  | { readonly kind: "decode-mxfp4" };
+  | { readonly kind: "decode-mxfp4" }
+  /** A row of each input in turn. It alone keeps its inputs' dtype. */
+  | { readonly kind: "interleave-rows" };
 
 /** How a few bytes follow from one number for each block of a float32 matrix, which is their only input. */
 export interface Summary {

@@ -5,9 +5,9 @@ import { RestitchError } from "../errors.ts";
 import { Args } from "../formats/megatron/args.ts";
 import type { Architecture } from "../models/architecture.ts";
 import { EMBEDDING } from "../models/blocks/decoder.ts";
-import { familyOf, type Model, modelOfConfig, tryRules } from "../models/config.ts";
+import { asStored, familyOf, type Model, modelOfConfig, tryRules } from "../models/config.ts";
 import { Fields } from "../models/fields.ts";
-import { assertTranslatable, identify } from "../models/identify.ts";
+import { assertExact, assertHasFlags, assertTranslatable, identify } from "../models/identify.ts";
 import { checkUnstated, readArgs, unrestoredFlags, vocabularyOf, writeArgs } from "../models/megatron/args.ts";
 import { CONFIG_FILE, readConfig } from "../models/model-files.ts";
 import type { Naming } from "../models/naming.ts";
@@ -42,16 +42,15 @@ export async function renameModel(snapshot: Snapshot, renaming: Renaming, contex
   const file = sideFiles.get(CONFIG_FILE)?.name ?? snapshot.origin;
 
   if (isHuggingFace(from) && isHuggingFace(to)) return renameForTransformers(snapshot, renaming, context);
+  const modelOf = (values: JsonObject): Model => asStored(modelOfConfig(values, file), namesIn(snapshot));
   if (from === to && renaming.args) {
     describeNemoModel(fieldsOf(renaming.args, snapshot.origin), context.report);
     return snapshot;
   }
   if (from === to)
-    return familyOf(config)
-      ? withArgs(snapshot, forMegatron(modelOfConfig(config as JsonObject, file), file), context)
-      : snapshot;
+    return familyOf(config) ? withArgs(snapshot, forMegatron(modelOf(config as JsonObject), file), context) : snapshot;
   if (from === "megatron")
-    return fromMegatron(snapshot, config && forMegatron(modelOfConfig(config, file), file), renaming, context);
+    return fromMegatron(snapshot, config && forMegatron(modelOf(config), file), renaming, context);
   if (!config) {
     throw new RestitchError(
       "invalid",
@@ -61,7 +60,11 @@ export async function renameModel(snapshot: Snapshot, renaming: Renaming, contex
       },
     );
   }
-  const model = to === "megatron" ? forMegatron(modelOfConfig(config, file), file) : modelOfConfig(config, file);
+  const model = to === "megatron" ? forMegatron(modelOf(config), file) : modelOf(config);
+  if (to === "megatron") {
+    assertExact(model, context.report);
+    assertHasFlags(model, context.report);
+  }
   const renamed = await rewriteModel(snapshot, context, (parameters, effects) =>
     translate(parameters, model, from, to, effects),
   );
@@ -70,6 +73,10 @@ export async function renameModel(snapshot: Snapshot, renaming: Renaming, contex
 
 function isHuggingFace(naming: Naming): boolean {
   return naming === "hf" || naming === "transformers";
+}
+
+function namesIn(snapshot: Snapshot): string[] {
+  return [...modelWeights(snapshot, new Report()).keys()];
 }
 
 function forMegatron(model: Model, file: string): Model {
@@ -89,7 +96,8 @@ async function fromMegatron(
     const reason = "Megatron-Core's GPT model needs it, and it is missing";
     throw new RestitchError("not-found", reason, { tensor: EMBEDDING, hint: tryRules() });
   }
-  const model = identify(args && fieldsOf(args, snapshot.origin), configured, embedding, report);
+  const model = identify(args && fieldsOf(args, snapshot.origin), configured, embedding, report, namesIn(snapshot));
+  assertExact(model, report);
   let renamed = await rewriteModel(snapshot, context, (parameters, effects) =>
     translate(parameters, model, "megatron", to, effects),
   );

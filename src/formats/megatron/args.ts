@@ -70,12 +70,14 @@ export class Args {
 
   get unevenness(): Unevenness {
     const layout = this.get("pipeline_model_parallel_layout");
+    const [pattern] = String(this.get("hybrid_layer_pattern")).split("/");
+    const hybridStages = pattern.includes("|") ? pattern.replace(/[^|]/g, "t") : undefined;
     return {
       first: this.number("decoder_first_pipeline_num_layers"),
       last: this.number("decoder_last_pipeline_num_layers"),
       countsEmbedding: this.flag("account_for_embedding_in_pipeline_split"),
       countsLoss: this.flag("account_for_loss_in_pipeline_split"),
-      layout: typeof layout === "string" ? layout : undefined,
+      layout: typeof layout === "string" ? layout : hybridStages,
     };
   }
 

@@ -62,7 +62,8 @@ export function parseName(name: string): ParsedName {
   const wrapper = stack?.wrapper;
   const start = layer?.prefix ?? (name.startsWith(LANGUAGE_MODEL) ? LANGUAGE_MODEL : "");
   const children = wrapper ? [wrapper.child, wrapper.childStoredAs].map((child) => `${start}${child}.`) : [];
-  const child = children.find((spelling) => name.startsWith(spelling));
+  // A child with layers of its own, as in a hybrid model, is stored under the name it has.
+  const child = children.find((it) => name.startsWith(it) && !name.startsWith(`${it}layers.`));
   const [prefix, storedPrefix] = child ? children : [start, start];
   const rest = name.slice((child ?? start).length);
   const table = !layer ? OUTSIDE_LAYERS : wrapper && !child ? IN_WRAPPERS.get(wrapper) : IN_LAYERS;
@@ -74,7 +75,9 @@ export function byConvention(name: string): Pick<Description, "module" | "parame
   if (/\.(expert_bias|local_tokens_per_expert|inv_freq)$/.test(name)) return { module: UNKNOWN, parameter: BUFFER };
   if (/(_layernorm\.|\.layer_norm_)(weight|bias)$/.test(name))
     return { module: NORM, parameter: NORM.parameters.weight };
-  return /\.linear_\w+\.weight$/.test(name) ? { module: LINEAR, parameter: { cut: () => undefined } } : undefined;
+  return /\.(linear_\w+|\w+_proj)\.weight$/.test(name)
+    ? { module: LINEAR, parameter: { cut: () => undefined } }
+    : undefined;
 }
 
 const [UNKNOWN, NORM, LINEAR] = [{ name: "", parameters: {} }, norm(""), columnParallel("")];

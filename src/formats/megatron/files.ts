@@ -6,3 +6,5 @@ export const COMMON_FILE = "common.pt";
 export const COMMON_OBJECT = "common_state/shard_0_1";
 export const MODEL_FILE = "model_optim_rng.pt";
 export const RANK_FOLDER = /^mp_rank_\d{2,}(_\d{3,}){0,2}$/;
+/** Where per-rank files keep `args` that are too few for Megatron to check. Megatron passes over it. */
+export const PARTIAL_ARGS = "restitch_args_v1";

@@ -18,6 +18,7 @@ import { dtypeGlobal, dtypeOf } from "../torch/tensors.ts";
 import type { Output, WriteContext } from "../writer.ts";
 import { Args } from "./args.ts";
 import { constantSchedule } from "./chain.ts";
+import { PARTIAL_ARGS } from "./files.ts";
 import { type JobOptimizer, takeOptimizer } from "./job-optimizer.ts";
 import { rngName } from "./logical.ts";
 import { Modules } from "./modules.ts";
@@ -62,6 +63,9 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   if (spec !== given.spec && options.spec) assertSpecKnown(given, spec);
   const parameters = new Map(Array.from(found, ([name, it]) => [given.respell(name, spec), it]));
   if (parameters.size < found.size) throw new RestitchError("invalid", "it has a norm under both of its names");
+  const older = [...found.keys()].find((name) => !name.includes("norm") && !parameters.has(name));
+  if (older && format === "torch")
+    report.warn(`the files are for Megatron 0.19, which calls ${older} ${given.respell(older, spec)}`);
   const weights = new Map<string, Tensor>();
   for (const [name, { weight, rounded = weight }] of parameters) {
     exactCover(rounded.value, rounded.name);
@@ -91,6 +95,8 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   const { common, extraStates } = takeOthers(snapshot.entries, new Set(rng?.entries), report);
   const hasArgs = CHECKED_ARGS.every((name) => args.get(name) !== undefined);
   if (hasArgs) common.set("args", args.toNamespace());
+  // Nothing else in per-rank files says how they are cut, or that the output layer is a copy of the embedding.
+  else if (format === "torch") common.set(PARTIAL_ARGS, args.toNamespace());
   else if (byName.has("args")) report.omit(byName.get("args") as Entry, "too few for Megatron to check");
   common.set("checkpoint_version", float(3)).set("iteration", iteration === "release" ? 0 : iteration);
 
@@ -162,7 +168,7 @@ function withModel(
   const stated = args.number("num_layers") ?? layers;
   if (stated !== layers)
     throw new RestitchError("invalid", `args.num_layers is ${stated}, and it has ${layers} layers`);
-  const dtype = [...weights.values()].find((weight) => isFloat(weight.dtype))?.dtype;
+  const dtype = [weights.get(embedding), ...weights.values()].find((weight) => weight && isFloat(weight.dtype))?.dtype;
   return args.with({
     ckpt_format: format,
     use_dist_ckpt: format === "torch_dist",
@@ -170,6 +176,7 @@ function withModel(
     use_distributed_optimizer: args.get("use_distributed_optimizer") ?? true,
     ...(spec === "local" && { moe_grouped_gemm: false }),
     ...(format === "torch" && args.flag("moe_use_legacy_grouped_gemm") && { moe_use_legacy_grouped_gemm: false }),
+    ...(format === "torch" && args.flag("mla_down_proj_fusion") && { mla_down_proj_fusion: false }),
     ...(weights.has(embedding) && { untie_embeddings_and_output_weights: weights.has(outputLayer) }),
     ...(dtype && { params_dtype: dtypeGlobal(dtype), bf16: dtype === "bfloat16", fp16: dtype === "float16" }),
     ...(dtype === "bfloat16" && !args.flag("bf16") && { accumulate_allreduce_grads_in_fp32: true }),
@@ -199,7 +206,8 @@ function modelFlags(args: Args, format: CheckpointFormat): string[] {
 
 /** What the source's job was started with, or any job might be, that does not fit what is written. */
 function unwantedFlags(args: Args, source: Args, format: CheckpointFormat): string[] {
-  const dropped = [...STAGE_FIELDS, "overlap_param_gather_with_optimizer_step", "moe_use_legacy_grouped_gemm"].filter(
+  const fusions = ["moe_use_legacy_grouped_gemm", "mla_down_proj_fusion"];
+  const dropped = [...STAGE_FIELDS, "overlap_param_gather_with_optimizer_step", ...fusions].filter(
     (field) => source.get(field) && !args.get(field),
   );
   // Such a job looks for other keys in per-rank files, and silently keeps its random experts.

@@ -3,7 +3,7 @@ import { RestitchError } from "../../errors.ts";
 import type { Stack } from "../../models/blocks/block.ts";
 import { decoderStack, EMBEDDING, OUTPUT_LAYER } from "../../models/blocks/decoder.ts";
 import type { Sharding, Spec } from "../../models/blocks/module.ts";
-import { MODEL_PARTS } from "../../models/blocks/registry.ts";
+import { MODEL_PARTS, STACKS } from "../../models/blocks/registry.ts";
 import { option } from "../../option-names.ts";
 import type { Shape } from "../../tensor/box.ts";
 import { concat, split } from "../../tensor/compose.ts";
@@ -31,12 +31,15 @@ export class Modules {
   readonly #matches = new Map<string, number>();
   /** The layers whose norms the local spec stores under their fused names. */
   readonly #storesNormsFused = new Set<string>();
+  /** The layers that have a parameter that no block describes. */
+  readonly #partlyKnown = new Set<string>();
 
   /** `weights` may be the model's, or one rank's. */
   constructor(weights: ReadonlyMap<string, { readonly shape: Shape }>, args: Args) {
     [this.#weights, this.#args] = [weights, args];
     const names = [...weights.keys()];
     for (const { prefix, candidates } of names.map(parseName)) {
+      if (candidates.length === 0) this.#partlyKnown.add(prefix);
       for (const { block, module } of candidates) {
         this.#matches.set(prefix + block?.name, (this.#matches.get(prefix + block?.name) ?? 0) + 1);
         if (module.storesNormsFused) this.#storesNormsFused.add(prefix);
@@ -50,7 +53,9 @@ export class Modules {
     const root = names.some((name) => name.startsWith(LANGUAGE_MODEL)) ? LANGUAGE_MODEL : "";
     [this.embedding, this.outputLayer] = [root + EMBEDDING, root + OUTPUT_LAYER];
     const stated = args.get("transformer_impl");
-    const isLocal = stated ? stated === "local" : names.some((name) => this.respell(name, "te") !== name);
+    const isUnfusedNorm = (name: string): boolean =>
+      !name.includes(".layer_norm_") && this.respell(name, "te").includes(".layer_norm_");
+    const isLocal = stated ? stated === "local" : names.some(isUnfusedNorm);
     this.spec = isLocal ? "local" : "te";
   }
 
@@ -73,9 +78,15 @@ export class Modules {
   findCut(name: string): Sharding | undefined {
     const cut = (this.#find(name).description ?? byConvention(name))?.parameter.cut;
     if (typeof cut !== "function") return cut;
-    const parent = name.replace(/[^.]+\.[^.]+$/, "");
-    const shapeOf = (sibling: string): Shape | undefined => this.#weights.get(parent + sibling)?.shape;
+    const [own, parent] = [/[^.]+$/, /[^.]+\.[^.]+$/].map((end) => name.replace(end, ""));
+    const shapeOf = (other: string): Shape | undefined =>
+      (this.#weights.get(parent + other) ?? this.#weights.get(own + other))?.shape;
     return cut({ spec: this.spec, args: this.#args, shape: this.#weights.get(name)?.shape ?? [], shapeOf });
+  }
+
+  /** The arg that counts the heads or groups by which it is cut. */
+  dividedBy(name: string): string | undefined {
+    return this.#find(name).description?.parameter.dividedBy;
   }
 
   cutOf(name: string): Sharding {
@@ -92,6 +103,8 @@ export class Modules {
     const { prefix, storedPrefix, rest, description } = this.#find(name);
     if (!description || expertOf(name) !== undefined) return prefix + rest;
     const { module, leaf } = description;
+    // A variant of a block, such as latent attention with an indexer, may keep its norms apart under either spec.
+    if (module.fusedInto && this.#partlyKnown.has(prefix) && !this.#storesNormsFused.has(prefix)) return prefix + rest;
     const fuses = [prefix, storedPrefix].some((start) => this.#weights.has(`${start}${module.fusedInto}.weight`));
     return prefix + (spec === "te" && fuses ? `${module.fusedInto}.layer_norm_${leaf}` : `${module.name}.${leaf}`);
   }
@@ -120,6 +133,11 @@ export class Modules {
     const unit = tensor.shape[0] / cut.parts.reduce((sum, part) => sum + part);
     const lengths = cut.parts.map((part) => Math.round(part * unit));
     return split(tensor, 0, lengths).map((section, at) => [`.${sections[at]}`, section]);
+  }
+
+  /** The stack, if it has one, whose stage holds a copy of the embedding. */
+  get embeddingCopier(): Stack | undefined {
+    return STACKS.find(({ name, copiesEmbedding }) => copiesEmbedding && this.stacks.has(name));
   }
 
   stageOf(name: string): Stack["stage"] | undefined {

@@ -17,7 +17,7 @@ export interface Unevenness {
  * `undefined` where the layers cannot be split that way.
  */
 export function stageLengths(layers: number, pp: number, vpp: number, uneven: Unevenness = {}): number[] | undefined {
-  const lengths = uneven.layout ? parseLayout(uneven.layout) : divide(layers, pp, vpp, uneven);
+  const lengths = uneven.layout ? countInStages(uneven.layout, "t") : divide(layers, pp, vpp, uneven);
   const isValid = lengths.length === pp * vpp && lengths.every((length) => Number.isInteger(length) && length >= 0);
   return isValid && lengths.reduce((sum, length) => sum + length, 0) === layers ? lengths : undefined;
 }
@@ -34,8 +34,9 @@ function divide(layers: number, pp: number, vpp: number, uneven: Unevenness): nu
   });
 }
 
-function parseLayout(layout: string): number[] {
+/** How often a symbol stands in each stage of a layout. */
+export function countInStages(layout: string, symbol: string): number[] {
   const repeat = (_: string, text: string, times: string): string => text.repeat(Number(times));
   const expanded = layout.replace(/\(([^)]*)\)\*(\d{1,4})/g, repeat).replace(/(.)\*(\d{1,4})/g, repeat);
-  return expanded.split("|").map((stage) => stage.split("t").length - 1);
+  return expanded.split("|").map((stage) => stage.split(symbol).length - 1);
 }

@@ -17,7 +17,7 @@ import { mixedSteps } from "../mixed-steps.ts";
 import type { Listing, ReadOptions } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { Args } from "./args.ts";
-import { MODEL_FILE, RANK_FOLDER } from "./files.ts";
+import { MODEL_FILE, PARTIAL_ARGS, RANK_FOLDER } from "./files.ts";
 import { holdsExtraState, logicalView, rngName } from "./logical.ts";
 import { Modules } from "./modules.ts";
 import { isExtraState, isVocabulary, layerOf, renumber, ungroupExpert } from "./names.ts";
@@ -55,7 +55,9 @@ export async function readRankFolders(folder: Place, listing: Listing, options: 
     if (state) others.push(entryAt(rngName(rank), state));
   }
   const common: PyDict = new Map(
-    [...(entriesOf(files[0]) ?? [])].filter(([key]) => key !== "rng_state" && !MODEL_KEY.test(String(key))),
+    [...(entriesOf(files[0]) ?? [])].filter(
+      ([key]) => key !== "rng_state" && key !== PARTIAL_ARGS && !MODEL_KEY.test(String(key)),
+    ),
   );
   const hasOptimizer =
     common.get("optimizer") || (await folders[0].place.child("layer_wise_optimizer_0.pt").stat()) !== undefined;
@@ -93,14 +95,22 @@ function argsOf(names: readonly string[], files: readonly PyValue[]): Args {
   const numbers = names.map((name) => name.split("_").slice(2).map(Number));
   const [tp, second, third] = [0, 1, 2].map((at) => numbers.reduce((most, own) => Math.max(most, own[at] ?? 0), 0) + 1);
   const chunks = [...(entriesOf(files[0])?.keys() ?? [])].filter((key) => MODEL_KEY.test(String(key))).length;
-  // A lone suffix counts expert ranks if every folder has the start of the model.
-  const isExpertSuffix = numbers[0].length === 2 && files.every((file) => lookup(file, "model", EMBEDDING));
-  return new Args(lookup(files[0], "args")).withDefaults({
+  // A lone suffix counts expert ranks if every folder has the start of the model, and not just one its end.
+  const isExpertSuffix =
+    numbers[0].length === 2 &&
+    files.every((file) => lookup(file, "model", EMBEDDING) && hasEnd(file) === hasEnd(files[0]));
+  return new Args(lookup(files[0], "args") ?? lookup(files[0], PARTIAL_ARGS)).withDefaults({
     tensor_model_parallel_size: tp,
     pipeline_model_parallel_size: isExpertSuffix ? 1 : second,
     expert_model_parallel_size: isExpertSuffix ? second : third,
     ...(chunks > 1 && { virtual_pipeline_model_parallel_size: chunks }),
   });
+}
+
+function hasEnd(file: PyValue): boolean {
+  return [...(entriesOf(lookup(file, "model"))?.keys() ?? [])].some((name) =>
+    String(name).startsWith("decoder.final_"),
+  );
 }
 
 function assertSameFolders(found: readonly string[], expected: readonly { name: string }[], degrees: Degrees): void {
@@ -125,6 +135,7 @@ function joinModel(
 ): { weights: Map<string, Tensor>; others: Entry[] } {
   const { pp, vpp } = args.degrees;
   const tied = args.get("untie_embeddings_and_output_weights") === false;
+  const isCopied = tied || (args.number("mtp_num_layers") ?? 0) > 0;
   const weights = new GlobalTensors();
   const others = new Map<string, Entry>();
   const counts = new Map<string, number>();
@@ -138,8 +149,11 @@ function joinModel(
         const globalName = (name: string): string =>
           renumber(name, earlier.get(layerOf(name)?.stack ?? "") ?? 0, rank.ep * modules.experts);
         const shards = Array.from(tensors, ([localName, { dtype, shape, count }]): Shard => {
-          const name = tied && isVocabulary(localName) ? modules.embedding : globalName(localName);
-          const placed = placeShard(name, rank, args.degrees, () => modules.cutOf(localName), tied);
+          const name =
+            tied && isVocabulary(localName) && !tensors.has(modules.embedding)
+              ? modules.embedding
+              : globalName(localName);
+          const placed = placeShard(name, rank, args.degrees, () => modules.cutOf(localName), isCopied);
           return { name, localName, dtype, shape, count, ...placed };
         });
         for (const shard of shards) weights.add(shard, tensors.get(shard.localName) as Tensor);

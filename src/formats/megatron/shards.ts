@@ -1,14 +1,16 @@
 // What one rank holds of a model, and how that is cut from global tensors and joined into them.
 import { RestitchError, withDetails } from "../../errors.ts";
+import type { Stack } from "../../models/blocks/block.ts";
+import { EMBEDDING } from "../../models/blocks/decoder.ts";
 import { formatShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import { type Cut, canCut, joinShards, shardOf } from "../../tensor/layouts/tensor-parallel.ts";
 import { piecesIn, Tensor } from "../../tensor/tensor.ts";
 import type { Args } from "./args.ts";
-import { isTrained } from "./descriptions.ts";
+import { isTrained, parseName } from "./descriptions.ts";
 import { Modules } from "./modules.ts";
-import { expertOf, isVocabulary, layerOf, renumber } from "./names.ts";
-import { stageLengths } from "./pipeline.ts";
+import { expertOf, genericName, layerOf, renumber } from "./names.ts";
+import { countInStages, stageLengths } from "./pipeline.ts";
 import type { Degrees, Rank } from "./ranks.ts";
 
 /** One rank's part of a parameter. */
@@ -24,7 +26,7 @@ export interface Shard {
   readonly share?: { readonly cut: Cut; readonly rank: number; readonly ranks: number };
   /** Whether it is an expert that is kept apart from the dense parameters, in buffers and groups of its own. */
   readonly expertParallel: boolean;
-  /** Whether it is a tied embedding that two pipeline ranks hold. */
+  /** Whether it is an embedding that two pipeline ranks hold. */
   readonly ownBucket: boolean;
 }
 
@@ -35,13 +37,13 @@ export function keepsExpertsApart({ ep, etp, tp }: Degrees): boolean {
   return ep > 1 || etp !== tp;
 }
 
-/** All of a shard that does not depend on its size. */
+/** All of a shard that does not depend on its size. `isCopied` says that a later stage holds the embedding too. */
 export function placeShard(
   name: string,
   rank: Rank,
   degrees: Degrees,
   findCut: () => Cut | "replicated",
-  tied: boolean,
+  isCopied: boolean,
 ): Pick<Shard, "share" | "expertParallel" | "ownBucket"> {
   const isExpert = expertOf(name) !== undefined;
   if (!isExpert && name.includes(".experts.") && degrees.ep > 1)
@@ -51,7 +53,7 @@ export function placeShard(
   return {
     share: cut === "replicated" ? undefined : { cut, rank: rank[axis], ranks: degrees[axis] },
     expertParallel: isExpert && keepsExpertsApart(degrees),
-    ownBucket: tied && isVocabulary(name) && degrees.pp > 1,
+    ownBucket: isCopied && genericName(name) === EMBEDDING && degrees.pp > 1,
   };
 }
 
@@ -65,18 +67,27 @@ export function shardModel(weights: ReadonlyMap<string, Tensor>, args: Args): (r
   if (!lengths) throw new RestitchError("invalid", `${layers} layers cannot be split over ${pp * vpp} pipeline stages`);
   const stageOfLayer = lengths.flatMap((length, stage) => Array<number>(length).fill(stage));
   const stages = lengths.map((): string[] => []);
+  const lastStageOf = (stack?: Stack): number => {
+    const [layout, symbol] = [args.unevenness.layout, stack?.layoutSymbol];
+    const stated = layout && symbol ? countInStages(layout, symbol).findIndex(Boolean) : -1;
+    return stated < 0 ? stages.length - 1 : stated;
+  };
   for (const name of modules.inRegistrationOrder(args.flag("moe_grouped_gemm"))) {
     const stage = stages.length === 1 ? "first" : modules.stageOf(name);
     if (!stage)
       throw new RestitchError("unsupported", "it is not known which pipeline stage holds it", { tensor: name });
-    stages[{ first: 0, last: stages.length - 1, split: stageOfLayer[layerOf(name)?.index ?? 0] }[stage]].push(name);
+    if (stage === "split") stages[stageOfLayer[layerOf(name)?.index ?? 0]].push(name);
+    else stages[stage === "first" ? 0 : lastStageOf(parseName(name).stack)].push(name);
   }
+  const copier = modules.embeddingCopier;
+  if (copier && lastStageOf(copier) > 0)
+    stages[lastStageOf(copier)].unshift(...stages[0].filter((name) => modules.stageOf(name) === "first"));
   const tied = weights.has(embedding) && !weights.has(outputLayer);
   const expertsPerRank = modules.experts / ep;
 
   const shard = (name: string, localName: string, rank: Rank): Shard => {
     const { dtype, shape: globalShape } = weights.get(name) as Tensor;
-    const place = placeShard(name, rank, degrees, () => modules.cutOf(name), tied);
+    const place = placeShard(name, rank, degrees, () => modules.cutOf(name), tied || copier !== undefined);
     const { share } = place;
     if (share && !canCut(globalShape, share.cut, share.ranks)) {
       const reason = `shape ${formatShape(globalShape)} cannot be cut over ${share.ranks} ranks`;

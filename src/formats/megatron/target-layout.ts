@@ -48,13 +48,19 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
   const { tp = old.tp, pp = old.pp, ep = old.ep } = options;
   const vpp = options.vpp ?? (pp > 1 ? old.vpp : 1);
   assertPositiveIntegers({ tp, pp, vpp, ep, dp: options.dp });
-  const etpAt = (ranks: number): number => (old.etp !== old.tp && ranks % old.etp === 0 ? old.etp : ranks);
+  // Megatron does not cut experts that have biases, unless it is a release that did so for the source.
+  const staysWhole =
+    old.etp === 1 && [...weights.keys()].some((it) => it.endsWith(".bias") && expertOf(it) !== undefined);
+  const etpAt = (ranks: number): number =>
+    staysWhole || (old.etp !== old.tp && ranks % old.etp === 0) ? old.etp : ranks;
   const etp = etpAt(tp);
   assertPossible("tp", tp, (ranks) => objectionToTp(ranks, etpAt(ranks), weights, modules, source));
 
   const keepsStages = (ranks: number, chunks: number): boolean => ranks === old.pp && chunks === old.vpp;
   const objectionToStages = (ranks: number, chunks: number): string | undefined => {
     if (ranks === 1 && chunks > 1) return `virtual stages need ${option("pp")} above 1`;
+    if (ranks > 1 && ranks !== old.pp && modules.embeddingCopier && !weights.has(modules.outputLayer))
+      return "Megatron keeps a tied model with multi-token prediction on one stage";
     if (stageLengths(layers, ranks, chunks, keepsStages(ranks, chunks) ? source.unevenness : {})) return undefined;
     return `${layers} layers do not divide into ${ranks * chunks} stages`;
   };
@@ -82,6 +88,7 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
       ...EVEN_STAGES,
       num_virtual_stages_per_pipeline_rank: vpp > 1 ? vpp : null,
     }),
+    ...hybridStages(source, stageLengths(layers, pp, vpp, keepsStages(pp, vpp) ? source.unevenness : {}) ?? []),
     tensor_model_parallel_size: tp,
     pipeline_model_parallel_size: pp,
     virtual_pipeline_model_parallel_size: vpp > 1 ? vpp : null,
@@ -92,15 +99,28 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
   });
 }
 
+/** A hybrid model's stages are marked in its pattern, and Megatron takes no other word on them. */
+function hybridStages(source: Args, lengths: readonly number[]): Record<string, PyValue> {
+  const pattern = source.get("hybrid_layer_pattern");
+  if (typeof pattern !== "string") return {};
+  const symbols = [...pattern.replaceAll("|", "")];
+  const stages = lengths.map((length) => symbols.splice(0, length).join(""));
+  const hybrid_layer_pattern = stages.join("|") + symbols.join("");
+  return { ...EVEN_STAGES, hybrid_layer_pattern };
+}
+
 function objectionToTp(tp: number, etp: number, weights: Weights, modules: Modules, args: Args): string | undefined {
   const heads = args.number("num_attention_heads") ?? tp;
   const groups = (args.flag("group_query_attention") ? args.number("num_query_groups") : undefined) ?? heads;
   if (heads % tp !== 0) return `the model has ${heads} attention heads`;
   if (groups % tp !== 0 && tp % groups !== 0) return `the model has ${groups} query groups`;
   for (const [name, { shape }] of weights) {
+    const units = modules.dividedBy(name);
+    if (units && (args.number(units) ?? tp) % tp !== 0) return `args.${units} is ${args.number(units)}`;
     const cut = isVocabulary(name) ? undefined : modules.findCut(name);
     if (typeof cut !== "object" || canCut(shape, cut, expertOf(name) === undefined ? tp : etp)) continue;
-    return `it does not divide the ${shape[cut.axis] / cut.parts.length} ${cut.axis === 0 ? "rows" : "columns"} of ${name}`;
+    const least = (shape[cut.axis] * Math.min(...cut.parts)) / cut.parts.reduce((sum, part) => sum + part);
+    return `it does not divide the ${least} ${cut.axis === 0 ? "rows" : "columns"} of ${name}`;
   }
   return undefined;
 }
@@ -122,6 +142,9 @@ export function layoutFlags(args: Args): string[] {
     `--tensor-model-parallel-size ${tp}`,
     `--pipeline-model-parallel-size ${pp}`,
     ...stages,
+    ...(String(args.get("hybrid_layer_pattern")).includes("|")
+      ? [`--hybrid-layer-pattern='${args.get("hybrid_layer_pattern")}'`]
+      : []),
     ...(ep > 1 || args.get("num_experts") ? [`--expert-model-parallel-size ${ep}`] : []),
     ...(etp !== tp ? [`--expert-tensor-parallel-size ${etp}`] : []),
   ];

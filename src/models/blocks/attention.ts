@@ -2,7 +2,7 @@ import { tuple } from "../../encodings/pickle/values.ts";
 import { eachLayer } from "../architecture.ts";
 import type { Fields } from "../fields.ts";
 import { type Block, normShapes, readFrequency, weightShapes, writeFrequency } from "./block.ts";
-import { columnParallel, norm, ROWS, rowParallel } from "./module.ts";
+import { columnParallel, type Module, norm, ROWS, rowParallel } from "./module.ts";
 
 export interface Attention {
   readonly heads: number;
@@ -10,6 +10,12 @@ export interface Attention {
   readonly headSize: number;
   /** Whether each head's queries and keys are normalised. */
   readonly qkNorm: boolean;
+  /** Whether those norms span all heads at once. */
+  readonly wideQkNorm?: boolean;
+  /** Whether each head has a learned score that takes part in its softmax. */
+  readonly sinks?: boolean;
+  /** Whether a sigmoid gate, projected beside the queries, scales its output. */
+  readonly gated?: boolean;
   readonly window?: Window;
 }
 
@@ -24,19 +30,23 @@ export function slidingWindow(size: number | undefined, layers: readonly boolean
   return size !== undefined && layers.includes(true) ? { size, layers } : undefined;
 }
 
-const [QKV, PROJECTION] = ["self_attention.linear_qkv", "self_attention.linear_proj"];
+const QKV = "self_attention.linear_qkv";
+export const PROJECTION = "self_attention.linear_proj";
+export const CORE_ATTENTION: Module = {
+  name: "self_attention.core_attention",
+  parameters: { softmax_offset: { cut: ROWS } },
+  extraState: "te",
+  accompanies: PROJECTION,
+};
 
 export const attention: Block<Attention> = {
   name: "attention",
+  symbol: "*",
   modules: [
     norm("input_layernorm", QKV),
-    {
-      name: "self_attention.core_attention",
-      parameters: { softmax_offset: { cut: ROWS } },
-      extraState: "te",
-      accompanies: PROJECTION,
-    },
+    CORE_ATTENTION,
     rowParallel(PROJECTION),
+    norm(`${PROJECTION}.post_layernorm`),
     { ...columnParallel(QKV), storesNormsFused: true },
     norm("self_attention.q_layernorm"),
     norm("self_attention.k_layernorm"),
@@ -48,31 +58,42 @@ export const attention: Block<Attention> = {
       keyValueHeads: args.flag("group_query_attention") ? args.size("num_query_groups", heads) : heads,
       headSize: args.size("kv_channels", Math.floor(args.size("hidden_size") / heads)),
       qkNorm: args.flag("qk_layernorm"),
+      sinks: args.choice("softmax_type", { vanilla: false, learnable: true }, "vanilla"),
+      gated: args.flag("attention_output_gate"),
       window: readWindow(args, layers),
       layers: eachLayer(layers),
     };
   },
-  writeArgs: ({ heads, keyValueHeads, headSize, qkNorm, window }) => ({
+  writeArgs: ({ heads, keyValueHeads, headSize, qkNorm, sinks, gated, window }) => ({
     num_attention_heads: heads,
     group_query_attention: keyValueHeads !== heads,
     num_query_groups: keyValueHeads,
     kv_channels: headSize,
     qk_layernorm: qkNorm,
+    ...(sinks && { softmax_type: "learnable" }),
+    ...(gated && { attention_output_gate: true }),
     window_size: window ? tuple(window.size - 1, 0) : null,
     window_attn_skip_freq: writeFrequency(window?.layers) ?? null,
   }),
-  flags: ({ qkNorm, window }) => [
+  flags: ({ qkNorm, sinks, gated, window }) => [
     qkNorm && "--qk-layernorm",
+    sinks && "--softmax-type learnable",
+    gated && "--attention-output-gate",
     window && `--window-size ${window.size - 1},0`,
     window?.layers.includes(false) && `--window-attn-skip-freq [${writeFrequency(window.layers)}]`,
   ],
-  shapes: ({ heads, keyValueHeads, headSize, qkNorm }, model) => ({
-    ...normShapes("input_layernorm", model),
-    ...weightShapes(QKV, [(heads + 2 * keyValueHeads) * headSize, model.hiddenSize], model.bias !== "none"),
-    ...weightShapes(PROJECTION, [model.hiddenSize, heads * headSize], model.bias === "all"),
-    ...(qkNorm && normShapes("self_attention.q_layernorm", model, headSize)),
-    ...(qkNorm && normShapes("self_attention.k_layernorm", model, headSize)),
-  }),
+  shapes({ heads, keyValueHeads, headSize, qkNorm, wideQkNorm, sinks, gated }, model) {
+    const projected = (gated ? 2 * heads : heads) + 2 * keyValueHeads;
+    return {
+      ...normShapes("input_layernorm", model),
+      ...(sinks && { [`${CORE_ATTENTION.name}.softmax_offset`]: [heads] }),
+      ...weightShapes(QKV, [projected * headSize, model.hiddenSize], model.bias !== "none"),
+      ...weightShapes(PROJECTION, [model.hiddenSize, heads * headSize], model.bias === "all"),
+      ...(model.sandwichNorms && normShapes(`${PROJECTION}.post_layernorm`, model)),
+      ...(qkNorm && normShapes("self_attention.q_layernorm", model, headSize * (wideQkNorm ? heads : 1))),
+      ...(qkNorm && normShapes("self_attention.k_layernorm", model, headSize * (wideQkNorm ? keyValueHeads : 1))),
+    };
+  },
 };
 
 function readWindow(args: Fields, layers: number): Window | undefined {

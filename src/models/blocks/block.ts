@@ -1,6 +1,5 @@
 // A model is a list of modules and stacks. A stack has layers, and a layer has blocks, such as attention and an MLP.
 import type { PyValue } from "../../encodings/pickle/values.ts";
-import type { JsonObject } from "../../storage/json.ts";
 import type { Shape } from "../../tensor/box.ts";
 import { type Architecture, eachLayer, type Layers, type Placed } from "../architecture.ts";
 import type { Fields } from "../fields.ts";
@@ -16,10 +15,8 @@ export interface Block<Settings extends object = object> {
   readonly modules: readonly Module[];
   /** The block whose place it takes, in the layers that have it. */
   readonly replaces?: string;
-  /** Args that would change its result and that it does not read, each with the value that turns it off. */
-  readonly neutralArgs?: JsonObject;
-  /** The neutral args, the model's or another block's, that it reads. They are then no longer refused. */
-  readonly readsArgs?: readonly string[];
+  /** What stands for it in a hybrid model's pattern of layers. */
+  readonly symbol?: string;
   /** `undefined` if the model has no such block. */
   readArgs?(args: Fields, layers: number): Placed<Settings> | undefined;
   writeArgs?(settings: Placed<Settings>): Record<string, PyValue>;
@@ -34,6 +31,10 @@ export interface Stack {
   readonly name: string;
   /** The pipeline stage that holds its layers, unless they are split over all. */
   readonly stage: "first" | "last" | "split";
+  /** What stands for its layers in a pipeline layout, which may put them on another stage. */
+  readonly layoutSymbol?: string;
+  /** Whether its stage holds a copy of the embedding. */
+  readonly copiesEmbedding?: boolean;
   /** Whether `torch_dist` stores its layers on a leading axis, rather than each under its number. */
   isStacked(args: JobArgs): boolean;
   /** For layers that hold their blocks in a child module, between modules of their own. */
@@ -44,7 +45,6 @@ export interface Stack {
     readonly after: readonly Module[];
     shapes(model: Architecture): Shapes;
   };
-  readonly readsArgs?: readonly string[];
   /** For a stack other than the decoder, whose layers the blocks read. */
   readArgs?(args: Fields, decoder: Layers): Layers | undefined;
   writeArgs?(layers: Layers): Record<string, PyValue>;
@@ -58,6 +58,11 @@ export interface OuterModule extends Module {
 
 export function settingsOf<S extends object>(model: Architecture, block: Block<S>): Placed<S> | undefined {
   return model.stacks.decoder.blocks[block.name] as Placed<S> | undefined;
+}
+
+/** Whether any layer has it. */
+export function hasBlock<S extends object>(model: Architecture, block: Block<S>): boolean {
+  return settingsOf(model, block)?.layers.includes(true) ?? false;
 }
 
 /** Puts a block in the decoder's layers, by default in all, or changes its settings there. */
@@ -93,6 +98,25 @@ export function readFrequency(
 ): boolean[] {
   if (Array.isArray(args.get(key))) return (args.list(key, layers) as unknown[]).map(Boolean);
   return eachLayer(layers, (layer) => !args.has(key) || periodic(layer, args.size(key)));
+}
+
+/** A symbol for each of a hybrid model's layers, without the `|` that ends a pipeline stage. */
+export function hybridPattern(args: Pick<JobArgs, "get">): string | undefined {
+  const pattern = args.get("hybrid_layer_pattern") ?? args.get("hybrid_override_pattern");
+  return typeof pattern === "string" ? pattern.replaceAll("|", "") : undefined;
+}
+
+/** The pattern of a hybrid model that is made of these blocks. */
+export function patternOf(model: Architecture, blocks: readonly Block[]): string {
+  const symbolOf = (_: unknown, layer: number) => blocks.find((it) => settingsOf(model, it)?.layers[layer])?.symbol;
+  return Array.from({ length: model.stacks.decoder.count }, symbolOf).join("");
+}
+
+/** Those that are null are left out. */
+export function asFlags(args: Record<string, number | null>): string[] {
+  return Object.entries(args).flatMap(([name, value]) =>
+    value === null ? [] : `--${name.replaceAll("_", "-")} ${value}`,
+  );
 }
 
 /** Nothing, where every layer counts. */

@@ -1,5 +1,6 @@
 // The decoder of Megatron-Core's GPT model, and the modules on either side of it.
-import { normShapes, type OuterModule, type Stack, weightShapes } from "./block.ts";
+import { learnsPositions } from "../architecture.ts";
+import { hybridPattern, normShapes, type OuterModule, type Stack, weightShapes } from "./block.ts";
 import { norm, REPLICATED, ROWS } from "./module.ts";
 
 export const EMBEDDING = "embedding.word_embeddings.weight";
@@ -16,14 +17,18 @@ export const positionEmbeddings: OuterModule = {
   name: "embedding.position_embeddings",
   stage: "first",
   parameters: { weight: REPLICATED },
-  shapes: (model) => (model.rope ? {} : weightShapes(positionEmbeddings.name, [model.maxPositions, model.hiddenSize])),
+  shapes: (model) =>
+    learnsPositions(model) ? weightShapes(positionEmbeddings.name, [model.maxPositions, model.hiddenSize]) : {},
 };
 
 export const decoderStack: Stack = {
   name: "decoder",
   stage: "split",
   isStacked: (args) =>
-    !["hetereogenous_dist_checkpoint", "heterogeneous_block_specs"].some((name) => args.flag(name)) &&
+    !hybridPattern(args) &&
+    !["hetereogenous_dist_checkpoint", "heterogeneous_block_specs", "is_hybrid_model"].some((name) =>
+      args.flag(name),
+    ) &&
     ["moe_layer_freq", "linear_attention_freq"].every((name) => (args.get(name) ?? 1) === 1),
 };
 
@@ -31,7 +36,13 @@ export const finalNorm: OuterModule = {
   ...norm("decoder.final_layernorm"),
   extraState: "te-installed",
   stage: "last",
-  shapes: (model) => normShapes(finalNorm.name, model),
+  shapes: (model) => (model.hybrid ? {} : normShapes(finalNorm.name, model)),
+};
+
+export const hybridFinalNorm: OuterModule = {
+  ...finalNorm,
+  name: "decoder.final_norm",
+  shapes: (model) => (model.hybrid ? normShapes(hybridFinalNorm.name, model) : {}),
 };
 
 export const outputLayer: OuterModule = {

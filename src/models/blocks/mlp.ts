@@ -9,13 +9,19 @@ export interface Mlp {
 }
 
 export const MLP_NORM = norm("pre_mlp_layernorm", "mlp.linear_fc1");
+const POST_NORM = norm("mlp.linear_fc2.post_layernorm");
 
 export const mlp: Block<Mlp> = {
   name: "mlp",
-  modules: [MLP_NORM, ...mlpModules("mlp")],
+  symbol: "-",
+  modules: [MLP_NORM, ...mlpModules("mlp"), POST_NORM],
   readArgs: (args, layers) => ({ ffnSize: readFfnSize(args), layers: eachLayer(layers) }),
   writeArgs: ({ ffnSize }) => ({ ffn_hidden_size: ffnSize }),
-  shapes: ({ ffnSize }, model) => ({ ...normShapes(MLP_NORM.name, model), ...mlpShapes("mlp", ffnSize, model) }),
+  shapes: ({ ffnSize }, model) => ({
+    ...normShapes(MLP_NORM.name, model),
+    ...mlpShapes("mlp", ffnSize, model),
+    ...(model.sandwichNorms && normShapes(POST_NORM.name, model)),
+  }),
 };
 
 export function readFfnSize(args: Fields): number {
@@ -28,7 +34,7 @@ export function mlpModules(parent: string): Module[] {
 
 export function mlpShapes(parent: string, size: number, { activation, hiddenSize, bias }: Architecture): Shapes {
   return {
-    ...weightShapes(`${parent}.linear_fc1`, [activation === "swiglu" ? 2 * size : size, hiddenSize], bias === "all"),
+    ...weightShapes(`${parent}.linear_fc1`, [activation.endsWith("glu") ? 2 * size : size, hiddenSize], bias === "all"),
     ...weightShapes(`${parent}.linear_fc2`, [hiddenSize, size], bias === "all"),
   };
 }

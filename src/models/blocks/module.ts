@@ -19,7 +19,7 @@ export interface CutContext {
   readonly spec: Spec;
   readonly args: JobArgs;
   readonly shape: Shape;
-  /** Of a parameter in a sibling module, such as `linear_fc2.weight`. */
+  /** Of a parameter in a sibling or a child of its module, such as `linear_fc2.weight`. */
   shapeOf(name: string): Shape | undefined;
 }
 
@@ -28,6 +28,8 @@ export interface ModuleParameter {
   readonly cut: Sharding | ((context: CutContext) => Sharding | undefined);
   /** A name for each part of its cut, if `torch_dist` stores each under a key of its own. */
   readonly sections?: readonly string[];
+  /** An arg that counts its heads or groups, which TP must divide. */
+  readonly dividedBy?: string;
   /** Its name within the module in `torch_dist`, if that is another. */
   readonly storedAs?: string;
   /** No optimizer updates it. */

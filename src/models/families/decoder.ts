@@ -2,12 +2,14 @@
 import { float } from "../../encodings/pickle/values.ts";
 import type { Rule } from "../../rules/rule.ts";
 import type { JsonObject } from "../../storage/json.ts";
-import { type Architecture, eachLayer, LLAMA3_SCALING, type Placed, type Rope } from "../architecture.ts";
+import { type Architecture, eachLayer, type Placed, type Rope } from "../architecture.ts";
 import { type Attention, attention } from "../blocks/attention.ts";
-import { settingsOf, withBlock } from "../blocks/block.ts";
+import { hasBlock, settingsOf, withBlock } from "../blocks/block.ts";
+import { type LatentAttention, latentAttention } from "../blocks/latent-attention.ts";
 import { type Mlp, mlp } from "../blocks/mlp.ts";
 import { type Family, HEAD, renames } from "../family.ts";
 import type { Fields } from "../fields.ts";
+import { readRope, writeRope } from "./rope.ts";
 
 export const HF = "model.layers.{n}";
 export const MEGATRON = "decoder.layers.{n}";
@@ -36,15 +38,10 @@ export function withAttention(model: Architecture, changes: Partial<Attention>):
   return withBlock(model, attention, { ...attentionOf(model), ...changes });
 }
 
-export function readDecoder(config: Fields): Architecture {
+export function readDecoder(config: Fields, rope: Rope = readRope(config)): Architecture {
   const hiddenSize = config.size("hidden_size");
   const heads = config.size("num_attention_heads");
-  config.expect({
-    partial_rotary_factor: 1,
-    is_causal: true,
-    use_bidirectional_attention: false,
-    rope_interleaved: false,
-  });
+  config.expect({ is_causal: true, use_bidirectional_attention: false, rope_interleaved: false });
   const keyValueHeads = config.size("num_key_value_heads", heads);
   const headSize = config.size("head_dim", Math.floor(hiddenSize / heads));
   const [layers, ffnSize] = [config.size("num_hidden_layers"), config.size("intermediate_size")];
@@ -57,36 +54,31 @@ export function readDecoder(config: Fields): Architecture {
     normEpsilon: config.number("rms_norm_eps"),
     activation: config.choice("hidden_act", { silu: "swiglu", swish: "swiglu" } as const, "silu"),
     bias: "none",
-    rope: readRope(config),
+    rope,
     stacks: denseLayers(layers, { heads, keyValueHeads, headSize, qkNorm: false }, ffnSize),
   };
 }
 
-/** transformers 5 says `rope_parameters`. It still reads the older `rope_scaling` and `rope_theta`, in this order. */
-function readRope(config: Fields): Rope {
-  const rope = config.inner(
-    Object.keys(config.get("rope_scaling") ?? {}).length > 0 ? "rope_scaling" : "rope_parameters",
-  );
-  const base = rope.number("rope_theta", config.number("rope_theta", 10000));
-  const types = { default: undefined, llama3: "llama3", linear: "linear" } as const;
-  const type = rope.choice(rope.has("rope_type") ? "rope_type" : "type", types, "default");
-  rope.expect({ partial_rotary_factor: 1, full_attention: undefined, sliding_attention: undefined });
-  if (type === "llama3") {
-    for (const [key, value] of Object.entries(LLAMA3_SCALING)) {
-      if (rope.get(key) !== value) rope.reject(key, `where Megatron always uses ${value}`);
-    }
-    config.expect({ original_max_position_embeddings: LLAMA3_SCALING.original_max_position_embeddings });
-  }
-  if (type === "linear" && !Number.isInteger(rope.number("factor")))
-    rope.reject("factor", "where Megatron takes a whole number");
-  return { base, scaling: type && { type, factor: rope.number("factor") } };
+const FULL = "full_attention";
+
+/** Which layers are of this type, rather than of full attention. `usual` says so where the config does not. */
+export function readLayerTypes(
+  config: Fields,
+  count: number,
+  type: string,
+  usual: (layer: number) => boolean,
+): boolean[] {
+  const types = config.list("layer_types", count);
+  if (types?.some((it) => it !== FULL && it !== type)) config.reject("layer_types");
+  return eachLayer(count, (layer) => (types ? types[layer] === type : usual(layer)));
 }
 
-/** In the older spelling, which transformers 4 and 5 both read. */
+export function writeLayerTypes(model: Architecture, type: string, layers?: readonly boolean[]): string[] {
+  return Array.from({ length: layersOf(model) }, (_, layer) => (layers?.[layer] ? type : FULL));
+}
+
 export function writeDecoder(model: Architecture): JsonObject {
-  const { base = 10000, scaling } = model.rope ?? {};
   const { heads, keyValueHeads, headSize } = attentionOf(model);
-  const llama3 = { ...LLAMA3_SCALING, low_freq_factor: float(1), high_freq_factor: float(4) };
   return {
     num_hidden_layers: layersOf(model),
     hidden_size: model.hiddenSize,
@@ -99,35 +91,72 @@ export function writeDecoder(model: Architecture): JsonObject {
     tie_word_embeddings: model.tied,
     rms_norm_eps: float(model.normEpsilon),
     hidden_act: "silu",
-    rope_theta: float(base),
-    rope_scaling: scaling
-      ? { rope_type: scaling.type, factor: float(scaling.factor), ...(scaling.type === "llama3" && llama3) }
-      : null,
+    ...writeRope(model.rope),
   };
 }
 
-/** Everything but experts. */
+/** Everything but experts and linear attention. */
 export function decoderRules(model: Architecture): Rule[] {
-  const { heads, keyValueHeads, qkNorm } = attentionOf(model);
-  const dense = mlpOf(model).layers.includes(true);
+  return [
+    ...outerRules(),
+    ...normRules(),
+    ...(hasBlock(model, attention) ? attentionRules(model) : []),
+    ...(hasBlock(model, latentAttention) ? latentAttentionRules(model) : []),
+    ...(hasBlock(model, mlp) ? mlpRules(`${HF}.mlp`, `${MEGATRON}.mlp`, MLP) : []),
+  ];
+}
+
+/** For what is in no layer. */
+export function outerRules(): Rule[] {
   return [
     { rename: HEAD, to: "output_layer.weight", optional: true },
+    { rename: decoder.embedding, to: "embedding.word_embeddings.weight" },
+    { rename: "model.norm.weight", to: "decoder.final_layernorm.weight" },
+  ];
+}
+
+export function normRules(): Rule[] {
+  return renames({
+    [`${HF}.input_layernorm.weight`]: `${MEGATRON}.input_layernorm.weight`,
+    [`${HF}.post_attention_layernorm.weight`]: `${MEGATRON}.pre_mlp_layernorm.weight`,
+  });
+}
+
+export function attentionRules(model: Architecture, from = `${HF}.self_attn`): Rule[] {
+  const { heads, keyValueHeads, qkNorm, gated } = attentionOf(model);
+  const [query, key, value] = ["q", "k", "v"].map((part) => `${from}.${part}_proj.{kind}`);
+  // A gated query projection has, for each head, its query and then its gate.
+  const queries = gated ? [`${from}.queries.{kind}`, `${from}.gates.{kind}`] : [query];
+  return [
     ...renames({
-      "model.embed_tokens.weight": "embedding.word_embeddings.weight",
-      "model.norm.weight": "decoder.final_layernorm.weight",
-      [`${HF}.input_layernorm.weight`]: `${MEGATRON}.input_layernorm.weight`,
-      [`${HF}.post_attention_layernorm.weight`]: `${MEGATRON}.pre_mlp_layernorm.weight`,
-      [`${HF}.self_attn.o_proj.{kind}`]: `${MEGATRON}.self_attention.linear_proj.{kind}`,
-      ...(qkNorm && { [`${HF}.self_attn.{q,k}_norm.weight`]: `${MEGATRON}.self_attention.{q,k}_layernorm.weight` }),
+      [`${from}.o_proj.{kind}`]: `${MEGATRON}.self_attention.linear_proj.{kind}`,
+      ...(qkNorm && { [`${from}.{q,k}_norm.weight`]: `${MEGATRON}.self_attention.{q,k}_layernorm.weight` }),
     }),
+    ...(gated ? [{ split: query, to: queries, groups: heads }] : []),
     {
-      concat: ["q", "k", "v"].map((part) => `${HF}.self_attn.${part}_proj.{kind}`),
+      concat: [...queries, key, value],
       to: `${MEGATRON}.self_attention.linear_qkv.{kind}`,
-      sizes: [heads, keyValueHeads, keyValueHeads],
+      sizes: [...queries.map(() => heads), keyValueHeads, keyValueHeads],
       groups: keyValueHeads,
     },
-    ...(dense ? mlpRules(`${HF}.mlp`, `${MEGATRON}.mlp`, MLP) : []),
   ];
+}
+
+function latentAttentionRules(model: Architecture): Rule[] {
+  const { queryRank } = settingsOf(model, latentAttention) as LatentAttention;
+  const modules = {
+    ...(queryRank === undefined
+      ? { q_proj: "linear_q_proj" }
+      : { q_a_proj: "linear_q_down_proj", q_a_layernorm: "q_layernorm", q_b_proj: "linear_q_up_proj" }),
+    kv_a_proj_with_mqa: "linear_kv_down_proj",
+    kv_a_layernorm: "kv_layernorm",
+    kv_b_proj: "linear_kv_up_proj",
+    o_proj: "linear_proj",
+  };
+  return Object.entries(modules).map(([from, to]) => ({
+    rename: `${HF}.self_attn.${from}.weight`,
+    to: `${MEGATRON}.self_attention.${to}.weight`,
+  }));
 }
 
 /** The names of an MLP's gate, up and down projections. */

@@ -1,9 +1,29 @@
-import { eachLayer } from "../architecture.ts";
+import type { Architecture } from "../architecture.ts";
 import { slidingWindow } from "../blocks/attention.ts";
 import type { Family } from "../family.ts";
-import { attentionOf, decoder, decoderRules, layersOf, readDecoder, withAttention, writeDecoder } from "./decoder.ts";
+import type { Fields } from "../fields.ts";
+import {
+  attentionOf,
+  decoder,
+  decoderRules,
+  layersOf,
+  readDecoder,
+  readLayerTypes,
+  withAttention,
+  writeDecoder,
+  writeLayerTypes,
+} from "./decoder.ts";
 
-const [FULL, SLIDING] = ["full_attention", "sliding_attention"];
+const SLIDING = "sliding_attention";
+
+/** `slides` tells the layers that have the window, where the config does not list them. */
+export function withQwenWindow(model: Architecture, config: Fields, slides: (layer: number) => boolean): Architecture {
+  const size = config.flag("use_sliding_window") ? config.optionalSize("sliding_window") : undefined;
+  const layers = readLayerTypes(config, layersOf(model), SLIDING, (layer) => size !== undefined && slides(layer));
+  if (size === undefined && layers.includes(true)) config.reject("layer_types");
+  config.expect({ dual_chunk_attention_config: undefined });
+  return withAttention(model, { window: slidingWindow(size, layers) });
+}
 
 export const qwen2: Family = {
   ...decoder,
@@ -11,17 +31,8 @@ export const qwen2: Family = {
   className: "Qwen2ForCausalLM",
   defaults: { num_key_value_heads: 32, max_position_embeddings: 32768, rms_norm_eps: 1e-6, sliding_window: 4096 },
   readConfig(config) {
-    const model = readDecoder(config);
-    const size = config.flag("use_sliding_window") ? config.optionalSize("sliding_window") : undefined;
-    const types = config.list("layer_types", layersOf(model));
-    if (types?.some((type) => type !== FULL && (type !== SLIDING || size === undefined))) config.reject("layer_types");
-    config.expect({ dual_chunk_attention_config: undefined });
-    const slides = (layer: number): boolean =>
-      types ? types[layer] === SLIDING : layer >= config.number("max_window_layers", 28);
-    return withAttention(
-      { ...model, bias: "qkv" },
-      { window: slidingWindow(size, eachLayer(layersOf(model), slides)) },
-    );
+    const slides = (layer: number): boolean => layer >= config.number("max_window_layers", 28);
+    return withQwenWindow({ ...readDecoder(config), bias: "qkv" }, config, slides);
   },
   writeConfig(model) {
     const { window } = attentionOf(model);
@@ -30,7 +41,7 @@ export const qwen2: Family = {
       use_sliding_window: window !== undefined,
       sliding_window: window?.size ?? null,
       max_window_layers: window?.layers.indexOf(true) ?? layersOf(model),
-      layer_types: window?.layers.map((slides) => (slides ? SLIDING : FULL)),
+      layer_types: window && writeLayerTypes(model, SLIDING, window.layers),
     };
   },
   rules: { megatron: decoderRules },

@@ -1,31 +1,26 @@
 // Megatron's `args`, to an architecture and from one.
 import { float, type PyValue } from "../../encodings/pickle/values.ts";
-import type { JsonObject } from "../../storage/json.ts";
-import { type Architecture, LLAMA3_SCALING, type Placed, type Rope } from "../architecture.ts";
-import { type Block, settingsOf, withBlock } from "../blocks/block.ts";
+import { type Architecture, LLAMA3_SCALING, type Placed } from "../architecture.ts";
+import { asFlags, type Block, hybridPattern, patternOf, settingsOf, withBlock } from "../blocks/block.ts";
 import { BLOCKS, STACKS } from "../blocks/registry.ts";
 import type { Fields } from "../fields.ts";
+import { readPositions, ropeFlags, writePositions } from "./rope.ts";
 
 const off = (names: string): Record<string, false> => Object.fromEntries(names.split(/\s+/).map((it) => [it, false]));
 const unset = (names: string): Record<string, null> => Object.fromEntries(names.split(/\s+/).map((it) => [it, null]));
 
-/**
- * Settings that change logits and are refused unless a block reads them, each with the value that turns it off.
- * Some are MindSpeed's.
- */
+/** Settings that change logits and are refused, each with the value that turns it off. Some are MindSpeed's. */
 const NEUTRAL = {
-  ...off(`apply_residual_connection_post_layernorm apply_layernorm_1p layernorm_zero_centered_gamma squared_relu
-    quick_geglu qk_l2_norm attention_output_gate multi_latent_attention use_mup rotary_interleaved is_hybrid_model
-    geglu add_rmsnorm_offset input_embeds_norm use_glm_rope scale_embeddings`),
-  ...unset(`activation_func_clamp_value no_rope_freq softmax_scale experimental_attention_variant mrope_section
-    heterogeneous_layers_config_path hybrid_override_pattern hybrid_layer_pattern rope_scaling_type sliding_window
+  ...off(`apply_residual_connection_post_layernorm qk_l2_norm use_mup rotary_interleaved geglu add_rmsnorm_offset
+    input_embeds_norm use_glm_rope scale_embeddings`),
+  ...unset(`no_rope_freq softmax_scale mrope_section heterogeneous_layers_config_path rope_scaling_type sliding_window
     scale_depth dim_model_base query_pre_attn_scalar attn_logit_softcapping output_logit_softcapping output_multiplier_scale`),
-  rotary_percent: 1,
-  rope_type: "rope",
-  softmax_type: "vanilla",
-  glu_linear_offset: 0,
   embedding_multiplier_scale: 1,
 };
+
+/** What gpt-oss's activation has besides `quick_geglu`. */
+const CLAMPED = { glu_linear_offset: 1, activation_func_clamp_value: 7 };
+const HYBRID_SPEC = "megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec";
 
 /** Other tokenizers bring their own size, and Megatron then ignores `vocab_size`. */
 export function vocabularyOf(args: Fields): number | undefined {
@@ -35,10 +30,8 @@ export function vocabularyOf(args: Fields): number | undefined {
 
 export function readArgs(args: Fields, vocabulary: number): Architecture {
   const count = args.size("num_layers");
-  const read = [...BLOCKS, ...STACKS].flatMap(({ readsArgs = [] }) => readsArgs);
-  const expect = (neutral: JsonObject = {}): void =>
-    args.expect(Object.fromEntries(Object.entries(neutral).filter(([name]) => !read.includes(name))));
-  expect(NEUTRAL);
+  const pattern = readPattern(args, count);
+  args.expect(NEUTRAL);
   checkUnstated(args);
   let model: Architecture = {
     hiddenSize: args.size("hidden_size"),
@@ -47,22 +40,32 @@ export function readArgs(args: Fields, vocabulary: number): Architecture {
     tied: !args.flag("untie_embeddings_and_output_weights"),
     norm: args.choice("normalization", { LayerNorm: "layer", RMSNorm: "rms" } as const, "LayerNorm"),
     normEpsilon: args.number("layernorm_epsilon", args.number("norm_epsilon", 1e-5)),
-    activation: args.flag("swiglu") ? "swiglu" : readGelu(args),
+    zeroCenteredNorms: args.flag("layernorm_zero_centered_gamma") || args.flag("apply_layernorm_1p"),
+    activation: readActivation(args),
     bias: args.flag("add_bias_linear", true) ? "all" : args.flag("add_qkv_bias") ? "qkv" : "none",
-    rope: readRope(args),
+    ...readPositions(args),
+    hybrid: pattern !== undefined,
     stacks: { decoder: { count, blocks: {} } },
   };
   for (const block of BLOCKS) {
     const settings = block.readArgs?.(args, count);
-    if (!settings) continue;
-    expect(block.neutralArgs);
-    model = withBlock(model, block, settings);
+    const layers = pattern?.map((symbol) => symbol === block.symbol);
+    if (settings) model = withBlock(model, block, { ...settings, layers: layers ?? settings.layers });
   }
   for (const stack of STACKS) {
     const layers = stack.readArgs?.(args, model.stacks.decoder);
     if (layers) model = { ...model, stacks: { ...model.stacks, [stack.name]: layers } };
   }
   return model;
+}
+
+/** The symbols of a hybrid model's decoder layers. After a `/` come those for multi-token prediction. */
+function readPattern(args: Fields, layers: number): string[] | undefined {
+  const symbols = hybridPattern(args)?.split("/")[0].split("");
+  if (!symbols) args.expect({ is_hybrid_model: false });
+  else if (symbols.length !== layers || symbols.some((it) => !BLOCKS.some(({ symbol }) => symbol === it)))
+    args.reject(args.has("hybrid_layer_pattern") ? "hybrid_layer_pattern" : "hybrid_override_pattern");
+  return symbols;
 }
 
 /** Rejects what Megatron has no argument for. Some of NeMo's classes, such as Gemma's, change the computation in code. */
@@ -78,28 +81,21 @@ export function checkUnstated(args: Fields): void {
   if (!args.flag("squared_relu")) args.expect({ nemo_activation: args.flag("gated_linear_unit") ? "silu" : "gelu" });
 }
 
-/** The fused kernel, which is the default, computes the tanh form. */
-function readGelu(args: Fields): Architecture["activation"] {
+function readActivation(args: Fields): Architecture["activation"] {
+  if (args.flag("quick_geglu")) {
+    for (const [name, value] of Object.entries(CLAMPED))
+      if (args.get(name) !== value) args.reject(name, "with quick_geglu");
+    return "clamped-swiglu";
+  }
+  args.expect({ glu_linear_offset: 0, activation_func_clamp_value: null });
+  if (args.flag("squared_relu")) return "squared-relu";
+  if (args.flag("swiglu")) return "swiglu";
   args.expect({ use_te_activation_func: false });
+  // The fused kernel, which is the default, computes the tanh form.
   if (args.flag("bias_gelu_fusion", true)) return "tanh-gelu";
   // Megatron-Core ignores this flag, and some forks do not.
   args.expect({ openai_gelu: false });
   return "gelu";
-}
-
-function readRope(args: Fields): Rope | undefined {
-  const rotary = args.choice("position_embedding_type", { learned_absolute: false, rope: true }, "learned_absolute");
-  if (!rotary && !args.flag("use_rotary_position_embeddings")) return undefined;
-  const base = args.number("rotary_base", 10000);
-  const interpolation = "rotary_seq_len_interpolation_factor";
-  if (args.flag("use_rope_scaling")) {
-    args.expect({ [interpolation]: 1 });
-    return { base, scaling: { type: "llama3", factor: args.number("rope_scaling_factor", 8) } };
-  }
-  return {
-    base,
-    scaling: args.has(interpolation) ? { type: "linear", factor: args.number(interpolation) } : undefined,
-  };
 }
 
 function blocksOf(model: Architecture): [Block, Placed][] {
@@ -111,7 +107,7 @@ function blocksOf(model: Architecture): [Block, Placed][] {
 
 /** The architecture alone. Megatron's writer adds the parallel layout and the padded vocabulary. */
 export function writeArgs(model: Architecture): Record<string, PyValue> {
-  const { rope, stacks } = model;
+  const { activation, stacks } = model;
   const shared = {
     num_layers: stacks.decoder.count,
     hidden_size: model.hiddenSize,
@@ -121,18 +117,14 @@ export function writeArgs(model: Architecture): Record<string, PyValue> {
     normalization: model.norm === "rms" ? "RMSNorm" : "LayerNorm",
     layernorm_epsilon: float(model.normEpsilon),
     norm_epsilon: float(model.normEpsilon),
-    swiglu: model.activation === "swiglu",
-    bias_gelu_fusion: model.activation === "tanh-gelu",
+    ...(model.zeroCenteredNorms && { layernorm_zero_centered_gamma: true, apply_layernorm_1p: true }),
+    swiglu: activation === "swiglu",
+    bias_gelu_fusion: activation === "tanh-gelu",
+    ...(activation === "squared-relu" && { squared_relu: true }),
+    ...(activation === "clamped-swiglu" && { quick_geglu: true, ...CLAMPED }),
     add_bias_linear: model.bias === "all",
     add_qkv_bias: model.bias !== "none",
-    position_embedding_type: rope ? "rope" : "learned_absolute",
-    add_position_embedding: true,
-    rotary_base: rope?.base ?? 10000,
-    rotary_percent: float(1),
-    rotary_interleaved: false,
-    use_rope_scaling: rope?.scaling?.type === "llama3",
-    rope_scaling_factor: float(rope?.scaling?.type === "llama3" ? rope.scaling.factor : 8),
-    rotary_seq_len_interpolation_factor: rope?.scaling?.type === "linear" ? rope.scaling.factor : null,
+    ...writePositions(model),
     // Megatron's defaults, for a model without experts.
     num_experts: null,
     moe_ffn_hidden_size: null,
@@ -144,17 +136,20 @@ export function writeArgs(model: Architecture): Record<string, PyValue> {
     shared,
     ...blocksOf(model).map(([block, settings]) => block.writeArgs?.(settings)),
     ...STACKS.map((stack) => stacks[stack.name] && stack.writeArgs?.(stacks[stack.name])),
+    model.hybrid && { hybrid_layer_pattern: patternOf(model, BLOCKS), moe_layer_freq: 1 },
   );
 }
 
 /** The flags that this model needs, and that Megatron's `--use-checkpoint-args` does not restore. */
 export function unrestoredFlags(model: Architecture): string[] {
-  const { normEpsilon, activation, rope } = model;
+  const { normEpsilon, activation } = model;
   return [
     normEpsilon !== 1e-5 && `--norm-epsilon ${normEpsilon}`,
     activation === "gelu" && "--no-bias-gelu-fusion",
-    rope?.scaling?.type === "llama3" && `--use-rope-scaling --rope-scaling-factor ${rope.scaling.factor}`,
-    rope?.scaling?.type === "linear" && `--rotary-seq-len-interpolation-factor ${rope.scaling.factor}`,
+    activation === "clamped-swiglu" && ["--quick-geglu", ...asFlags(CLAMPED)].join(" "),
+    model.zeroCenteredNorms && "--apply-layernorm-1p",
+    model.hybrid && `--spec ${HYBRID_SPEC}`,
+    ...ropeFlags(model),
     ...blocksOf(model).flatMap(([block, settings]) => block.flags?.(settings) ?? []),
   ].filter((flag) => typeof flag === "string");
 }

@@ -39,6 +39,9 @@ export function normalizeMegatron({ vocabulary, stacks }: Architecture): Rule[] 
       rename: `*.${fusedInto}.layer_norm_{kind}`,
       to: `*.${name}.{kind}`,
     })),
+    { rename: "mtp.layers.{n}.transformer_layer.*", to: "mtp.layers.{n}.mtp_model_layer.*" },
+    { rename: "*.mixer.conv1d.{kind}", to: "*.mixer.conv1d_{kind}" },
+    { drop: "*.router.local_tokens_per_expert" },
     { rename: "*.experts.linear_{fc}.{weight,bias}{e}", to: "*.experts.local_experts.{e}.linear_{fc}.{weight,bias}" },
     { trim: "{embedding.word_embeddings,output_layer}.weight", length: vocabulary },
   ];
