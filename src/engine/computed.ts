@@ -61,7 +61,13 @@ function widened(tensor: Tensor): Tensor {
   return cast(tensor, "float32");
 }
 
-function computed(name: string, formula: Formula, shape: Shape, inputs: readonly Tensor[], dtype: DType = "float32"): Tensor {
+function computed(
+  name: string,
+  formula: Formula,
+  shape: Shape,
+  inputs: readonly Tensor[],
+  dtype: DType = "float32",
+): Tensor {
   const bytes = derived(name, volume(shape), dtype, { version: JSON.stringify(formula), inputs, formula });
   return tensorOver({ kind: "stored", dtype, bytes, position: 0, length: bytes.size }, shape);
 }

@@ -94,7 +94,10 @@ function* interleaved(inputs: readonly Tensor[], block: Block): Generator<[Tenso
   const period = inputs.length;
   for (let skip = 0; skip < Math.min(period, rows); skip++) {
     const input = inputs[(row + skip) % period];
-    const box = { offset: [Math.floor((row + skip) / period), column], size: [Math.ceil((rows - skip) / period), columns] };
+    const box = {
+      offset: [Math.floor((row + skip) / period), column],
+      size: [Math.ceil((rows - skip) / period), columns],
+    };
     yield [slice(input, box), block.at + skip * rowStride * itemSize(input.dtype), [period * rowStride, columnStride]];
   }
 }

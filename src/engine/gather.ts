@@ -24,7 +24,13 @@ export function gather(
 }
 
 /** Puts a whole tensor at arena address `at`, packed unless `spread` gives other strides. */
-function gatherTensor(batch: Batch, context: GatherContext, { dtype, shape, pieces }: Tensor, at: number, spread = rowMajorStrides(shape)): void {
+function gatherTensor(
+  batch: Batch,
+  context: GatherContext,
+  { dtype, shape, pieces }: Tensor,
+  at: number,
+  spread = rowMajorStrides(shape),
+): void {
   for (const { offset, size, source, start, strides } of pieces) {
     const axes = size.map((length, axis) => ({ length, from: strides[axis], to: spread[axis] }));
     const place = offset.reduce((sum, index, axis) => sum + index * spread[axis], 0);
