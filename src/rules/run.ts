@@ -124,7 +124,7 @@ function rewritten(rule: CompiledRule, parameter: Parameter, captures: Captures,
   const name = to[0].fill(captures);
   if (verb === "rename") return [{ ...parameter, name }];
   if (verb === "copy") return [parameter, { ...parameter, name }];
-  if (verb === "add") return [{ name, fields: shifted(name, parameter, rule.value as number) }];
+  if (verb === "add") return [{ name, fields: shifted(name, parameter, rule.value as number, effects) }];
   const changed = fields.map(([key, field]): [string, ParameterField] => {
     const tensor = verb === "cast" && field.kind !== "weight" ? undefined : tensorIn(field);
     return [key, tensor ? { ...field, value: change(rule, tensor) } : field];
@@ -133,10 +133,12 @@ function rewritten(rule: CompiledRule, parameter: Parameter, captures: Captures,
 }
 
 /** Adds to a weight and its master, of which it stays the rounding. Gradients do not change, so neither do moments. */
-function shifted(name: string, { fields }: Parameter, value: number): Parameter["fields"] {
+function shifted(name: string, { fields }: Parameter, value: number, effects: RuleEffects): Parameter["fields"] {
   const isMaster = ({ source }: ParameterField): boolean =>
     source?.entry.role?.kind === "optimizer" && source.entry.role.state === MASTER;
   const master = [...fields.values()].find(isMaster);
+  for (const { kind, source } of fields.values())
+    if (master && source && kind === "weight") effects.merged.push(source.entry);
   const sum = (field: ParameterField): Tensor =>
     cast(plusConstant(name, tensorIn(master ?? field) as Tensor, value), (field.value as Tensor).dtype as FloatDType);
   return new Map(

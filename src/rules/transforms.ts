@@ -70,9 +70,9 @@ export function join(rule: CompiledRule, parts: readonly Tensor[], name: string)
   if (lengths.some((length) => length % groups !== 0)) {
     throw invalid(`parts that are ${lengths.join(", ")} long do not divide into ${groups} groups`);
   }
-  if (axis === 0 && groups >= MANY_ROWS && whole.shape.length <= 2 && lengths.every((length) => length === groups)) {
+  if (axis === 0 && groups >= MANY_ROWS && joined.shape.length <= 2 && lengths.every((length) => length === groups)) {
     const matrices = parts.map((part) => reshape(part, [groups, part.shape[1] ?? 1]));
-    return reshape(interleavedRows(name, matrices), whole.shape);
+    return reshape(interleavedRows(name, matrices), joined.shape);
   }
   const grouped = parts.map((part, index) => splitAxis(part, axis, groups, lengths[index] / groups));
   return mergeAxes(concat(grouped, axis + 1), axis);

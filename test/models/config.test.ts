@@ -1,12 +1,14 @@
 import { describe, expect, test } from "vitest";
 import { dict } from "../../src/encodings/pickle/values.ts";
+import { differences } from "../../src/models/architecture.ts";
 import { configFor, modelOfConfig } from "../../src/models/config.ts";
 import { Fields } from "../../src/models/fields.ts";
 import { identify } from "../../src/models/identify.ts";
-import { writeArgs } from "../../src/models/megatron/args.ts";
+import { readArgs, writeArgs } from "../../src/models/megatron/args.ts";
 import { toPlain } from "../../src/state/plain.ts";
 import { Report } from "../../src/state/report.ts";
 import { symbolic } from "../../src/tensor/tensor.ts";
+import { BRIDGE_ONLY, CONFIGS, YARN } from "./modern-configs.ts";
 
 const SIZES = {
   num_hidden_layers: 3,
@@ -52,6 +54,21 @@ describe("a config through Megatron's args and back", () => {
     expect(config.model_type).toBe(type);
     expect(modelOfConfig(config, "").architecture).toEqual(read(type, fields).architecture);
   });
+
+  test.each(Object.keys(CONFIGS).filter((type) => !BRIDGE_ONLY.includes(type)))("%s", (type) => {
+    const { architecture, obstacles } = read(type, CONFIGS[type]);
+    expect(obstacles).toEqual([]);
+    const args = new Fields(argsOf(type, CONFIGS[type]) as never, "run");
+    const { text } = configFor(readArgs(args, 101), "float32", "run");
+    expect(args.obstacles).toEqual([]);
+    expect(JSON.parse(text).model_type).toBe(type);
+    expect(differences(modelOfConfig(JSON.parse(text), "").architecture, architecture)).toEqual([]);
+  });
+
+  test("code that transformers has taken in is no obstacle", () => {
+    const auto_map = { AutoModelForCausalLM: "modeling_deepseek.DeepseekV3ForCausalLM" };
+    expect(read("kimi_k2", { ...CONFIGS.deepseek_v3, auto_map }).obstacles).toEqual([]);
+  });
 });
 
 describe("what affects logits and has no translation", () => {
@@ -66,6 +83,16 @@ describe("what affects logits and has no translation", () => {
     ["llama", { auto_map: { AutoModelForCausalLM: "own.Model" } }, "auto_map.AutoModelForCausalLM"],
     ["mistral", { layer_types: ["full_attention"] }, "layer_types"],
     ["qwen3", { attention_bias: true }, "attention_bias"],
+    ["llama", { rope_scaling: { ...YARN, attention_factor: 2 } }, "rope_scaling.attention_factor"],
+    ["glm4_moe", { rope_scaling: YARN }, "partial_rotary_factor"],
+    ["glm4_moe", { norm_topk_prob: false }, "norm_topk_prob"],
+    ["deepseek_v3", { ...CONFIGS.deepseek_v3, num_experts_per_tok: 3 }, "topk_group"],
+    ["deepseek_v3", { ...CONFIGS.deepseek_v3, rope_interleave: false }, "rope_interleave"],
+    ["phi3", { rope_scaling: { type: "yarn", factor: 2 } }, "rope_scaling.type"],
+    ["gpt_oss", { swiglu_limit: 5 }, "swiglu_limit"],
+    ["nemotron_h", { conv_kernel: 3 }, "conv_kernel"],
+    ["gemma3_text", { final_logit_softcapping: 30 }, "final_logit_softcapping"],
+    ["olmoe", { clip_qkv: 8 }, "clip_qkv"],
     ["gpt2", { activation_function: "relu" }, "activation_function"],
     ["gpt2", { scale_attn_by_inverse_layer_idx: true }, "scale_attn_by_inverse_layer_idx"],
   ])("in a %s config: %j", (type, fields, field) => {
@@ -74,16 +101,16 @@ describe("what affects logits and has no translation", () => {
 
   test.each([
     ["llama", { rotary_interleaved: true }, /args.rotary_interleaved is true: this affects logits/],
-    ["llama", { rotary_percent: 0.5 }, /args.rotary_percent is 0.5/],
-    ["llama", { apply_layernorm_1p: true }, /args.apply_layernorm_1p/],
-    ["llama", { position_embedding_type: "yarn" }, /args.position_embedding_type/],
+    ["qwen2", { rotary_percent: 0.5 }, /no known family/],
+    ["llama", { apply_layernorm_1p: true }, /no known family.*zeroCenteredNorms/],
+    ["llama", { position_embedding_type: "mrope" }, /args.position_embedding_type/],
     ["llama", { window_size: [3, 3] }, /args.window_size/],
     [
       "llama",
       { normalization: "LayerNorm" },
       /no known family.*llama, the nearest, it has norm: layer against rms.*`rules`/,
     ],
-    ["mixtral", { moe_router_score_function: "sigmoid" }, /args.moe_router_score_function/],
+    ["mixtral", { moe_router_score_function: "sqrtsoftplus" }, /args.moe_router_score_function/],
     ["mixtral", { moe_router_load_balancing_type: "sinkhorn" }, /args.moe_router_load_balancing_type/],
     ["mixtral", { moe_router_pre_softmax: true }, /no known family/],
   ])("in the args of a %s: %j", (type, change, message) => {

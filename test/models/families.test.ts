@@ -243,9 +243,9 @@ describe("Hugging Face to Megatron", () => {
 
   test("a config that Megatron cannot follow is refused", () =>
     refused(
-      model({ ...LLAMA, rope_scaling: { rope_type: "yarn", factor: 4 } }),
+      model({ ...LLAMA, rope_scaling: { rope_type: "dynamic", factor: 4 } }),
       options,
-      /rope_scaling.rope_type is "yarn": this affects logits/,
+      /rope_scaling.rope_type is "dynamic": this affects logits/,
     ));
 });
 

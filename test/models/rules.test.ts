@@ -29,6 +29,7 @@ const REVERSIBLE = {
   "transpose of three axes": [{ transpose: "a", order: [2, 0, 1] }, { a: [[1, 2, 3], [1, 2, 3, 4, 5, 6]] }, { a: [[3, 1, 2], [1, 4, 2, 5, 3, 6]] }],
   reshape: [{ reshape: "a", to: "b", shape: [-1, 2], was: [4] }, { a: vector(1, 2, 3, 4) }, { b: [[2, 2], [1, 2, 3, 4]] }],
   pad: [{ pad: "a", multiple: 4, was: 3 }, { a: vector(1, 2, 3) }, { a: vector(1, 2, 3, 0) }],
+  add: [{ add: "a", value: -1 }, { a: [[2, 2], [1, 2, 3, 4.5]] }, { a: [[2, 2], [0, 1, 2, 3.5]] }],
   cast: [{ cast: "a", dtype: "float64", was: "float32" }, { a: vector(0.5) }, undefined],
 };
 
@@ -42,6 +43,24 @@ describe("verbs", () => {
     await convert(there, back, { rules: [rule], reverse: true, sync: false });
     expect(await describeTensors(back)).toEqual(await describeTensors(source));
   });
+
+  test.each([[[1024]], [[1024, 3]]])(
+    "many rows of shape %j interleave, also under a transpose and a cast",
+    async (shape) => {
+      const width = shape[1] ?? 1;
+      const part = (first) => [shape, Array.from({ length: 1024 * width }, (_, at) => first + (at % 251) / 2 ** first)];
+      const tensors = { a: part(0), b: part(1) };
+      const rules = [{ concat: ["a", "b"], to: "c", groups: 1024 }, { trim: "c", length: 2047 }, { transpose: "c" }];
+      const expected = Array.from({ length: 2047 * width }, (_, at) => {
+        const [column, row] = [Math.floor(at / 2047), at % 2047];
+        return (row % 2 ? tensors.b : tensors.a)[1][Math.floor(row / 2) * width + column];
+      });
+      for (const dtype of [undefined, "float16"]) {
+        const widened = [...rules, { cast: "c", dtype: "float32" }];
+        expect((await run(tensors, widened, { dtype })).c[1]).toEqual(expected);
+      }
+    },
+  );
 
   test("numbered parts join in numeric order", async () => {
     const parts = Object.fromEntries(Array.from({ length: 12 }, (_, at) => [`w${11 - at}`, vector(11 - at)]));
@@ -148,6 +167,15 @@ describe("optimizer state", () => {
     [`optimizer.state.${name}.exp_avg`]: moment,
     [`optimizer.state.${name}.step`]: [[], [step]],
   });
+  test("a constant is added to a weight and its master, and to no moment", async () => {
+    const tensors = { a: vector(1, 2), "optimizer.state.a.param": vector(1, 2), ...state("a", 1, vector(5, 6)) };
+    expect(await run(tensors, [{ add: "a", value: 1 }])).toEqual({
+      ...tensors,
+      a: vector(2, 3),
+      "optimizer.state.a.param": vector(2, 3),
+    });
+  });
+
   test.each([
     ["different steps", { ...state("a", 1), ...state("b", 2) }, /are to be one tensor, but they differ/],
     ["a frozen part", state("a", 1), /"b": it lacks optimizer.state.\*.exp_avg/],

@@ -1,0 +1,116 @@
+// The families with latent attention, shared experts, delta nets or Mamba. Real Megatron judges them in test/interop.
+import fs from "node:fs";
+import path from "node:path";
+import { describe, expect, test } from "vitest";
+import { convert, open } from "../../src/index.ts";
+import { modelOfConfig } from "../../src/models/config.ts";
+import { shapesOf } from "../../src/models/translate.ts";
+import { BRIDGE_ONLY, CONFIGS } from "../models/modern-configs.ts";
+import { describeTensors, readJson, writeTensors } from "../models/support.ts";
+import { scratch } from "../support/scratch.ts";
+
+const COPIES = /layers\.\d+\.(embed_tokens|shared_head\.head)\./;
+
+async function converted(source, options) {
+  const output = path.join(scratch(), "out");
+  await convert(source, output, { to: "megatron", sync: false, ...options });
+  return output;
+}
+
+/** A model folder in which every element has a value of its own. */
+function model(config, keeps = (_name: string) => true) {
+  const folder = scratch();
+  fs.writeFileSync(path.join(folder, "config.json"), JSON.stringify(config));
+  const described = modelOfConfig(config, "");
+  const isStored = (name) => keeps(name) && !(described.architecture.tied && name === "lm_head.weight");
+  const shapes = [...shapesOf(described, "hf")].filter(([name]) => isStored(name));
+  writeTensors(path.join(folder, "model.safetensors"), Object.fromEntries(shapes.map(([name, it]) => [name, [it]])));
+  return folder;
+}
+
+const withoutCopies = async (folder) =>
+  Object.fromEntries(Object.entries(await describeTensors(folder)).filter(([name]) => !COPIES.test(name)));
+
+test.each(Object.keys(CONFIGS))("%s passes through both formats, under both specs", async (type) => {
+  const source = model(CONFIGS[type]);
+  const ep = ["phi3", "gemma3_text", "qwen3"].includes(type) ? 1 : 2;
+  const allow = BRIDGE_ONLY.includes(type) ? ["architecture"] : [];
+  const perRank = await converted(source, { to: "megatron-torch", tp: 2, pp: 2, ep, spec: "local", allow });
+  const whole = await converted(perRank, { tp: 1, spec: "te" });
+  expect(await withoutCopies(await converted(whole, { to: "hf" }))).toEqual(await describeTensors(source));
+});
+
+describe("multi-token prediction", () => {
+  const config = CONFIGS.deepseek_v3;
+
+  test("is published with copies of the embedding and the head, which Megatron does not store", async () => {
+    const exported = await converted(await converted(model(config), {}), { to: "hf" });
+    const tensors = await describeTensors(exported);
+    expect(tensors["model.layers.2.embed_tokens.weight"]).toEqual(tensors["model.embed_tokens.weight"]);
+    expect(tensors["model.layers.2.shared_head.head.weight"]).toEqual(tensors["lm_head.weight"]);
+    expect(await describeTensors(await converted(await converted(exported, {}), { to: "hf" }))).toEqual(tensors);
+  });
+
+  test("may be in the config and not in the weights, but not half there", async () => {
+    const source = model(config, (name) => !name.includes(".layers.2."));
+    const exported = await converted(await converted(source, {}), { to: "hf", config: source });
+    expect(await describeTensors(exported)).toEqual(await describeTensors(source));
+    await expect(
+      converted(
+        model(config, (name) => !name.includes("hnorm")),
+        {},
+      ),
+    ).rejects.toThrow(/hnorm.*missing/);
+  });
+
+  test("has a copy of the embedding on its stage", async () => {
+    const raw = await open(await converted(model(config), { to: "megatron-torch", pp: 2 }), { raw: true });
+    const names = [...raw.tensors.keys()].filter((name) => name.startsWith("mp_rank_00_001"));
+    expect(names[0]).toMatch(/embedding\.word_embeddings\.weight$/);
+    await expect(converted(model({ ...config, tie_word_embeddings: true }), { pp: 2 })).rejects.toThrow(/one stage/);
+  });
+});
+
+const { rope_parameters: yarn } = CONFIGS.deepseek_v3 as { rope_parameters?: object };
+test.each([
+  [
+    { ...CONFIGS.deepseek_v3, model_type: "kimi_k2", rope_parameters: { ...yarn, beta_fast: 1 } },
+    /flag for beta_fast=1/,
+  ],
+  [{ ...CONFIGS.deepseek_v3, rms_norm_eps: 1e-5 }, /epsilon of 0.00001 in Megatron/],
+  [CONFIGS.gemma3_text, /no flag for Gemma's/],
+])("an import that Megatron's flags would compute otherwise must be allowed: %#", async (config, message) => {
+  const source = model(config);
+  await expect(converted(source, {})).rejects.toThrow(message);
+  const allow = ["architecture"];
+  const exported = await converted(await converted(source, { allow }), { to: "hf", allow });
+  expect(readJson(exported, "config.json").model_type).toBe(config.model_type);
+});
+
+test("TP must divide Mamba's groups, and not only their rows", async () => {
+  const source = model({ ...CONFIGS.nemotron_h, n_groups: 1, ssm_state_size: 4 });
+  await expect(converted(source, { tp: 2 })).rejects.toThrow(/mamba_num_groups is 1/);
+});
+
+test("a hybrid model's pattern marks its stages", async () => {
+  const patternOf = async (run) =>
+    ((await open(run)).get("args") as { hybrid_layer_pattern: string }).hybrid_layer_pattern;
+  const staged = await converted(model(CONFIGS.nemotron_h), { pp: 2, vpp: 2 });
+  expect(await patternOf(staged)).toBe("M|-|*|E");
+  expect(await patternOf(await converted(staged, { pp: 1 }))).toBe("M-*E");
+});
+
+test.each([
+  ["a tied model's copy of its embedding", { ...CONFIGS.qwen3, tie_word_embeddings: true }, { pp: 2 }],
+  ["experts that TP leaves whole", CONFIGS.gpt_oss, { tp: 2 }],
+])("per-rank files without args still tell %s", async (_, config, layout) => {
+  const bare = await converted(await converted(model(config), { tp: 2 }), {
+    to: "safetensors",
+    weightsOnly: true,
+    tokenizer: false,
+  });
+  const file = path.join(scratch(), "weights.safetensors");
+  fs.copyFileSync(bare, file);
+  const tensors = await describeTensors(await converted(file, { to: "megatron-torch", ...layout }));
+  expect(tensors).toEqual(await describeTensors(file));
+});
