@@ -11,6 +11,7 @@ const MIRRORED = {
     ...["VerifyOptions", "VerifyResult", "DiffOptions", "DiffResult", "RepairOptions", "RepairResult"],
     ...["LatestOptions", "LatestResult", "PruneOptions", "PruneResult"],
   ],
+  "src/sidecar/files/reader.ts": ["ReaderOptions"],
 };
 /** Ctrl-C stands for the first. The second is a hook into a Node program. */
 const LEFT_OUT = ["signal", "afterImport"];

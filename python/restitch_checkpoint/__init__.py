@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ._checkpoint import Checkpoint as Checkpoint
     from ._checkpoint import open as open
     from ._lazy_tensor import LazyTensor as LazyTensor
+    from ._reader import CheckpointReader as CheckpointReader
 
 __all__ = [
     "ErrorCode",
@@ -26,6 +27,7 @@ __all__ = [
 # These need numpy or torch, which take long to import, and torch may not be installed.
 _LAZY = {
     "Checkpoint": "._checkpoint",
+    "CheckpointReader": "._reader",
     "LazyTensor": "._lazy_tensor",
     "open": "._checkpoint",
 }

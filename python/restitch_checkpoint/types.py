@@ -18,8 +18,8 @@ class Progress:
     """Bytes written so far; or read, in a job that writes nothing."""
     bytes_total: int
     """Bytes in all."""
-    stage: Literal["download"] | None = None
-    """Set while sources are downloaded. The job proper then counts from 0 again."""
+    stage: Literal["download", "measure"] | None = None
+    """Set while sources are downloaded, or read for their scales and norms. The job proper then counts from 0 again."""
 
 
 class OpenOptions(TypedDict, total=False):
@@ -512,3 +512,27 @@ class PruneResult:
     """The steps that stay, each with the reason."""
     bytes: int
     """The size of the removed steps together."""
+
+
+class ReaderOptions(TypedDict, total=False):
+    """Options of `CheckpointReader`."""
+    weights_only: bool | None
+    """Whether only weights will be loaded, so that optimizer state need not follow a change of names."""
+    check: bool | None
+    """Whether to check stored checksums. The default is True."""
+    config: StrPath | None
+    """A Hugging Face `config.json`, or a folder with one, for a change of names where the checkpoint has none."""
+    names: Literal["hf", "megatron", "torchtitan", "transformers"] | None
+    """The names that the state gives a known model family's weights, such as `transformers` for fused experts."""
+    iteration: Literal["release"] | int | None
+    """Which step of the run. By default, the one its tracker names."""
+    reverse: bool | None
+    """Run the rules backwards, last first."""
+    rules: StrPath | Sequence[Mapping[str, Any]] | None
+    """A YAML or JSON file of rules, or the rules themselves. They run in order, and optimizer state follows its weight."""
+    allow: Sequence[Literal["architecture", "misfit", "optimizer-settings", "overflow", "unloadable", "untransposed", "vocabulary-cut"]] | None
+    """Lossy results to accept. With `overflow`, a cast may turn a value that is too large into infinity."""
+    memory: int | None
+    """The most bytes of tensor data to hold at once. The default is 64 MiB."""
+    threads: int | None
+    """The most threads to use, the calling one included. The default is one for each core, up to 8."""

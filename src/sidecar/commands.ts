@@ -10,6 +10,7 @@ function mirror(load: () => Promise<(...args: never[]) => unknown>): () => Promi
 }
 
 const checkpoint = () => import("./files/checkpoint.ts");
+const reader = () => import("./files/reader.ts");
 
 /** What Python can call. Each loads its code when it is first used. */
 export const COMMANDS: Readonly<Record<string, () => Promise<Command>>> = {
@@ -25,4 +26,9 @@ export const COMMANDS: Readonly<Record<string, () => Promise<Command>>> = {
   "checkpoint.get": async () => (await checkpoint()).get,
   "checkpoint.state": async () => (await checkpoint()).state,
   "checkpoint.read": async () => (await checkpoint()).read,
+  "reader.open": async () => (await reader()).open,
+  "reader.partRanges": async () => (await reader()).partRanges,
+  "reader.object": async () => (await reader()).object,
+  "reader.read": async () => (await reader()).read,
+  "reader.finish": async () => (await reader()).finish,
 };

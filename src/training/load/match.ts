@@ -114,12 +114,12 @@ function checkKind(
 }
 
 /** Some writers store a whole dict as one object. */
-function entered(entry: Entry): Entry[] {
+export function entered(entry: Entry): Entry[] {
   return entriesOf(entry.value)?.size ? flatten(entry.value, [entry.name]) : [entry];
 }
 
 /** Entries by their own names, and by those that a job would give them where the format names them otherwise. */
-async function catalogOf(snapshot: Snapshot, stored: Entry[], wanted: Wanted): Promise<Map<string, Entry>> {
+export async function catalogOf(snapshot: Snapshot, stored: Entry[], wanted: Wanted): Promise<Map<string, Entry>> {
   const catalog = new Map(stored.map((entry) => [entry.name, entry]));
   const offer = (name: string, entry: Entry): unknown => catalog.has(name) || catalog.set(name, entry);
 
