@@ -11,6 +11,12 @@ if TYPE_CHECKING:
     from ._checkpoint import open as open
     from ._lazy_tensor import LazyTensor as LazyTensor
     from ._reader import CheckpointReader as CheckpointReader
+    from ._training.checkpointer import Checkpointer as Checkpointer
+    from ._training.checkpointer import ExtraStateReport as ExtraStateReport
+    from ._training.checkpointer import LoadResult as LoadResult
+    from ._training.reshard import ReshardPlan as ReshardPlan
+    from ._training.reshard import plan_reshard as plan_reshard
+    from ._training.shards import Shard as Shard
 
 __all__ = [
     "ErrorCode",
@@ -30,6 +36,12 @@ _LAZY = {
     "CheckpointReader": "._reader",
     "LazyTensor": "._lazy_tensor",
     "open": "._checkpoint",
+    "Checkpointer": "._training.checkpointer",
+    "ExtraStateReport": "._training.checkpointer",
+    "LoadResult": "._training.checkpointer",
+    "ReshardPlan": "._training.reshard",
+    "plan_reshard": "._training.reshard",
+    "Shard": "._training.shards",
 }
 
 if not TYPE_CHECKING:

@@ -21,6 +21,8 @@ export const COMMANDS: Readonly<Record<string, () => Promise<Command>>> = {
   prune: mirror(async () => (await import("../operations/prune.ts")).prune),
   repair: mirror(async () => (await import("../operations/repair.ts")).repair),
   verify: mirror(async () => (await import("../operations/verify.ts")).verify),
+  checkpointer: async () => (await import("./training/checkpointer.ts")).serveCheckpointer,
+  planReshard: async () => (await import("./training/reshard.ts")).planLiveReshard,
   "checkpoint.open": async () => (await checkpoint()).open,
   "checkpoint.objects": async () => (await checkpoint()).objects,
   "checkpoint.get": async () => (await checkpoint()).get,
