@@ -5,8 +5,10 @@ import { isBuiltin } from "node:module";
 import path from "node:path";
 import { build } from "esbuild";
 
-/** Native code, and the AWS SDK: installed, or not, by the user. */
-const external = Object.keys(JSON.parse(fs.readFileSync("package.json", "utf8")).optionalDependencies);
+/** Native code, and the AWS SDK: installed, or not, by the user. The Python wheel has no npm, and takes `--with-s3`. */
+const external = Object.keys(JSON.parse(fs.readFileSync("package.json", "utf8")).optionalDependencies).filter(
+  (name) => !(process.argv.includes("--with-s3") && name === "@aws-sdk/client-s3"),
+);
 const common = { outdir: "dist/bin", bundle: true, metafile: true, logLevel: "warning" };
 const forNode = { ...common, outExtension: { ".js": ".cjs" }, platform: "node", target: "node20.19", external };
 

@@ -3,12 +3,11 @@ import { execFileSync } from "node:child_process";
 import fs from "node:fs";
 import os from "node:os";
 import path from "node:path";
-import { fileURLToPath } from "node:url";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import { sparseSafetensors } from "../support/checkpoints.ts";
 import { expectTensors, fixture } from "../support/fixtures.ts";
+import { CHECKOUT, copyRepository } from "./repository.ts";
 
-const CHECKOUT = fileURLToPath(new URL("../..", import.meta.url));
 const root = fs.mkdtempSync(path.join(os.tmpdir(), "restitch-package-"));
 const repository = path.join(root, "repository");
 
@@ -32,15 +31,7 @@ WebAssembly.Instance = class extends WebAssembly.Instance {
 process.on("exit", () => require("node:fs").writeFileSync("seen.json", JSON.stringify(seen)));
 `;
 
-// The working tree as a fresh repository, so that neither build sees this checkout's dist/ or node_modules/.
-beforeAll(() => {
-  const files = run(CHECKOUT, "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0");
-  for (const file of files.filter((name) => name && fs.existsSync(path.join(CHECKOUT, name))))
-    fs.cpSync(path.join(CHECKOUT, file), path.join(repository, file));
-  run(repository, "git", "init", "--quiet");
-  run(repository, "git", "add", "--all");
-  run(repository, "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-qm", "Test");
-});
+beforeAll(() => copyRepository(repository));
 
 afterAll(() => fs.rmSync(root, { recursive: true, force: true }));
 
@@ -114,4 +105,23 @@ describe.each([
     const flags = ["--noEmit", "--strict", "--module", "nodenext", "--target", "es2023", ...types];
     expect(run(project, path.join(CHECKOUT, "node_modules/.bin/tsc"), ...flags, "use.ts")).toBe("");
   });
+});
+
+test("a global install from a git URL gives the command and its dependencies", () => {
+  const prefix = path.join(root, "global");
+  run(
+    root,
+    "npm",
+    "install",
+    "--global",
+    "--prefix",
+    prefix,
+    "--no-audit",
+    "--prefer-offline",
+    `git+file://${repository}`,
+  );
+  const { source, tensors } = fixture("dcp/zstd");
+  const restitch = path.join(prefix, "bin/restitch");
+  expectTensors(JSON.parse(run(root, restitch, "inspect", source, "--json", "--hash")).tensors, tensors);
+  run(path.join(prefix, "lib/node_modules/restitch"), "node", "--eval", 'require("@aws-sdk/client-s3")');
 });
