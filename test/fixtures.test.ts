@@ -2,7 +2,15 @@ import path from "node:path";
 import { describe, expect, test } from "vitest";
 import { convert, open } from "../src/index.ts";
 import { bytesOf, parseSafetensors, refusal } from "./support/checkpoints.ts";
-import { expectObjects, expectTensors, fixture, fixtureNames, pick, sha256 } from "./support/fixtures.ts";
+import {
+  expectObjects,
+  expectTensors,
+  expectTensorsAmong,
+  fixture,
+  fixtureNames,
+  pick,
+  sha256,
+} from "./support/fixtures.ts";
 import { expectConversionKeeps, STATE_TARGETS } from "./support/round-trip.ts";
 import { scratch } from "./support/scratch.ts";
 
@@ -62,7 +70,7 @@ async function expectView(source, { tensors, objects }, options = {}) {
     const part = bytesOf((await tensor.slice(...ranges).read()).data);
     if (!part.equals(naiveSlice(bytesOf(data), shape, ranges))) expect.fail(`a slice of ${name} is wrong`);
   }
-  expectTensors(Object.fromEntries(seen), tensors);
+  (options.raw ? expectTensorsAmong : expectTensors)(Object.fromEntries(seen), tensors);
   expectObjects(checkpoint.objects, objects);
 }
 

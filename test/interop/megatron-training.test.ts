@@ -1,7 +1,7 @@
 // Real Megatron-Core resumes from what a running job saved, exactly as it does from its own files.
 import path from "node:path";
 import { afterAll, expect, test } from "vitest";
-import { expectTensors, fixture, readJson } from "../support/fixtures.ts";
+import { expectTensorsAmong, fixture, readJson } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 import { fixtureJob } from "../training/megatron-support.ts";
 import { pythonModule } from "./support/python.ts";
@@ -24,6 +24,6 @@ test.each([
   const { flags, layout } = readJson(path.join(folder, "megatron.json"));
   const resume = (checkpoint) => megatron.call("resume", { checkpoint, flags, layout }, { ranks: layout.dp });
   const ours = await resume(run);
-  expectTensors(ours.tensors, tensors);
+  expectTensorsAmong(ours.tensors, tensors);
   expect(ours).toMatchObject({ iteration: 2, samples: 24, losses: (await resume(source)).losses });
 });

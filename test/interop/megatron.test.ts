@@ -2,7 +2,7 @@
 import path from "node:path";
 import { afterAll, describe, expect, test } from "vitest";
 import { convert } from "../../src/index.ts";
-import { describeTensors, expectTensors, fixture, pick, readJson } from "../support/fixtures.ts";
+import { describeTensors, expectTensorsAmong, fixture, pick, readJson } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 import { pythonModule } from "./support/python.ts";
 
@@ -44,7 +44,7 @@ async function convertAndLoad(source, flags, options, more = {}) {
 }
 
 function expectResumed(loaded, { tensors, losses }, tolerance = TOLERANCE) {
-  expectTensors(loaded.tensors, tensors);
+  expectTensorsAmong(loaded.tensors, tensors);
   expect(loaded).toMatchObject({ iteration: 2, samples: 24 });
   expect(largestGap(loaded.losses, losses)).toBeLessThan(tolerance);
 }
@@ -109,7 +109,7 @@ test("loads weights alone as a release", async () => {
   const { folder, source, tensors } = fixture("megatron/nemo2-llama");
   const { flags } = readJson(path.join(folder, "megatron.json"));
   const loaded = await convertAndLoad(source, flags, { to: "megatron", tp: 2 }, { weights_only: true, steps: 0 });
-  expectTensors(loaded.tensors, tensors);
+  expectTensorsAmong(loaded.tensors, tensors);
 });
 
 describe("reads what Megatron saves, and writes it for Megatron again", () => {
@@ -144,7 +144,7 @@ describe("reads what Megatron saves, and writes it for Megatron again", () => {
     const source = path.join(scratch(), "source");
     const flags = `${SMALL} ${model} --ckpt-format ${format}`;
     const run = await megatron.call("train", { flags, layout, seed: 1, save: source }, ranksOf(layout));
-    expectTensors(await describeTensors(source), run.tensors);
+    expectTensorsAmong(await describeTensors(source), run.tensors);
     const to = format === "torch" ? "megatron" : "megatron-torch";
     const loaded = await convertAndLoad(source, flags, { to, ...layout });
     expectResumed(loaded, run);

@@ -8,7 +8,7 @@ import { Checkpointer, DistributedOptimizerState, LayerWiseOptimizerState, runRa
 import { scalarTensor } from "../../src/state/scalars.ts";
 import { localStorage } from "../../src/storage/local.ts";
 import { saveTorch } from "../support/checkpoints.ts";
-import { copyOfFixture, describeTensors, expectTensors, fixture, readJson } from "../support/fixtures.ts";
+import { copyOfFixture, describeTensors, expectTensorsAmong, fixture, readJson } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 import { filesIn, fixtureJob, readPt, tensorsOf } from "../training/megatron-support.ts";
 import { failure, job, stepsOf, trackerOf } from "../training/support.ts";
@@ -249,7 +249,7 @@ describe("the megatron-torch format", () => {
     expect(listing(run)).toEqual(listing(source));
     const [ours, real] = [run, source].map((folder) => Promise.all(filesIn(folder, "distrib_optim.pt").map(arraysIn)));
     expect(await ours).toEqual(await real);
-    expectTensors(await describeTensors(run), tensors);
+    expectTensorsAmong(await describeTensors(run), tensors);
   });
 
   test.each([
@@ -270,7 +270,7 @@ describe("the megatron-torch format", () => {
       expect(tensorsOf(state)).toEqual(tensorsOf(expected));
       await checkpointer.save(state, { iteration: 2 });
     });
-    expectTensors(await describeTensors(run), fixture(`megatron/${name}`).tensors);
+    expectTensorsAmong(await describeTensors(run), fixture(`megatron/${name}`).tensors);
     await fixtureJob(name, { run, dp: 2 }, async ({ state, expected, checkpointer }) => {
       await checkpointer.load(state);
       expect(tensorsOf(state)).toEqual(tensorsOf(expected));
@@ -511,7 +511,7 @@ describe("the megatron-torch format", () => {
       await checkpointer.load(state, { from: source });
       await checkpointer.save(state, { iteration: 2 });
     });
-    expectTensors(await describeTensors(run), tensors);
+    expectTensorsAmong(await describeTensors(run), tensors);
   });
 
   test("layer-wise files from different saves are refused", async () => {

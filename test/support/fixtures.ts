@@ -62,8 +62,21 @@ const canonical = (name) =>
     .replace(/(decoder\.layers\.\d+)\.self_attention\.linear_qkv\.layer_norm_/, "$1.input_layernorm.")
     .replace(/(decoder\.layers\.\d+)\.mlp\.linear_fc1\.layer_norm_/, "$1.pre_mlp_layernorm.");
 
-/** Every expected tensor is there and equal. Further tensors are allowed. */
+/** What expected.json leaves out: each parameter's step count, the generators' state, and a head that is tied. */
+const isUnlisted = (name, { sha256 }, expected) =>
+  /\.step$|^rng_state\./.test(name) ||
+  (name.endsWith("lm_head.weight") && Object.values(expected).some((tensor) => tensor.sha256 === sha256));
+
+/** The expected tensors are there and equal, and no others are. */
 export function expectTensors(actual, expected) {
+  expectTensorsAmong(actual, expected);
+  const listed = new Set(Object.keys(expected).map(canonical));
+  const extra = pick(actual, (name, tensor) => !listed.has(canonical(name)) && !isUnlisted(name, tensor, expected));
+  expect(Object.keys(extra), "tensors that were not expected").toEqual([]);
+}
+
+/** For a list that is only a part of what a checkpoint holds. */
+export function expectTensorsAmong(actual, expected) {
   const summary = (tensor) => tensor && `${tensor.dtype} [${tensor.shape}] ${tensor.sha256}`;
   const found = new Map(Object.entries(actual).map(([name, tensor]) => [canonical(name), tensor]));
   const names = Object.keys(expected);
