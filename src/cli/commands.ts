@@ -73,7 +73,7 @@ function withConvertOptions(command: Command): Command {
     .option("--spec <spec>", "te or local: whose names for the norms to write")
     .optionsGroup("Running:")
     .option("--dry-run", "say what would be written, and write nothing")
-    .option("--overwrite", "replace the destination, once the new one is whole")
+    .option("--overwrite", "replace the destination, once the new one is complete")
     .option("--resume", "keep the files that a killed run of this conversion finished")
     .option("--restart", "with --resume or --distributed: discard the unfinished work of a different conversion")
     .option("--distributed", "write only this rank's share, under mpirun, srun, torchrun or Kubernetes")
