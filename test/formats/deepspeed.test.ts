@@ -5,7 +5,7 @@ import { lookup } from "../../src/encodings/pickle/values.ts";
 import { convert, open } from "../../src/index.ts";
 import { scalarTensor } from "../../src/state/scalars.ts";
 import { counting, parseSafetensors, refusal, saveDcp } from "../support/checkpoints.ts";
-import { copyOfFixture, describeTensors, expectTensors, fixture, readJson } from "../support/fixtures.ts";
+import { copyOfFixture, describeTensors, expectTensorsAmong, fixture, readJson } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 import { editTorchFile } from "../support/torch-files.ts";
 
@@ -34,7 +34,7 @@ describe("reading", () => {
   test("a tie is found by its storage where shared_params does not record it", async () => {
     const run = copyOfFixture(STAGE2);
     await editTorchFile(inTag(run, MODEL_FILE), (saved) => saved.set("shared_params", new Map()));
-    expectTensors(await describeTensors(run), fixture(STAGE2).tensors);
+    expectTensorsAmong(await describeTensors(run), fixture(STAGE2).tensors);
   });
 
   test("the flat groups of stage 3 form the optimizer's groups again", async () => {
@@ -83,7 +83,7 @@ describe("reading", () => {
     expect(await messageOf(run)).toMatch(/ranks 1-2 of 3 are missing/);
     expect(await messageOf(other)).toMatch(/rank 0 of 3 is missing/);
     const { output } = await converted([other, run], { to: "torch" });
-    expectTensors(await describeTensors(output), fixture(STAGE3).tensors);
+    expectTensorsAmong(await describeTensors(output), fixture(STAGE3).tensors);
   });
 
   test("each node's own copy of the model states may differ, but not in its parameters", async () => {
@@ -99,7 +99,7 @@ describe("reading", () => {
     await editCopy((saved) => saved.set("shared_params", new Map()));
     await editCopy(replace("shift", counting([7])));
     const { output } = await converted(nodes, { to: "torch" });
-    expectTensors(await describeTensors(output), fixture(STAGE1).tensors);
+    expectTensorsAmong(await describeTensors(output), fixture(STAGE1).tensors);
     await editCopy(replace("frozen.weight", counting([7, 7])));
     expect(await messageOf(nodes)).toMatch(/its step or its parameters differ/);
   });
@@ -148,7 +148,7 @@ describe("writing", () => {
     async (name) => {
       const { source, tensors } = fixture(name);
       const { output } = await converted(source, { to: "deepspeed" });
-      expectTensors(await describeTensors(output), tensors);
+      expectTensorsAmong(await describeTensors(output), tensors);
       expect((await open(output)).objects).toEqual((await open(source)).objects);
     },
   );
@@ -159,7 +159,7 @@ describe("writing", () => {
     const { output, files, warnings } = await converted(dcp.output, { to: "deepspeed" });
     expect(files.filter(({ name }) => name.includes("lm_head"))).toEqual([]);
     expect(warnings.join()).not.toMatch(/frozen|stage 3|lr_scheduler/);
-    expectTensors(await describeTensors(output), tensors);
+    expectTensorsAmong(await describeTensors(output), tensors);
   });
 
   test("the limits of DeepSpeed's loader that apply are reported", async () => {

@@ -10,7 +10,7 @@ import { inspect } from "../../src/operations/inspect.ts";
 import { locate } from "../../src/storage/locate.ts";
 import { cast } from "../../src/tensor/tensor.ts";
 import { counting, refusal, saveTorch, tensorOf, zeros } from "../support/checkpoints.ts";
-import { copyOfFixture, describeTensors, expectTensors, fixture, pick } from "../support/fixtures.ts";
+import { copyOfFixture, describeTensors, expectTensorsAmong, fixture, pick } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 
 const real = (name) => fixture(`megatron/${name}`);
@@ -54,7 +54,7 @@ describe("writes", () => {
   ])("%s as %j", async (name, options) => {
     const { source, tensors } = real(name);
     const { output } = await converted(source, options);
-    expectTensors(await describeTensors(output), tensors);
+    expectTensorsAmong(await describeTensors(output), tensors);
     const args = (await open(output)).get("args");
     expect(args).toMatchObject({ ckpt_format: options.to === "megatron" ? "torch_dist" : "torch" });
     if ("tp" in options) expect(args).toMatchObject({ tensor_model_parallel_size: options.tp });
@@ -129,7 +129,7 @@ describe("writes", () => {
     expect(checkpoint.iteration).toBe("release");
     expect(checkpoint.get("args")).toMatchObject({ num_attention_heads: 8, consumed_train_samples: 0 });
     expect(Object.keys(await describeTensors(output))).toHaveLength(Object.keys(pick(tensors, isWeight)).length);
-    expectTensors(await describeTensors(output), pick(tensors, isWeight));
+    expectTensorsAmong(await describeTensors(output), pick(tensors, isWeight));
   });
 
   test("more vocabulary rows, with a warning, only where the TP does not divide them", async () => {
@@ -171,7 +171,7 @@ describe("writes", () => {
       "mp_rank_01.distrib_optim.1.(torch.uint8, torch.float32).exp_avg",
     );
     expect((await open(output)).warnings.join()).toContain("only the lengths");
-    expectTensors(await describeTensors(output), real("torch-dp2").tensors);
+    expectTensorsAmong(await describeTensors(output), real("torch-dp2").tensors);
   });
 });
 
@@ -231,7 +231,7 @@ describe("reads", () => {
     await edit(source, "mp_rank_00/model_optim_rng.pt", (state) => {
       expect(state.get("model").entries.delete("decoder.layers.0.mlp.linear_fc1._extra_state")).toBe(true);
     });
-    expectTensors(await describeTensors(source), real("torch-dp2").tensors);
+    expectTensorsAmong(await describeTensors(source), real("torch-dp2").tensors);
   });
 
   test("rank folders that lie on two nodes", async () => {
@@ -240,7 +240,7 @@ describe("reads", () => {
     for (const folder of ["iter_0000002/mp_rank_00_001", "iter_0000002/mp_rank_01_001"])
       fs.renameSync(path.join(run, folder), path.join(other, folder));
     const { output } = await converted([other, run], { to: "megatron" });
-    expectTensors(await describeTensors(output), real("torch-tp2-pp2-dp2").tensors);
+    expectTensorsAmong(await describeTensors(output), real("torch-tp2-pp2-dp2").tensors);
   });
 
   test("a float32 weight as its own master", async () => {

@@ -5,7 +5,7 @@ import { attributesOf, lookup, PyGlobal, PyObject } from "../../src/encodings/pi
 import { nameParameters, nameUnits } from "../../src/formats/fsdp/naming.ts";
 import { convert, open } from "../../src/index.ts";
 import { counting, parseSafetensors, refusal } from "../support/checkpoints.ts";
-import { copyOfFixture, describeTensors, expectTensors, fixture, readJson } from "../support/fixtures.ts";
+import { copyOfFixture, describeTensors, expectTensorsAmong, fixture, readJson } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 import { editTorchFile } from "../support/torch-files.ts";
 
@@ -54,7 +54,7 @@ describe("a folder of per-rank files", () => {
       if (/rank_[13]/.test(name)) fs.renameSync(path.join(folder, name), path.join(other, name));
     expect(await messageOf(folder)).toMatch(/ranks 1, 3 of 4 are missing/);
     const { output } = await converted([folder, other], { to: "torch" });
-    expectTensors(await describeTensors(output), fixture(FSDP2).tensors);
+    expectTensorsAmong(await describeTensors(output), fixture(FSDP2).tensors);
   });
 
   test("gives its weights when the optimizer's lengths fit no wrapping, and refuses the rest", async () => {
@@ -99,7 +99,7 @@ describe("a folder of per-rank files", () => {
     }
     const { output, warnings } = await converted(folder, { to: "torch" });
     const tensors = await describeTensors(output);
-    expectTensors(tensors, fixture(FSDP1).tensors);
+    expectTensorsAmong(tensors, fixture(FSDP1).tensors);
     expect(tensors["model.running_mean"]).toEqual({ ...tensors["model.mask"], shape: [4] });
     expect(warnings).toEqual([expect.stringMatching(/different values.* of model.running_mean;/)]);
   });

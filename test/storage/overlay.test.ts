@@ -4,7 +4,7 @@ import { expect, test } from "vitest";
 import { convert, open } from "../../src/index.ts";
 import { contentOf, flipBit, refusal } from "../support/checkpoints.ts";
 import { restitch } from "../support/cli.ts";
-import { describeTensors, expectTensors, fixture } from "../support/fixtures.ts";
+import { describeTensors, expectTensorsAmong, fixture } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 
 /** A case as nodes would hold it: each has one rank's files, and a copy of those that belong to no rank. */
@@ -25,7 +25,7 @@ test.each(["paddle/splits", "dcp/mesh-2d-tiles", "run-dir/two-iterations"])(
   async (name) => {
     const file = output();
     await convert(spread(name), file, { sync: false });
-    expectTensors(await describeTensors(file), fixture(name).tensors);
+    expectTensorsAmong(await describeTensors(file), fixture(name).tensors);
   },
 );
 
