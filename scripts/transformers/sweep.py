@@ -82,6 +82,8 @@ SMALL = {
     ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "encoder_layers", "decoder_layers", "depth"): DEPTH,
     ("num_kv_shared_layers",): 0,
 }
+# Where a model cannot be built with all its sizes shrunk, those with these endings keep their defaults.
+SPARED = [(), ("head_dim",), ("heads",), ("layers", "layer", "depth")]
 OWN: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -94,22 +96,18 @@ OWN: dict[str, dict[str, Any]] = {
 }
 
 
-def shrunk(fields: dict[str, Any], keeps_depth: bool) -> dict[str, Any]:
-    depth = fields.get("num_hidden_layers", fields.get("num_layers"))
+def shrunk(fields: dict[str, Any], spared: tuple[str, ...]) -> dict[str, Any]:
+    depth = None if "layers" in spared else fields.get("num_hidden_layers", fields.get("num_layers"))
     small = {}
     for key, value in fields.items():
         size = next((size for endings, size in SMALL.items() if key.endswith(endings)), None)
-        value = UNSET.get(key) if value is None and key != "head_dim" else value
+        if value is None and (key != "head_dim" or key in spared):
+            value = UNSET.get(key)
         if isinstance(value, dict) and key.endswith(("config", "encoder", "decoder")):
-            value = shrunk(value, keeps_depth)
-        elif (
-            type(value) is int
-            and value > 0
-            and size is not None
-            and not (keeps_depth and key.endswith(("layers", "layer", "depth")))
-        ):
+            value = shrunk(value, spared)
+        elif type(value) is int and value > 0 and size is not None and not key.endswith(spared):
             value = size
-        elif isinstance(value, list) and len(value) == depth and not keeps_depth:
+        elif isinstance(value, list) and len(value) == depth:
             value = value[: DEPTH - 1] + value[-1:]
         if key != "qk_head_dim":
             small[key] = value
@@ -119,18 +117,20 @@ def shrunk(fields: dict[str, Any], keeps_depth: bool) -> dict[str, Any]:
 def build(model_type: str) -> transformers.PreTrainedModel:
     cls, default = getattr(transformers, CLASSES[model_type]), default_config(model_type)
 
-    def attempt(keeps_depth: bool) -> transformers.PreTrainedModel:
-        config = type(default).from_dict(shrunk(default.to_dict(), keeps_depth) | OWN.get(model_type, {}))
+    def attempt(spared: tuple[str, ...]) -> transformers.PreTrainedModel:
+        config = type(default).from_dict(shrunk(default.to_dict(), spared) | OWN.get(model_type, {}))
         with torch.device("meta"):
             model = cls(config)
         if model.num_parameters() > 2e7:
             raise ValueError(f"it still has {model.num_parameters()} parameters")
         return model
 
-    try:
-        model = attempt(keeps_depth=False)
-    except Exception:
-        model = attempt(keeps_depth=True)
+    for spared in SPARED[:-1]:
+        with contextlib.suppress(Exception):
+            model = attempt(spared)
+            break
+    else:
+        model = attempt(SPARED[-1])
     model.to_empty(device="cpu").tie_weights()
     for tensor in model.state_dict().values():
         tensor.uniform_() if tensor.is_floating_point() else tensor.zero_()

@@ -11,7 +11,7 @@ import { textConfigOf } from "./model-files.ts";
 import { findModel } from "./transformers/model.ts";
 import { place, publishedName } from "./transformers/names.ts";
 import type { TransformersModel } from "./transformers/structure.ts";
-import { type TiedNames, tiesAmong } from "./transformers/ties.ts";
+import { type TiedNames, tiesAmong, tiesByPattern } from "./transformers/ties.ts";
 import type { Weights } from "./weights.ts";
 
 export const EMBEDDING =
@@ -107,7 +107,7 @@ export function restoreTies(
   const restored = new Map(weights);
   for (const { owner, aliases } of ties) for (const name of aliases) if (!weights.has(name)) restored.set(name, owner);
   const isTieUnknown = model
-    ? model.submodels.some(({ module }) => module.tiedPatterns)
+    ? tiesByPattern(model)
     : !ties[0]?.aliases.length && /For\w*LM|LMHead|ForConditionalGeneration/.test(String(config?.architectures));
   if (config && isTied(config) && isTieUnknown) {
     report.warn(

@@ -25,8 +25,11 @@ import { withChangedValue, withEditedConfig, withoutKey, withTopKey } from "./co
 /** Methods whose weights are stored quantized. Others, such as BitNet's, may quantize as the model loads. */
 const STORED_QUANTIZED = /^(fp8|fbgemm_fp8|mxfp4|gptq|awq|bitsandbytes|compressed-tensors|modelopt|auto-round)$/;
 
+const SIZE = /^(hidden_size|num_hidden_layers|num_(attention|key_value)_heads|head_dim|intermediate_size)$/;
+
 /** An edit to the config's text, and what the user is told of it. */
 interface Mend {
+  readonly field: string;
   readonly note: string;
   edit(text: string): string;
 }
@@ -40,7 +43,8 @@ export interface FitContext {
   readonly report: Report;
 }
 
-export async function fitConfig(snapshot: Snapshot, context: FitContext): Promise<Snapshot> {
+/** `made` holds the mends so far. Each is made once: an embedding and a head may each ask for a vocabulary. */
+export async function fitConfig(snapshot: Snapshot, context: FitContext, made: Mend[] = []): Promise<Snapshot> {
   const { source, isOwnConfig, willQuantize, report } = context;
   const refuse = (misfit: Misfit | undefined): void =>
     misfit && report.refuseUnlessAllowed("misfit", misfit.reason, { file: source.origin, hint: misfit.hint });
@@ -48,7 +52,7 @@ export async function fitConfig(snapshot: Snapshot, context: FitContext): Promis
   refuse(unsavedWeights(snapshot) ?? scheduleFreeInTraining(source));
   const config = await readConfig(snapshot.sideFiles);
   if (!config) return snapshot;
-  refuse(plainMisfit(weights, config) ?? (isOwnConfig ? undefined : notAModelConfig(config)));
+  refuse(plainMisfit(weights, config) ?? invalidSize(config) ?? (isOwnConfig ? undefined : notAModelConfig(config)));
 
   const model = await findModel(config, [...weights.keys()]);
   const isChecked = model && !isQuantized(weights) && !obstacleTo(model);
@@ -56,9 +60,9 @@ export async function fitConfig(snapshot: Snapshot, context: FitContext): Promis
   const mend =
     (!willQuantize && staleQuantization(config, weights)) ||
     (isChecked && ((!isOwnConfig && otherHead(model, weights, faults)) || otherVocabulary(config, faults)));
-  if (mend) {
+  if (mend && !made.some(({ field }) => field === mend.field)) {
     report.warn(mend.note);
-    return fitConfig(await withEditedConfig(snapshot, mend.edit), context);
+    return fitConfig(await withEditedConfig(snapshot, mend.edit), context, [...made, mend]);
   }
   if (!model && (config.model_type !== undefined || hasOwnCode(config))) {
     const why = hasOwnCode(config) ? "the model has code of its own" : `this ${config.model_type} model is not known`;
@@ -102,11 +106,19 @@ function notAModelConfig(config: JsonObject): Misfit | undefined {
   return { reason, hint: `Give the model's config to ${option("config")}` };
 }
 
+function invalidSize(config: JsonObject): Misfit | undefined {
+  const fields = [config, ...Object.values(config)].filter(isJsonObject).flatMap(Object.entries);
+  const [key, value] =
+    fields.find(([key, value]) => SIZE.test(key) && (typeof value === "string" || value % 1 > 0)) ?? [];
+  if (key === undefined || hasOwnCode(config)) return undefined;
+  return { reason: `the config's ${key} must be a whole number, not ${JSON.stringify(value)}`, hint: "Correct it" };
+}
+
 function staleQuantization({ quantization_config: settings }: JsonObject, weights: Weights): Mend | undefined {
   if (!isJsonObject(settings) || isQuantized(weights)) return undefined;
   if (!STORED_QUANTIZED.test(String(settings.quant_method ?? "bitsandbytes"))) return undefined;
   const note = "the weights are not quantized, so quantization_config was taken out of the config";
-  return { note, edit: (text) => withoutKey(text, "quantization_config") };
+  return { field: "quantization_config", note, edit: (text) => withoutKey(text, "quantization_config") };
 }
 
 /** Tokens were added or padding was cut: the only faults are rows of the vocabulary, and they all agree. */
@@ -126,6 +138,7 @@ function otherVocabulary(config: JsonObject, faults: readonly Fault[]): Mend | u
     .flatMap((it) => [it.bos_token_id, it.eos_token_id, it.pad_token_id]);
   if (first.is < Number(first.was) && ids.flat().some((id) => Number(id) >= first.is)) return undefined;
   return {
+    field: "vocab_size",
     note: `the weights have a vocabulary of ${first.is}, so the config's vocab_size of ${first.was} was changed`,
     edit: (text) => withChangedValue(text, "vocab_size", first.was, first.is),
   };
@@ -158,6 +171,7 @@ function otherHead(model: TransformersModel, weights: Weights, faults: readonly 
     ...(!isNamed && { id2label: { ...labels }, label2id: Object.fromEntries(labels.map((it, at) => [it, at])) }),
   };
   return {
+    field: "architectures",
     note: `the weights are those of a ${fitting}, so the config's architectures now names that`,
     edit: (text) => Object.entries(keys).reduce((edited, [key, value]) => withTopKey(edited, key, value), text),
   };

@@ -7,6 +7,7 @@ import { isQuantized } from "../models/quantized.ts";
 import { findModel } from "../models/transformers/model.ts";
 import { obstacleTo, place, toMemory, toPublished, weightsIn } from "../models/transformers/names.ts";
 import type { TransformersModel } from "../models/transformers/structure.ts";
+import { tiesByPattern } from "../models/transformers/ties.ts";
 import { modelWeights, type Weights } from "../models/weights.ts";
 import { option } from "../option-names.ts";
 import { type Parameter, regroup, weightOf } from "../rules/parameters.ts";
@@ -47,6 +48,10 @@ export async function renameForTransformers(
     if (to !== "hf" || snapshot.naming !== "hf")
       context.report.refuseUnlessAllowed("misfit", obstacle, { hint: tryRules() });
     return snapshot;
+  }
+  if (to === "transformers" && tiesByPattern(model)) {
+    const reason = `a ${config?.model_type} model shares weights among its layers, and their other names are not known`;
+    context.report.refuseUnlessAllowed("misfit", reason, { hint: tryRules() });
   }
   if (!changesAnything(model, weights, to === "hf" ? to : "transformers", snapshot.naming === "hf")) return snapshot;
   if (to === "transformers") assertJoinsWhole(model, weights, context.report);

@@ -23,6 +23,11 @@ function tyingOf(table: Table, { module, config }: Submodel): TiedNames["tying"]
   return isTextTied && config.tie_word_embeddings === undefined ? "unclear" : undefined;
 }
 
+/** Whether it has ties that the table cannot list, as where layers share a block. */
+export function tiesByPattern({ table, submodels }: TransformersModel): boolean {
+  return submodels.some((it) => it.module.tiedPatterns && tyingOf(table, it));
+}
+
 /** The ties that any of the weights `held` is part of. */
 export function tiesAmong(model: TransformersModel, held: readonly string[]): TiedNames[] {
   let ties: TiedNames[] = [];
