@@ -3,10 +3,11 @@ import { RestitchError } from "../errors.ts";
 import { withoutSecrets } from "../secrets.ts";
 import { localStorage } from "./local.ts";
 import { Place } from "./place.ts";
+import type { UsualNames } from "./read-only.ts";
 import type { Storage } from "./storage.ts";
 
 /** How each URL scheme is reached. Back ends load on first use. */
-const SCHEMES: Record<string, (url: string) => Promise<Place>> = {
+const SCHEMES: Record<string, (url: string, names: UsualNames) => Promise<Place>> = {
   file: async (url) => new Place(localStorage, fileURLToPath(url)),
   s3: async (url) => new Place(await (await import("./s3/storage.ts")).sharedS3Storage(), url.replace(/^S/, "s")),
   hf: async (url) => (await import("./hub/storage.ts")).locateOnHub(url),
@@ -14,18 +15,20 @@ const SCHEMES: Record<string, (url: string) => Promise<Place>> = {
   http: onWeb,
 };
 
+const NO_NAMES: UsualNames = { marks: [], others: [] };
+
 export const SCHEME_NAMES: readonly string[] = Object.keys(SCHEMES);
 
-async function onWeb(url: string): Promise<Place> {
-  return (await import("./http/storage.ts")).locateOnWeb(url);
+async function onWeb(url: string, names: UsualNames): Promise<Place> {
+  return (await import("./http/storage.ts")).locateOnWeb(url, names);
 }
 
 export function schemeOf(path: string): string | undefined {
   return /^([a-z][a-z0-9+.-]+):\/\//i.exec(path)?.[1].toLowerCase();
 }
 
-/** The place that a path or a URL names; inside `storage`, if one is given. */
-export async function locate(path: string, storage?: Storage): Promise<Place> {
+/** The place that a path or a URL names; inside `storage`, if one is given. For a checkpoint, use `locateSource`. */
+export async function locate(path: string, storage?: Storage, names = NO_NAMES): Promise<Place> {
   if (path === "") throw new RestitchError("invalid", "the path is empty");
   const scheme = schemeOf(path);
   if (storage || !scheme) return new Place(storage ?? localStorage, path);
@@ -34,7 +37,7 @@ export async function locate(path: string, storage?: Storage): Promise<Place> {
     const hint = `Give credentials through ${scheme === "s3" ? "AWS_PROFILE or AWS_ACCESS_KEY_ID" : "HF_TOKEN"}`;
     throw new RestitchError("invalid", `${scheme}:// takes no password and no query`, { file, hint });
   }
-  if (Object.hasOwn(SCHEMES, scheme)) return SCHEMES[scheme](path);
+  if (Object.hasOwn(SCHEMES, scheme)) return SCHEMES[scheme](path, names);
   const known = SCHEME_NAMES.map((name) => `${name}://`);
   throw new RestitchError("unsupported", `${scheme}:// is not a known kind of storage`, {
     file,

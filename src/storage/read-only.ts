@@ -8,6 +8,15 @@ export interface ReadOnlyStorage extends Storage {
   readonly warnings: readonly string[];
 }
 
+/** What to look for in a folder that cannot be listed. */
+export interface UsualNames {
+  /** Any of these shows that the folder is there. */
+  readonly marks: readonly string[];
+  readonly others: readonly string[];
+  /** The folder beside it that a file points at, as a tracker does. */
+  folderNamedBy?(file: Place): Promise<string | undefined>;
+}
+
 export function warningsOf(storage: Storage | ReadOnlyStorage): readonly string[] {
   return "warnings" in storage ? storage.warnings : [];
 }

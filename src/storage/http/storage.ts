@@ -1,35 +1,20 @@
 // Any web server, as a storage that is only read. It has no listing, so a folder is found by its well-known names.
+
 import querystring from "node:querystring";
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import { Place } from "../place.ts";
-import { READ_ONLY, type ReadOnlyStorage } from "../read-only.ts";
+import { READ_ONLY, type ReadOnlyStorage, type UsualNames } from "../read-only.ts";
 import type { FileInfo, Storage } from "../storage.ts";
 import { versionOf } from "./latest-request.ts";
 import { extentOf, remoteBytes } from "./ranges.ts";
 import { discard, HttpError, type Resource, request } from "./request.ts";
 
-const TRACKER = "latest_checkpointed_iteration.txt";
-/** Each names, or is, all the weights of its checkpoint. */
-const INDEXES = [
-  ".metadata",
-  TRACKER,
-  ...["model.safetensors", "pytorch_model.bin"].flatMap((name) => [name, `${name}.index.json`]),
-  "adapter_model.safetensors",
-  "adapter_model.bin",
-];
-const SIDE_FILES = [
-  ...["config", "generation_config", "adapter_config", "metadata", "tokenizer", "tokenizer_config"].map(
-    (stem) => `${stem}.json`,
-  ),
-  ...["special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model"],
-  ...["chat_template.jinja", "preprocessor_config.json", "common.pt"],
-];
 const NO_LISTING = "a web server cannot list a folder, so files were looked for under their usual names only";
 const FOLDER: FileInfo = { kind: "folder", size: 0 };
 
 /** The place at a URL. Its query and its password go with every request, and into no message. */
-export function locateOnWeb(address: string): Place {
+export function locateOnWeb(address: string, names: UsualNames): Place {
   if (!URL.canParse(address)) throw new RestitchError("invalid", "the URL is malformed");
   const { origin, pathname, search, username, password } = new URL(address);
   const root = (origin + pathname).replace(/\/+$/, "");
@@ -40,7 +25,7 @@ export function locateOnWeb(address: string): Place {
     const url = path.slice(0, path.length - below.length) + below.replace(/[^/]+/g, encodeURIComponent) + search;
     return { name: path, url, authorization: username ? `Basic ${credentials}` : undefined };
   };
-  return new Place(webStorage(resourceAt), root);
+  return new Place(webStorage(resourceAt, names), root);
 }
 
 /** Asks for one byte, because a signed URL is often not valid for HEAD. */
@@ -56,7 +41,7 @@ async function describe(resource: Resource): Promise<FileInfo | undefined> {
   throw new RestitchError("unsupported", "the server does not say how large it is", { file: resource.name });
 }
 
-function webStorage(resourceAt: (path: string) => Resource): Storage {
+function webStorage(resourceAt: (path: string) => Resource, { marks, others, folderNamedBy }: UsualNames): Storage {
   const answers = new Map<string, Promise<FileInfo | HttpError | undefined>>();
   const warnings: string[] = [];
 
@@ -73,7 +58,7 @@ function webStorage(resourceAt: (path: string) => Resource): Storage {
     answers.set(path, answer);
     return answer;
   };
-  const filesAmong = async (folder: string, names: string[]): Promise<Map<string, FileInfo>> => {
+  const filesAmong = async (folder: string, names: readonly string[]): Promise<Map<string, FileInfo>> => {
     const found = await mapConcurrently(names, (name) => probe(`${folder}/${name}`));
     return new Map(
       found.flatMap((info, index) => (info && !(info instanceof HttpError) ? [[names[index], info]] : [])),
@@ -89,7 +74,7 @@ function webStorage(resourceAt: (path: string) => Resource): Storage {
     async stat(path) {
       const own = await probe(path);
       if (own && !(own instanceof HttpError) && own.size > 0) return own;
-      if ((await filesAmong(path, [...INDEXES, "config.json"])).size > 0) return FOLDER;
+      if ((await filesAmong(path, marks)).size > 0) return FOLDER;
       if (own instanceof HttpError) throw own;
       if (!own) warnings[0] = NO_LISTING;
       return own;
@@ -97,10 +82,12 @@ function webStorage(resourceAt: (path: string) => Resource): Storage {
 
     async list(path) {
       warnings[0] = NO_LISTING;
-      const found = await filesAmong(path, [...INDEXES, ...SIDE_FILES]);
-      if (!found.has(TRACKER)) return found;
-      const step = (await new Place(storage, `${path}/${TRACKER}`).readText()).trim();
-      return found.set(/^\d+$/.test(step) ? `iter_${step.padStart(7, "0")}` : "release", FOLDER);
+      const found = await filesAmong(path, [...marks, ...others]);
+      for (const name of [...found.keys()]) {
+        const folder = await folderNamedBy?.(new Place(storage, `${path}/${name}`));
+        if (folder) found.set(folder, FOLDER);
+      }
+      return found;
     },
   };
   return storage;
