@@ -3,10 +3,14 @@ import type { ByteAddress } from "../storage/descriptors.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { CrcCheck, type Tally } from "./checksums.ts";
 import type { LateBytes } from "./plan.ts";
-import { CRC, type Outcome, READ, WRITE } from "./program.ts";
+import { CRC, type Outcome, READ, WIDTHS, WRITE } from "./program.ts";
 
 /** Private memory up to this size is sent to a worker as a copy; more stays with the thread that owns it. */
 const MAX_COPIED_BYTES = 2 ** 16;
+
+/** Combining two CRCs costs about as much as a pass over this much. */
+const MIN_COMBINED_BYTES = 2 ** 11;
+const [MIN_DENSE_PARTS, MAX_DENSE_PART_BYTES] = [8, 2 ** 15];
 
 /** The endpoint that stands for the batch's output. */
 const OUTPUT = 0;
@@ -26,11 +30,10 @@ export class Batch {
   /** Whether a source lies in memory that other threads cannot see. */
   pinned = false;
   readonly #endpoints = new Map<ByteSource, number>();
-  readonly #sums: { result: number; tally: Tally; start: number; length: number }[] = [];
+  readonly #sums: { result: number; tally: Tally; start: number; length: number; at: number }[] = [];
   readonly #measures: { from: number; to: number; take: (results: number[]) => void }[] = [];
   readonly #labels: { from: number; name: string | undefined }[] = [];
   #results = 0;
-  #lastCrc = -1;
 
   constructor(start: number) {
     this.start = start;
@@ -58,15 +61,32 @@ export class Batch {
 
   /** Adds the arena's bytes at `at` to `tally`, in whose range they begin at `start`. */
   sum(tally: Tally, start: number, length: number, at: number): void {
-    const { code } = this;
-    const last = this.#lastCrc;
-    // A plain copy checks what it read and records what it writes with one pass over the bytes.
-    if (last !== code.length - 3 || code[last + 1] !== at || code[last + 2] !== length) {
-      this.#lastCrc = code.push(CRC, at, length) - 3;
-      this.#results++;
-    }
-    this.#sums.push({ result: this.#results - 1, tally, start, length });
+    this.code.push(CRC, at, length);
+    this.#sums.push({ result: this.#results++, tally, start, length, at });
     if (tally instanceof CrcCheck) this.checked += length;
+  }
+
+  /**
+   * `sum`, for a tile that the instructions from `from` on have built. If they only read and checked it, the checks' CRCs
+   * make up the tile's, and its bytes need no second pass.
+   */
+  sumTile(from: number, tally: Tally, start: number, length: number, at: number): void {
+    let [count, covered] = [0, 0];
+    for (let next = from; next < this.code.length; next += WIDTHS[this.code[next]]) {
+      if (this.code[next] === READ) continue;
+      covered += this.code[next] === CRC ? this.code[next + 2] : Number.POSITIVE_INFINITY;
+      count++;
+    }
+    if (covered !== length || (count > 1 && length < count * MIN_COMBINED_BYTES)) {
+      this.sum(tally, start, length, at);
+      return;
+    }
+    for (const part of this.#sums.slice(-count)) this.#sums.push({ ...part, tally, start: start + part.at - at });
+  }
+
+  /** Whether late bytes lie so thick in it that it is best finished in memory, and written with one call. */
+  get isDense(): boolean {
+    return this.late.length >= MIN_DENSE_PARTS && this.length <= this.late.length * MAX_DENSE_PART_BYTES;
   }
 
   /** Adds an instruction that gives `count` results. */

@@ -54,14 +54,16 @@ export function* compileFile(file: PlannedFile, context: CompileContext, size: B
     for (const tile of tiles(tensor, Math.ceil(limit / itemSize(tensor.dtype)))) {
       const length = volume(tile.size) * itemSize(tensor.dtype);
       if (filled + length > tileBytes) flush();
-      if (batch.length >= size.usual || (batch.length >= size.least && batch.code.length >= MAX_CODE_LENGTH)) {
+      const endsEarly = batch.code.length >= MAX_CODE_LENGTH || (batch.isDense && batch.length >= tileBytes);
+      if (batch.length >= size.usual || (batch.length >= size.least && endsEarly)) {
         flush();
         yield batch;
         batch = new Batch(batch.start + batch.length);
       }
       batch.label(slot?.name);
+      const from = batch.code.length;
       compileTile(batch, context, tile, itemSize(tensor.dtype), filled);
-      if (tally) batch.sum(tally, done, length, filled);
+      if (tally) batch.sumTile(from, tally, done, length, filled);
       done += length;
       filled += length;
       batch.length += length;

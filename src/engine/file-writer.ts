@@ -1,4 +1,4 @@
-import { type ByteAddress, Descriptors } from "../storage/descriptors.ts";
+import { type ByteAddress, Descriptors, writeAt } from "../storage/descriptors.ts";
 import type { ByteSink, PartSink } from "../storage/storage.ts";
 import type { Batch } from "./batch.ts";
 import type { Slot } from "./plan.ts";
@@ -40,7 +40,7 @@ export class FileWriter {
     return this.#upcoming.done === true;
   }
 
-  /** The next batch. `partBuffer` lends memory, if the sink takes parts. */
+  /** The next batch. `partBuffer` lends memory, if the batch is built there. */
   take(partBuffer: (length: number) => Uint8Array): Assignment {
     const batch = this.#upcoming.value as Batch;
     this.#upcoming = this.#batches.next();
@@ -52,20 +52,26 @@ export class FileWriter {
     });
     const turn = Promise.all([this.#retired, running]);
 
-    if ("address" in sink) {
+    if ("address" in sink && !("path" in sink.address && batch.isDense)) {
       // Only the late bytes are kept, so that a slow batch does not hold on to every one after it.
       const { late } = batch;
       this.#follow(turn.then(() => this.#retireInPlace(late, sink.address)));
       return { batch, output: sink.address, done: async () => ran(), fail };
     }
     const part = partBuffer(batch.length);
-    const retired = turn.then(() => ({ upload: this.#retirePart(batch, sink, index, part) }));
+    const output = { buffer: part.buffer, byteOffset: part.byteOffset - batch.start };
+    const retired = turn.then(() => {
+      if (!("address" in sink)) return { upload: this.#retirePart(batch, sink, index, part) };
+      this.#retireInPlace(batch.late, sink.address, output);
+      writeAt(sink.address, part, batch.start);
+      return {};
+    });
     this.#follow(retired);
     const done = async (): Promise<void> => {
       ran();
       await (await retired).upload;
     };
-    return { batch, output: { buffer: part.buffer, byteOffset: part.byteOffset - batch.start }, done, fail };
+    return { batch, output, done, fail };
   }
 
   /** Waits for every batch, and completes the file. */
@@ -87,9 +93,10 @@ export class FileWriter {
     retired.catch(() => {});
   }
 
-  #retireInPlace(late: Batch["late"], address: ByteAddress): void {
+  /** `written` is where the batch's bytes are now, if that is not yet the file. */
+  #retireInPlace(late: Batch["late"], address: ByteAddress, written = address): void {
     const [now, later] = [late.filter((it) => !needsAll(it)), late.filter(needsAll)];
-    this.#patch(now, address);
+    this.#patch(now, written);
     if (later.length > 0) this.#atEnd.push(() => this.#patch(later, address));
   }
 

@@ -72,7 +72,7 @@ export class Lanes {
     if (traits.remote || traits.serial || partSize !== undefined) {
       const affordable = Math.floor(memory / (WAITING_LANE_BYTES + (partSize ?? 0)));
       const count = traits.serial ? 1 : Math.max(1, Math.min(REQUESTS_IN_FLIGHT, affordable));
-      // Parts are sent from the calling thread's own memory, so workers cannot fill them.
+      // Sending parts is the calling thread's work, and most of such a job.
       const helpers = traits.serial || partSize !== undefined ? [] : threads;
       const hosts = background && helpers.length > 0 ? helpers : [undefined, ...helpers];
       for (let runner = 0; runner < count; runner++) {
@@ -109,9 +109,10 @@ export class Lanes {
     const runLane = async ({ runner, arena, thread }: Lane): Promise<void> => {
       // A job that ends before a worker has started does not wait for it. One whose worker fails to start goes on here.
       const usable = thread && (await Promise.race([thread.ready, drained])) ? thread : undefined;
-      let part = new Uint8Array(0);
+      const Memory = usable ? SharedArrayBuffer : ArrayBuffer;
+      let part: Uint8Array = new Uint8Array(0);
       const partBuffer = (length: number): Uint8Array => {
-        if (part.length < length) part = new Uint8Array(length + this.layout.tileBytes);
+        if (part.length < length) part = new Uint8Array(new Memory(length + this.layout.tileBytes));
         return part.subarray(0, length);
       };
       let assignment: Assignment | undefined;

@@ -10,6 +10,9 @@ import { type Program, READ, WIDTHS } from "./program.ts";
 /** Where calls are quick, a longer read goes straight into the arena: copying it again would cost more than its call. */
 const SHORT_READ_BYTES = 2 ** 14;
 
+/** A file gains more from several calls in flight than from longer ones. */
+const FILE_SPAN_BYTES = 2 ** 20;
+
 /** A source with no address. */
 export type Awaited = Pick<ByteSource, "read" | "cheapGap" | "serial">;
 
@@ -84,8 +87,9 @@ export class ReadAhead {
   #spansOf(reads: readonly Read[]): Span<Read>[] {
     const { aheadBytes, maxGap } = this.#layout;
     const lengthOf = (spans: Span<Read>[]): number => spans.reduce((sum, { length }) => sum + length, 0);
-    let spans = mergeRanges(reads, aheadBytes, (bytes) => ("path" in bytes ? maxGap : (bytes.cheapGap ?? 0)));
-    if (lengthOf(spans) > 2 * aheadBytes) spans = mergeRanges(reads, aheadBytes, () => 0);
+    const limit = reads.every(({ bytes }) => "path" in bytes) ? FILE_SPAN_BYTES : aheadBytes;
+    let spans = mergeRanges(reads, limit, (bytes) => ("path" in bytes ? maxGap : (bytes.cheapGap ?? 0)));
+    if (lengthOf(spans) > 2 * aheadBytes) spans = mergeRanges(reads, limit, () => 0);
     if (!callsAreSlow()) spans = spans.filter(({ bytes, members }) => members.length > 1 || !("path" in bytes));
     // Pages that are never filled take no memory.
     if (this.#buffer.length < lengthOf(spans)) this.#buffer = new Uint8Array(Math.max(lengthOf(spans), 2 * aheadBytes));

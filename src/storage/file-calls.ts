@@ -7,7 +7,9 @@ import { promisify } from "node:util";
 /** A call is slow if it takes this long, beyond the time to copy its bytes. */
 const SLOW_MS = 0.2;
 const COPIED_BYTES_PER_MS = 2 ** 19;
-/** A slow call raises the score by three and a quick one lowers it by one, so the scheduler's odd pause decides nothing. */
+/** The scheduler often pauses a thread in a longer call, so that a slow one says less. */
+const SHORT_CALL_BYTES = 2 ** 18;
+/** A quick call lowers the score by one. A slow one raises it by three, or by one if it is long. */
 const [SLOW_SCORE, MAX_SCORE] = [8, 12];
 /** After this many calls in the pool, one is timed again. */
 const POOLED_CALLS = 32;
@@ -25,7 +27,7 @@ export function timed<T>(call: () => T, bytes = 0): T {
   const start = performance.now();
   const result = call();
   const isSlow = performance.now() - start > SLOW_MS + bytes / COPIED_BYTES_PER_MS;
-  score = isSlow ? Math.min(score + 3, MAX_SCORE) : Math.max(score - 1, 0);
+  score = isSlow ? Math.min(score + (bytes > SHORT_CALL_BYTES ? 1 : 3), MAX_SCORE) : Math.max(score - 1, 0);
   leftToPool = isSlow && callsAreSlow() ? POOLED_CALLS : 0;
   return result;
 }

@@ -7,6 +7,7 @@ import { exchange } from "./exchange.ts";
 import * as calls from "./file-calls.ts";
 import { stampOf } from "./file-stamp.ts";
 import { readFileAt } from "./open-file.ts";
+import { preallocate } from "./preallocate.ts";
 import type { DirectSink, FileInfo, Storage } from "./storage.ts";
 
 /** Flushing while the engine still writes overlaps the disk's work with ours. */
@@ -90,10 +91,11 @@ export const localStorage: Storage & { exchange: typeof exchange } = {
     return { name: path, size, version, address, read: (into, position) => readFileAt(address, into, position) };
   },
 
-  create: (path, _size, { sync, exclusive }) =>
+  create: (path, size, { sync, exclusive }) =>
     errorsAbout({ file: path }, async () => {
       fs.mkdirSync(nodePath.dirname(path), { recursive: true });
-      fs.closeSync(fs.openSync(path, exclusive ? "wx" : "w"));
+      const descriptor = fs.openSync(path, exclusive ? "wx" : "w");
+      await preallocate(path, descriptor, size).finally(() => fs.closeSync(descriptor));
       return sync ? syncingSink(path) : { address: { path }, finish: async () => {}, abort: async () => {} };
     }),
 

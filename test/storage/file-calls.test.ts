@@ -61,6 +61,16 @@ const layers = (count, shape) =>
 const FILES = 8;
 const dcp = (objects = {}) => saveDcp(scratch(), { ...layers(30, [FILES, 64]), ...objects }, along(0, FILES));
 
+test("a file of many small items is written with one call", async () => {
+  const source = await dcp();
+  const output = path.join(scratch(), "out");
+  const writes = vi.spyOn(fs, "writeSync");
+  await convert(source, output, { to: "dcp", ranks: 2, sync: false });
+  // Two data files, the index, and what staging notes.
+  expect(writes.mock.calls.length).toBeLessThan(12);
+  expect(await verify(output)).toMatchObject({ ok: true, checksummedBytes: 30 * FILES * 64 * 4 });
+});
+
 describe.each([
   ["quick", 0],
   ["slow", 1],
