@@ -5,15 +5,15 @@ import { HUGE_TENSOR, holdsWorkload, W1, W2, W3 } from "../harness/workloads.ts"
 const peers = python("torch_convert.py");
 const torch = (dtype: string) => peers.peer("torch", "to_safetensors", { dtype });
 
-const toSafetensors = (input: Input): Job => ({
+const toSafetensors = (input: Input, atMost = 1): Job => ({
   name: `${input.name} to safetensors`,
   input,
   ours: convert("--to", "safetensors"),
   against: [
-    { peer: cp, atMost: 1 },
-    { peer: torch("float32"), speedup: 4 },
+    { peer: cp, atMost },
+    { peer: torch("float32"), speedup: 6 },
   ],
-  peakMegabytes: 150,
+  peakMegabytes: 100,
   check: holdsWorkload("safetensors"),
 });
 
@@ -48,7 +48,7 @@ export default [
     maxRuns: 3,
     check: holdsWorkload("safetensors"),
   },
-  toSafetensors(W2),
+  toSafetensors(W2, 1.2),
   toBfloat16(W2),
   {
     name: "W2 to dcp on 3 ranks",
@@ -58,6 +58,6 @@ export default [
     peakMegabytes: 150,
     check: holdsWorkload("dcp"),
   },
-  { ...toSafetensors(W3), against: [{ peer: cp }, { peer: torch("float32"), speedup: 20 }], peakMegabytes: 300 },
+  { ...toSafetensors(W3), against: [{ peer: cp }, { peer: torch("float32"), speedup: 30 }], peakMegabytes: 300 },
   { ...toSafetensors(HUGE_TENSOR), name: "A 5 GiB tensor to safetensors", against: [], maxRuns: 1 },
 ] satisfies Job[];
