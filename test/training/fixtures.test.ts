@@ -115,7 +115,7 @@ describe("other formats", () => {
       const published = `${scratch()}/hf`;
       await convert(source, published, { to: "hf", config: `${folder}/config.json`, sync: false });
       const fused = { tensors: pick(tensors, (name) => name.startsWith("model.")) };
-      await expect(expectLoads(published, 1, fused)).rejects.toThrow(/gate_up_proj/);
+      await expectLoads(published, 2, fused, { readers });
       await expectLoads(published, 2, fused, { names: "transformers", readers });
     },
   );

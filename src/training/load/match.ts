@@ -2,13 +2,9 @@
 import { getOrInsert } from "../../collections.ts";
 import { entriesOf, type PyValue } from "../../encodings/pickle/values.ts";
 import type { RestitchError } from "../../errors.ts";
-import { readConfig } from "../../models/model-files.ts";
-import { restoreTies } from "../../models/ties.ts";
-import { modelWeights } from "../../models/weights.ts";
 import { checksOf, type ValueCheck } from "../../state/checks.ts";
 import { type Entry, isTensorEntry, pathWithout, type Role } from "../../state/entry.ts";
 import { MASTER } from "../../state/optimizer.ts";
-import { Report } from "../../state/report.ts";
 import { optimizerEntries } from "../../state/resumable.ts";
 import { isWeight } from "../../state/roles.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
@@ -16,6 +12,7 @@ import { flatten, nest } from "../../state/tree.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { formatType, Problems, type TensorType } from "../holdings.ts";
 import type { StoredEntry } from "../state/remote.ts";
+import { type Offered, weightsFor } from "./published.ts";
 
 /** A tensor of some type, or a plain value. An empty object is `optional`: it takes whatever values lie below it. */
 export type WantedKind = TensorType | "value" | "optional";
@@ -61,7 +58,7 @@ export async function match(
     const entry = isExcused(name) ? undefined : (catalog.get(name) ?? respelt.get(withoutBaseLayer(name)));
     const inner = entry || isExcused(name) ? undefined : below.get(name);
     if (entry) {
-      used.add(entry.name);
+      for (const part of entry.parts ?? [entry.name]) used.add(part);
       checkKind(name, entry, type, cast, problems);
       result.found.set(name, entry);
     } else if (inner?.some(isTensorEntry)) {
@@ -119,8 +116,8 @@ export function entered(entry: Entry): Entry[] {
 }
 
 /** Entries by their own names, and by those that a job would give them where the format names them otherwise. */
-export async function catalogOf(snapshot: Snapshot, stored: Entry[], wanted: Wanted): Promise<Map<string, Entry>> {
-  const catalog = new Map(stored.map((entry) => [entry.name, entry]));
+export async function catalogOf(snapshot: Snapshot, stored: Entry[], wanted: Wanted): Promise<Map<string, Offered>> {
+  const catalog = new Map<string, Offered>(stored.map((entry) => [entry.name, entry]));
   const offer = (name: string, entry: Entry): unknown => catalog.has(name) || catalog.set(name, entry);
 
   const weights = stored.filter(isWeight);
@@ -128,11 +125,8 @@ export async function catalogOf(snapshot: Snapshot, stored: Entry[], wanted: Wan
   const asked = [...wanted.keys()].filter((name) => name.startsWith("model."));
   const isExact = asked.every((name) => catalog.has(name)) && snapshot.naming !== "hf";
   if (weights.length > 0 && asked.length > 0 && !isNested && !isExact) {
-    const report = new Report();
-    const config = await readConfig(snapshot.sideFiles);
-    for (const [name, entry] of restoreTies(modelWeights(snapshot, report), config, report)) {
-      catalog.set(`model.${name}`, entry);
-    }
+    const inModel = asked.map((name) => name.slice("model.".length));
+    for (const [name, entry] of await weightsFor(snapshot, inModel)) catalog.set(`model.${name}`, entry);
   }
 
   const states = optimizerStates(stored);
