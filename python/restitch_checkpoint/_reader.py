@@ -124,7 +124,7 @@ class CheckpointReader(StorageReader):
                 warnings.warn(warning, stacklevel=2)
         return self._window
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         self._open()
         items, paths = _Items(), {}
         for item in self._opened["items"]:
