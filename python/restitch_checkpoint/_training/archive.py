@@ -71,7 +71,7 @@ def load(archive: bytes, current: Mapping[str, object]) -> dict[str, Any]:
         (it, f"numpy.core.multiarray.{it.__name__}") for it in trusted if it.__module__ == "numpy._core.multiarray"
     ]
     # torch forgets these afterwards, even those that the job had added itself.
-    added = list((trusted | set(older)) - set(torch.serialization.get_safe_globals()))
+    added: list[Any] = list((trusted | set(older)) - set(torch.serialization.get_safe_globals()))
     try:
         with torch.serialization.safe_globals(added):
             values: dict[str, Any] = torch.load(io.BytesIO(archive), map_location="cpu", weights_only=True)

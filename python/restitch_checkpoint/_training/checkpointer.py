@@ -189,7 +189,7 @@ class Checkpointer:
         """
         options = given(iteration=_count(iteration), overwrite=overwrite)
         self._call("save_async", "saveAsync", options, Saving(state, self._resources.buffer).handlers())
-        self._resources.pending = PendingSave(self._resources.sidecar.submit("checkpointer", {"method": "committed"}))
+        self._resources.pending = PendingSave(self._resources.sidecar)
         return self._resources.pending
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """A torch optimizer's state, by the names of its parameters, as torch's `get_state_dict` has it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -92,9 +93,8 @@ class OptimizerLoad:
         if not any(options):
             self.wanted.append((f"{self._prefix}.param_groups.0.params",))
         for key in self._state.keys() - {"state", "param_groups"}:
-            walk.visit(
-                self._state[key], (*optimizer.path, key), lambda it, key=key: self._state.update({key: it}), True
-            )  # type: ignore[misc]
+            assign = functools.partial(self._state.__setitem__, key)
+            walk.visit(self._state[key], (*optimizer.path, key), assign, True)
         self._is_found = False
 
     def _entries(self, part: str, index: int) -> Mapping[str, Mapping[str, Any]]:
@@ -119,7 +119,7 @@ class OptimizerLoad:
 
     def prepare(self, values: Mapping[str, Any], missing: set[str]) -> list[str]:
         """Builds the state to load, and gives the names that the checkpoint lacks."""
-        by_member: dict[str, Mapping[str, Any]] = {}
+        by_member: dict[str, dict[str, Any]] = {}
         for group in self._groups:
             options = {key: values[entry["name"]] for key, entry in group.items() if entry["name"] in values}
             by_member |= {_plain(str(member)): options for member in options.get("params", [])}
@@ -133,7 +133,7 @@ class OptimizerLoad:
             for member in group["params"]:
                 names, flat = self._names[index], self._entries("param_groups", index)
                 options = {key: values[entry["name"]] for key, entry in flat.items() if entry["name"] in values}
-                options = next((by_member[_plain(name)] for name in names if _plain(name) in by_member), options)  # type: ignore[arg-type]
+                options = next((by_member[_plain(name)] for name in names if _plain(name) in by_member), options)
                 if options:
                     found.append((names[0], options))
                     self._state["state"][member] = self._state_of(index, values, missing)

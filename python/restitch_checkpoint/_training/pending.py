@@ -4,15 +4,22 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from .._errors import RestitchError
+from .._sidecar import Sidecar
+
 
 class PendingSave(Future[None]):
     """A future that notes whether anyone has asked for its outcome. If nobody has, the next call raises its failure."""
 
-    def __init__(self, work: Future[Any]) -> None:
+    def __init__(self, sidecar: Sidecar) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
         self.is_watched = False
-        work.add_done_callback(self._follow)
+        try:
+            sidecar.submit("checkpointer", {"method": "committed"}).add_done_callback(self._follow)
+        except RestitchError as error:
+            # The sidecar has just died. The other ranks' calls have returned, so this rank's must too.
+            self.set_exception(error)
 
     def _follow(self, work: Future[Any]) -> None:
         if error := work.exception():

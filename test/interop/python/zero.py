@@ -117,3 +117,15 @@ def resume_fsdp(folder, groups, zero_moments=False):
     model = Net(seed=1)
     batches = _batches(SAVED_AT, COMPARED)
     return fsdp_resume.resume(folder, model, batches, _loss, model.blocks, _groups(groups), zero_moments)
+
+
+def take_over(source, run):
+    """As `resume_fsdp`, straight from DeepSpeed's files. Only the Python package's tests have it on their path."""
+    from restitch_checkpoint import Checkpointer
+
+    model = Net(seed=1)
+    fsdp_resume.shard(model, model.blocks)
+    optimizer = torch.optim.AdamW(fsdp_resume.decay_groups(model), lr=123.0)
+    with Checkpointer(run) as checkpointer:
+        step = checkpointer.load({"model": model, "optimizer": optimizer}, source=source).iteration
+    return fsdp_resume.train(model, optimizer, _batches(step, COMPARED), _loss)
