@@ -12,6 +12,7 @@ import { phi3 } from "./families/phi3.ts";
 import { qwen2 } from "./families/qwen2.ts";
 import { qwen2Moe } from "./families/qwen2-moe.ts";
 import { qwen3 } from "./families/qwen3.ts";
+import { qwen35MoeText, qwen35Text } from "./families/qwen3-5.ts";
 import { qwen3Moe } from "./families/qwen3-moe.ts";
 import { qwen3Next } from "./families/qwen3-next.ts";
 import type { Family } from "./family.ts";
@@ -28,6 +29,8 @@ export const FAMILIES: readonly Family[] = [
   phi3,
   qwen2Moe,
   qwen3Next,
+  qwen35Text,
+  qwen35MoeText,
   deepseekV3,
   kimiK2,
   glm4Moe,

@@ -8,7 +8,7 @@ import { readArgs, writeArgs } from "../../src/models/megatron/args.ts";
 import { toPlain } from "../../src/state/plain.ts";
 import { Report } from "../../src/state/report.ts";
 import { symbolic } from "../../src/tensor/tensor.ts";
-import { BRIDGE_ONLY, CONFIGS, YARN } from "./modern-configs.ts";
+import { CONFIGS, NEEDS_CONFIG, YARN } from "./modern-configs.ts";
 
 const SIZES = {
   num_hidden_layers: 3,
@@ -55,7 +55,7 @@ describe("a config through Megatron's args and back", () => {
     expect(modelOfConfig(config, "").architecture).toEqual(read(type, fields).architecture);
   });
 
-  test.each(Object.keys(CONFIGS).filter((type) => !BRIDGE_ONLY.includes(type)))("%s", (type) => {
+  test.each(Object.keys(CONFIGS).filter((type) => !NEEDS_CONFIG.includes(type)))("%s", (type) => {
     const { architecture, obstacles } = read(type, CONFIGS[type]);
     expect(obstacles).toEqual([]);
     const args = new Fields(argsOf(type, CONFIGS[type]) as never, "run");

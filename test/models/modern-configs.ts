@@ -49,6 +49,8 @@ const FIELDS = {
   // Square experts, because they hide a missing transpose from any check of shapes.
   gpt_oss: { ...SIZES, head_dim: 8, intermediate_size: 16, num_local_experts: 4, num_experts_per_tok: 2, sliding_window: 3, rope_parameters: { ...YARN, truncate: false } },
   qwen3_next: { ...QWEN, ...DELTA_NET, head_dim: 8, layer_types: ["linear_attention", "full_attention"] },
+  qwen3_5_text: { ...SIZES, ...DELTA_NET, head_dim: 16, layer_types: ["linear_attention", "full_attention"], tie_word_embeddings: true, rope_parameters: { ...ROPE, mrope_section: [1, 1, 0] } },
+  qwen3_5_moe_text: { ...QWEN, ...DELTA_NET, head_dim: 8, layer_types: ["linear_attention", "full_attention"] },
   nemotron_h: {
     ...SIZES, ...SIGMOID, num_hidden_layers: 4, hybrid_override_pattern: "M-*E", head_dim: 4, moe_shared_expert_intermediate_size: 10,
     mamba_num_heads: 4, mamba_head_dim: 6, n_groups: 2, ssm_state_size: 3, chunk_size: 4, time_step_min: 1e-9,
@@ -61,5 +63,6 @@ const FIELDS = {
 export const CONFIGS = Object.fromEntries(
   Object.entries(FIELDS).map(([model_type, fields]) => [model_type, { model_type, ...fields }]),
 );
-/** No config can be made for them from `args`. */
 export const BRIDGE_ONLY = ["gemma3_text", "olmoe"];
+/** Their `args` do not tell the family. */
+export const NEEDS_CONFIG = [...BRIDGE_ONLY, "qwen3_5_moe_text"];

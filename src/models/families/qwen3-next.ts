@@ -4,6 +4,7 @@ import type { JsonObject } from "../../storage/json.ts";
 import type { Architecture } from "../architecture.ts";
 import { hasBlock, settingsOf, withBlock } from "../blocks/block.ts";
 import { type DeltaNet, deltaNet, deltaNetSizes } from "../blocks/delta-net.ts";
+import { experts } from "../blocks/experts.ts";
 import { mtpLayersOf, withMtp } from "../blocks/mtp.ts";
 import { type Family, renames } from "../family.ts";
 import type { Fields } from "../fields.ts";
@@ -46,7 +47,7 @@ export const qwen3Next: Family = {
   // The config does not count the layer for multi-token prediction that the published files have.
   readConfig: (config) => withMtp(withGatedSharedExpert(withQwenExperts(readMixers(config), config), config), 1),
   writeConfig: (model) => ({ ...writeMixers(model), ...writeQwenExperts(model) }),
-  suits: (model) => model.zeroCenteredNorms === true,
+  suits: (model) => model.zeroCenteredNorms === true && hasBlock(model, experts),
   rules: {
     ...routedRules,
     megatron: (model) =>
@@ -83,7 +84,7 @@ export function writeMixers(model: Architecture): JsonObject {
   };
 }
 
-const sections = (names: string): string[] => names.split(" ").map((name) => `${LINEAR}.in_proj_${name}.weight`);
+export const sections = (names: string): string[] => names.split(" ").map((name) => `${LINEAR}.in_proj_${name}.weight`);
 
 /** The published projections are grouped by key head. */
 function ungroupRules({ keyHeads, valueHeads, keySize, valueSize }: DeltaNet): Rule[] {

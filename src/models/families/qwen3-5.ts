@@ -1,0 +1,54 @@
+// The language models of Qwen3.5. They are Qwen3-Next's, with the delta net's projections published apart.
+import type { Rule } from "../../rules/rule.ts";
+import { hasBlock, settingsOf } from "../blocks/block.ts";
+import type { DeltaNet } from "../blocks/delta-net.ts";
+import { experts } from "../blocks/experts.ts";
+import { withMtp } from "../blocks/mtp.ts";
+import type { Family } from "../family.ts";
+import { decoder, MLP } from "./decoder.ts";
+import { expertRules } from "./experts.ts";
+import { gatedSharedExpertRules } from "./qwen-moe.ts";
+import { deltaNetRules, qwen3Next, readMixers, sections, withMtpRules, writeMixers } from "./qwen3-next.ts";
+
+const routedRules = expertRules("mlp", MLP);
+
+function splitRules({ keyHeads, valueHeads, keySize, valueSize }: DeltaNet): Rule[] {
+  const [keys, values] = [keyHeads * keySize, valueHeads * valueSize];
+  return [{ split: sections("qkv")[0], to: sections("q k v"), sizes: [keys, keys, values] }];
+}
+
+export const qwen35Text: Family = {
+  ...decoder,
+  modelType: "qwen3_5_text",
+  className: "Qwen3_5ForCausalLM",
+  defaults: { ...qwen3Next.defaults, num_key_value_heads: 4 },
+  normalize: [{ rename: "model.language_model.*", to: "model.*" }, ...decoder.normalize],
+  readConfig: (config) => withMtp(readMixers(config), 1),
+  writeConfig: writeMixers,
+  suits: (model) => model.zeroCenteredNorms === true && !hasBlock(model, experts),
+  rules: {
+    ...routedRules,
+    megatron: (model) =>
+      withMtpRules(model, [
+        ...routedRules.megatron(model),
+        ...gatedSharedExpertRules(model),
+        ...deltaNetRules(model, splitRules),
+      ]),
+  },
+};
+
+export const qwen35MoeText: Family = {
+  ...qwen35Text,
+  modelType: "qwen3_5_moe_text",
+  className: "Qwen3_5MoeForCausalLM",
+  // Its config has no `intermediate_size`, because every layer has experts.
+  defaults: { ...qwen3Next.defaults, num_experts: 256, num_experts_per_tok: 8, intermediate_size: 512 },
+  readConfig(config) {
+    const model = qwen3Next.readConfig(config);
+    config.expect({ norm_topk_prob: true, decoder_sparse_step: 1 });
+    if (settingsOf(model, experts)?.layers.includes(false)) config.reject("mlp_only_layers");
+    return model;
+  },
+  // Its args are those of a Qwen3-Next.
+  suits: () => false,
+};
