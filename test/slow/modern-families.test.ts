@@ -33,9 +33,11 @@ const withoutCopies = async (folder) =>
 
 test.each(Object.keys(CONFIGS))("%s passes through both formats, under both specs", async (type) => {
   const source = model(CONFIGS[type]);
-  const ep = ["phi3", "gemma3_text", "qwen3"].includes(type) ? 1 : 2;
+  const ep = ["phi3", "gemma3_text", "qwen3", "qwen3_5_text"].includes(type) ? 1 : 2;
   const allow = BRIDGE_ONLY.includes(type) ? ["architecture"] : [];
-  const perRank = await converted(source, { to: "megatron-torch", tp: 2, pp: 2, ep, spec: "local", allow });
+  // Megatron cannot cut a tied model with multi-token prediction into stages.
+  const pp = type === "qwen3_5_text" ? 1 : 2;
+  const perRank = await converted(source, { to: "megatron-torch", tp: 2, pp, ep, spec: "local", allow });
   const whole = await converted(perRank, { tp: 1, spec: "te" });
   expect(await withoutCopies(await converted(whole, { to: "hf" }))).toEqual(await describeTensors(source));
 });
@@ -113,4 +115,58 @@ test.each([
   fs.copyFileSync(bare, file);
   const tensors = await describeTensors(await converted(file, { to: "megatron-torch", ...layout }));
   expect(tensors).toEqual(await describeTensors(file));
+});
+
+describe("a quantized release", () => {
+  /** The model of `config`, with each weight that `quantized` gives tensors for stored as those. */
+  function release(config, quantized) {
+    const folder = scratch();
+    fs.writeFileSync(path.join(folder, "config.json"), JSON.stringify({ ...config, dtype: "bfloat16" }));
+    const header = {};
+    let end = 0;
+    for (const [name, shape] of shapesOf(modelOfConfig(config, ""), "hf")) {
+      for (const [suffix, dtype, size, own] of quantized(name, shape) ?? [["", "BF16", 2, shape]]) {
+        const length = own.reduce((product, it) => product * it, size);
+        header[name + suffix] = { dtype, shape: own, data_offsets: [end, end + length] };
+        end += length;
+      }
+    }
+    const text = Buffer.from(JSON.stringify(header));
+    // Bytes below 64 are finite in every dtype.
+    const data = Buffer.from(Uint8Array.from({ length: end }, (_, at) => 32 + ((at * at) % 31)));
+    const length = Buffer.from(BigUint64Array.of(BigInt(text.length)).buffer);
+    fs.writeFileSync(path.join(folder, "model.safetensors"), Buffer.concat([length, text, data]));
+    return folder;
+  }
+
+  const float8 = (name, shape) =>
+    name.includes("_proj")
+      ? [
+          ["", "F8_E4M3", 1, shape],
+          ["_scale_inv", "F32", 4, shape.map((it) => Math.ceil(it / 8))],
+        ]
+      : undefined;
+  const mxfp4 = (name, [count, inputs, outputs]) =>
+    /experts\.\w+_proj$/.test(name)
+      ? [
+          ["_blocks", "U8", 1, [count, outputs, inputs / 32, 16]],
+          ["_scales", "U8", 1, [count, outputs, inputs / 32]],
+        ]
+      : undefined;
+
+  test.each([
+    [{ ...CONFIGS.deepseek_v3, quantization_config: { quant_method: "fp8", weight_block_size: [8, 8] } }, float8],
+    // As wide as it takes for the engine to interleave gate and up.
+    [
+      { ...CONFIGS.gpt_oss, hidden_size: 32, intermediate_size: 1024, quantization_config: { quant_method: "mxfp4" } },
+      mxfp4,
+    ],
+  ])("imports with its scales applied, and not without: %#", async (config, quantized) => {
+    const source = release(config, quantized);
+    await expect(converted(source, {})).rejects.toThrow(/no such tensor/);
+    const exported = await converted(await converted(source, { dequantize: true, tp: 2 }), { to: "hf" });
+    expect(await withoutCopies(exported)).toEqual(
+      await describeTensors(await converted(source, { to: "hf", dequantize: true })),
+    );
+  });
 });
