@@ -151,7 +151,8 @@ class Describer:
         if isinstance(first, nn.Linear):
             sizes = [given(1, "out_features"), given(0, "in_features")]
             bias = given(2, "bias") if call is None or argument(call.value, 2, "bias") else True
-            if bias is False:
+            # A constructor may give a bias to a layer that it made without one.
+            if bias is False and all(it.bias is None for it in instances):
                 del members["bias"]
             elif bias is True or flag_of(bias, config):
                 members["bias"] = {} if bias is True else {"when": flag_of(bias, config)}

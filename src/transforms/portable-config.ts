@@ -23,7 +23,7 @@ export async function withPortableConfig(snapshot: Snapshot): Promise<Snapshot> 
 
 /** A config's text, with its settings also spelled as transformers 4 reads it. The text must be valid. */
 export function withOlderKeys(text: string): string {
-  if (!/"(rope_parameters|__float__)"/.test(text)) return text;
+  if (!text.includes('"rope_parameters"')) return text;
   const marked = text.replace(STRING_OR_NUMBER, (token, number) => (number ? `"\\u0000number:${number}"` : token));
   const config = JSON.parse(marked, (_, value) =>
     isJsonObject(value) ? { ...value, ...ropeKeys(value), ...otherKeys(value) } : value,
@@ -43,16 +43,13 @@ function otherKeys(config: JsonObject): JsonObject {
     const period = layers.indexOf("full_attention", 1);
     keys.global_attn_every_n_layers = period > 0 ? period : layers.length;
   }
-  // Version 4 cannot read this spelling of infinity, and no limit is Mamba's default in both.
-  if (/^\["[^"]*:0(\.0)?",\{"__float__":"Infinity"\}\]$/.test(JSON.stringify(config.time_step_limit)))
-    keys.time_step_limit = undefined;
   return keys;
 }
 
 function ropeKeys(config: JsonObject): JsonObject {
   const { rope_parameters: stated, model_type: type } = config;
-  // Both versions prefer `rope_scaling`.
-  if (!isJsonObject(stated) || config.rope_scaling) return {};
+  // Both versions prefer `rope_scaling`. Qwen3.5 came after transformers 4.
+  if (!isJsonObject(stated) || config.rope_scaling || /^qwen3_5/.test(String(type))) return {};
   const [known, baseKey = "rope_theta", slidingKey] = BASE_KEYS.find(([pattern]) => pattern.test(String(type))) ?? [];
   const isByLayer = Object.values(stated).some(isJsonObject);
   // The other models whose kinds of layers differ in this came after transformers 4.

@@ -120,6 +120,7 @@ test("other settings that transformers 4 would miss are spelled for it too", () 
     JSON.parse(withOlderKeys(JSON.stringify({ tie_word_embeddings: true, text_config, time_step_limit }))),
   ).toEqual({
     tie_word_embeddings: true,
+    time_step_limit,
     text_config: { ...text_config, num_experts: 4, tie_word_embeddings: true },
   });
 });
