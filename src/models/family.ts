@@ -2,6 +2,7 @@ import type { Rule } from "../rules/rule.ts";
 import type { JsonObject } from "../storage/json.ts";
 import type { Architecture } from "./architecture.ts";
 import type { Fields } from "./fields.ts";
+import type { TorchtitanRelease } from "./naming.ts";
 
 /** It affects training alone, so it is no part of an `Architecture`. */
 export interface Dropout {
@@ -37,7 +38,7 @@ export interface Family {
     megatron(model: Architecture): Rule[];
     /** Where the model in memory differs from its files. */
     transformers?(model: Architecture): Rule[];
-    torchtitan?(model: Architecture): Rule[];
+    torchtitan?(model: Architecture, release: TorchtitanRelease): Rule[];
   };
 }
 

@@ -9,17 +9,22 @@ import { type RuleEffects, runRules } from "../rules/run.ts";
 import { formatShape, type Shape, sameShape } from "../tensor/box.ts";
 import { symbolic } from "../tensor/tensor.ts";
 import { type Model, tryRules } from "./config.ts";
-import { NORMALIZE_TORCHTITAN } from "./families/torchtitan.ts";
+import { normalizeTorchtitan } from "./families/torchtitan.ts";
 import { HEAD } from "./family.ts";
 import { megatronShapes, normalizeMegatron } from "./megatron/weights.ts";
-import type { Naming } from "./naming.ts";
+import { type Naming, torchtitanRelease } from "./naming.ts";
 
 const HEADS = [HEAD, "output_layer.weight", "output.weight"];
 
 /** From the published names. */
-function rulesTo(naming: Naming, { family, architecture }: Model): CompiledRule[] {
+function rulesTo(naming: Naming, { family, architecture, obstacles }: Model): CompiledRule[] {
   if (naming === "hf") return [];
-  const rules = family.rules[naming]?.(architecture);
+  const release = torchtitanRelease(naming);
+  const reordered = release && obstacles.find((it) => it.startsWith("rope_interleave"));
+  if (reordered) throw new RestitchError("unsupported", `${reordered}, and torchtitan rotates other pairs of rows`);
+  const rules = release
+    ? family.rules.torchtitan?.(architecture, release)
+    : family.rules[naming as "megatron" | "transformers"]?.(architecture);
   if (rules || naming === "transformers") return compileRules(rules ?? []);
   throw new RestitchError("unsupported", `${naming}'s names are not known for ${family.modelType}`, {
     hint: tryRules(),
@@ -82,12 +87,9 @@ export function translate(
   effects: RuleEffects,
 ): readonly Parameter[] {
   const { family, architecture } = model;
+  const release = torchtitanRelease(from);
   const normalize =
-    from === "megatron"
-      ? normalizeMegatron(architecture)
-      : from === "torchtitan"
-        ? NORMALIZE_TORCHTITAN
-        : family.normalize;
+    from === "megatron" ? normalizeMegatron(architecture) : release ? normalizeTorchtitan(release) : family.normalize;
   const copies = family.copies?.(architecture) ?? [];
   const normalized = runRules([...optional(normalize), ...reversed(optional(copies))], parameters, effects);
   assertShapes(normalized, model, from, true);
@@ -95,7 +97,7 @@ export function translate(
   const untie = architecture.tied ? reversed(optional([{ copy: family.embedding, to: HEAD }])) : [];
   const published = [...runRules([...reversed(rulesTo(from, model)), ...untie], normalized, effects)];
   // A state dict lists a tied weight under both its names, and an optimizer under the first.
-  const listsHead = architecture.tied && (to === "transformers" || to === "torchtitan");
+  const listsHead = architecture.tied && (to === "transformers" || torchtitanRelease(to));
   for (const { copy, to: name } of listsHead ? [{ copy: family.embedding, to: HEAD }] : to === "hf" ? copies : []) {
     const { fields } = published.find((it) => it.name === copy) as Parameter;
     published.push({ name, fields: new Map([...fields].filter(([, { kind }]) => kind === "weight")) });

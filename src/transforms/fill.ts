@@ -6,7 +6,7 @@ import { locateSource } from "../formats/locate-source.ts";
 import { openSnapshot } from "../formats/open.ts";
 import { listed } from "../models/fit.ts";
 import { readConfig } from "../models/model-files.ts";
-import type { Naming } from "../models/naming.ts";
+import { type Naming, torchtitanRelease } from "../models/naming.ts";
 import { isQuantized } from "../models/quantized.ts";
 import { restoreTies } from "../models/ties.ts";
 import { classesLike, findModel } from "../models/transformers/model.ts";
@@ -47,7 +47,7 @@ export async function fill(
   context: RewriteContext,
 ): Promise<Snapshot> {
   const { report } = context;
-  if (naming === "megatron" || naming === "torchtitan") {
+  if (naming === "megatron" || torchtitanRelease(naming)) {
     const hint = `Fill with ${option("to", "hf")}, and convert that`;
     throw new RestitchError("unsupported", `${option("fillFrom")} cannot supply weights under ${naming}'s names`, {
       hint,

@@ -10,7 +10,7 @@ import { Fields } from "../models/fields.ts";
 import { assertExact, assertHasFlags, assertTranslatable, identify } from "../models/identify.ts";
 import { checkUnstated, readArgs, unrestoredFlags, vocabularyOf, writeArgs } from "../models/megatron/args.ts";
 import { CONFIG_FILE, readConfig } from "../models/model-files.ts";
-import type { Naming } from "../models/naming.ts";
+import { type Naming, torchtitanRelease } from "../models/naming.ts";
 import { translate } from "../models/translate.ts";
 import { modelWeights } from "../models/weights.ts";
 import { option } from "../option-names.ts";
@@ -23,13 +23,14 @@ import { memoryBytes } from "../storage/bytes.ts";
 import { isJsonObject, type JsonObject } from "../storage/json.ts";
 import { renameForTransformers, rewriteModel } from "./rename-transformers.ts";
 import type { RewriteContext } from "./rewrite.ts";
+import { fromTorchtitan, toTorchtitan } from "./torchtitan.ts";
 
 export interface Renaming {
   readonly from: Naming;
   readonly to: Naming;
   /** Whether the user asked for `to` by name. */
   readonly isNamed: boolean;
-  /** The source's `args`, which a selection of weights leaves out. */
+  /** The source's `args`, if they describe its model. A selection of weights leaves them out. */
   readonly args?: Entry;
   /** Whether to arrange Megatron's state as torch's `get_state_dict` does. */
   readonly forTorch: boolean;
@@ -65,10 +66,25 @@ export async function renameModel(snapshot: Snapshot, renaming: Renaming, contex
     assertExact(model, context.report);
     assertHasFlags(model, context.report);
   }
-  const renamed = await rewriteModel(snapshot, context, (parameters, effects) =>
+  const renamed = await translated(snapshot, model, renaming, context);
+  return to === "megatron" ? withArgs(renamed, model, context) : renamed;
+}
+
+async function translated(
+  snapshot: Snapshot,
+  model: Model,
+  { from, to, forTorch }: Renaming,
+  context: RewriteContext,
+): Promise<Snapshot> {
+  const [saved, wanted] = [from, to].map(torchtitanRelease);
+  const source = saved ? await fromTorchtitan(snapshot, model.architecture, saved, context) : snapshot;
+  const renamed = await rewriteModel(source, context, (parameters, effects) =>
     translate(parameters, model, from, to, effects),
   );
-  return to === "megatron" ? withArgs(renamed, model, context) : renamed;
+  if (wanted) return toTorchtitan(renamed, model.architecture, wanted, forTorch, context);
+  return from === "megatron" && forTorch
+    ? resumable(renamed, renamed.optimizer ?? { groups: [] }, context.report)
+    : renamed;
 }
 
 function isHuggingFace(naming: Naming): boolean {
@@ -87,10 +103,10 @@ function forMegatron(model: Model, file: string): Model {
 async function fromMegatron(
   snapshot: Snapshot,
   configured: Model | undefined,
-  { to, args, forTorch }: Renaming,
+  renaming: Renaming,
   context: RewriteContext,
 ): Promise<Snapshot> {
-  const { report } = context;
+  const [{ args }, { report }] = [renaming, context];
   const embedding = modelWeights(snapshot, new Report()).get(EMBEDDING)?.value;
   if (!embedding) {
     const reason = "Megatron-Core's GPT model needs it, and it is missing";
@@ -98,19 +114,17 @@ async function fromMegatron(
   }
   const model = identify(args && fieldsOf(args, snapshot.origin), configured, embedding, report, namesIn(snapshot));
   assertExact(model, report);
-  let renamed = await rewriteModel(snapshot, context, (parameters, effects) =>
-    translate(parameters, model, "megatron", to, effects),
-  );
+  let renamed = await translated(snapshot, model, renaming, context);
   if (model.text !== undefined) {
     const bytes = memoryBytes(new TextEncoder().encode(model.text), CONFIG_FILE);
     renamed = { ...renamed, sideFiles: new Map(renamed.sideFiles).set(CONFIG_FILE, bytes) };
   }
-  if (renamed.optimizer && embedding.shape[0] > model.architecture.vocabulary) {
+  if (snapshot.optimizer && embedding.shape[0] > model.architecture.vocabulary) {
     report.warn(
       "the vocabulary's padding took part in Megatron's softmax and is now cut off, so the loss will shift a little",
     );
   }
-  return forTorch ? resumable(renamed, renamed.optimizer ?? { groups: [] }, report) : renamed;
+  return renamed;
 }
 
 /** Nothing, if the args do not describe a model. */

@@ -1,9 +1,9 @@
 // Decides whether a model needs other names. Translating them is in rename-model.ts, which few jobs load.
-import { lookup } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
 import type { Requirements } from "../formats/format.ts";
+import { Args } from "../formats/megatron/args.ts";
 import type { FormatOptions } from "../formats/writer.ts";
-import { NAMINGS, type Naming, namingOf } from "../models/naming.ts";
+import { NAMINGS, type Naming, namingOf, torchtitanRelease } from "../models/naming.ts";
 import { withoutWrappers } from "../models/weights.ts";
 import { globMatcher } from "../state/patterns.ts";
 import { isWeight, parameterOf } from "../state/roles.ts";
@@ -25,13 +25,17 @@ export function chooseRenaming(
   const args = source.entries.find(
     ({ name }) => name === "args" && !options.exclude?.some((it) => globMatcher(it)(name)),
   );
-  const hasOwnArgs = args !== undefined && lookup(args.value, "nemo_config") === undefined;
-  const isDone = from === to && (from === "torchtitan" || (from === "megatron" && hasOwnArgs));
+  const field = (name: string): unknown => args && new Args(args.value).get(name);
+  // The reader makes up a few args for a step that has none, verl's give only the layout, and Bridge may run code of its own.
+  const describesModel =
+    (field("max_position_embeddings") ?? field("position_embedding_type")) && !field("bridge_code");
+  const hasOwnArgs = args !== undefined && !field("nemo_config") && (describesModel || options.config === undefined);
+  const isDone = from === to && (torchtitanRelease(from) || (from === "megatron" && hasOwnArgs));
   if (to === undefined || isDone) return undefined;
   return {
     from,
     to,
-    args,
+    args: describesModel || field("nemo_config") ? args : undefined,
     isNamed: options.names !== undefined,
     forTorch: target.torchStateDict === true,
   };
@@ -52,10 +56,11 @@ function wantedNaming(
   if (names !== undefined && !NAMINGS.includes(names)) {
     throw new RestitchError("invalid", `${names} is not a naming`, { hint: `Choose from ${NAMINGS.join(", ")}` });
   }
+  if (names === "torchtitan") return torchtitanRelease(from) ? from : "torchtitan-0.2";
   const stated = names ?? target.naming;
   if (stated) return stated;
   // The other targets keep names, except that a release or a config says that transformers will train from the output.
   const isAsked =
-    from === "megatron" ? release || config : from === "torchtitan" ? config : release && source.naming === "hf";
+    from === "megatron" ? release || config : torchtitanRelease(from) ? config : release && source.naming === "hf";
   return isAsked ? "transformers" : undefined;
 }

@@ -4,6 +4,7 @@ import type { Family } from "../family.ts";
 import { attentionOf, readDecoder, withAttention, writeDecoder } from "./decoder.ts";
 import { deepseekMoe, withDeepseekLayers, writeDeepseekLayers } from "./deepseek-moe.ts";
 import { ropeFields } from "./rope.ts";
+import { torchtitanRules } from "./torchtitan.ts";
 
 /** transformers' norms of the latents have it whatever the config says, and Megatron's have the model's. */
 const LATENT_EPSILON = 1e-6;
@@ -61,6 +62,7 @@ export const deepseekV3: Family = {
       ...writeDeepseekLayers(model),
     };
   },
+  rules: { ...deepseekMoe.rules, torchtitan: torchtitanRules },
   suits: (model) => hasBlock(model, latentAttention),
   inexact: ({ normEpsilon }) =>
     normEpsilon !== LATENT_EPSILON &&

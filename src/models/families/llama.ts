@@ -1,6 +1,6 @@
 import type { Family } from "../family.ts";
 import { attentionOf, decoder, decoderRules, readDecoder, writeDecoder } from "./decoder.ts";
-import { torchtitanRules } from "./torchtitan.ts";
+import { torchtitanLlamaRules } from "./torchtitan.ts";
 
 export const llama: Family = {
   ...decoder,
@@ -22,5 +22,5 @@ export const llama: Family = {
   }),
   // Its config class refuses any other width.
   suits: (model) => model.hiddenSize % attentionOf(model).heads === 0,
-  rules: { megatron: decoderRules, torchtitan: torchtitanRules },
+  rules: { megatron: decoderRules, torchtitan: torchtitanLlamaRules },
 };

@@ -2,7 +2,7 @@ import { eachLayer } from "../architecture.ts";
 import { slidingWindow } from "../blocks/attention.ts";
 import type { Family } from "../family.ts";
 import { attentionOf, decoder, decoderRules, layersOf, readDecoder, withAttention, writeDecoder } from "./decoder.ts";
-import { torchtitanRules } from "./torchtitan.ts";
+import { torchtitanLlamaRules } from "./torchtitan.ts";
 
 export const mistral: Family = {
   ...decoder,
@@ -16,5 +16,5 @@ export const mistral: Family = {
     return withAttention(model, { window });
   },
   writeConfig: (model) => ({ ...writeDecoder(model), sliding_window: attentionOf(model).window?.size ?? null }),
-  rules: { megatron: decoderRules, torchtitan: torchtitanRules },
+  rules: { megatron: decoderRules, torchtitan: torchtitanLlamaRules },
 };

@@ -5,6 +5,7 @@ import { attentionOf, decoder, layersOf, MLP, readDecoder, withAttention, writeD
 import { expertRules } from "./experts.ts";
 import { withQwenExperts, writeQwenExperts } from "./qwen-moe.ts";
 import { qwen2 } from "./qwen2.ts";
+import { torchtitanRules } from "./torchtitan.ts";
 
 export const qwen3Moe: Family = {
   ...decoder,
@@ -34,5 +35,5 @@ export const qwen3Moe: Family = {
       ...writeQwenExperts(model),
     };
   },
-  rules: expertRules("mlp", MLP),
+  rules: { ...expertRules("mlp", MLP), torchtitan: torchtitanRules },
 };

@@ -1,6 +1,7 @@
 import type { Family } from "../family.ts";
 import { withAttention } from "./decoder.ts";
 import { qwen2 } from "./qwen2.ts";
+import { torchtitanRules } from "./torchtitan.ts";
 
 export const qwen3: Family = {
   ...qwen2,
@@ -12,4 +13,5 @@ export const qwen3: Family = {
     return withAttention({ ...qwen2.readConfig(config), bias: "none" }, { qkNorm: true });
   },
   writeConfig: (model) => ({ ...qwen2.writeConfig(model), attention_bias: false }),
+  rules: { ...qwen2.rules, torchtitan: torchtitanRules },
 };
