@@ -4,7 +4,7 @@ import { deepSpeed } from "./deepspeed/format.ts";
 import type { Format, Target } from "./format.ts";
 import { perRankFsdp } from "./fsdp/format.ts";
 import { huggingFace } from "./huggingface/format.ts";
-import { megatron, megatronTorch } from "./megatron/format.ts";
+import { megatron, megatronTorch, verlMegatron } from "./megatron/format.ts";
 import { paddle } from "./paddle/format.ts";
 import { peft } from "./peft/format.ts";
 import { safetensors } from "./safetensors/format.ts";
@@ -17,6 +17,7 @@ const LISTED = [
   paddle,
   megatron,
   megatronTorch,
+  verlMegatron,
   dcp,
   perRankFsdp,
   deepSpeed,

@@ -27,6 +27,8 @@ export interface FormatOptions {
   pp?: number;
   /** The number of virtual stages on each pipeline rank. */
   vpp?: number;
+  /** Megatron's layout of uneven stages, such as `Et|ttL`. Without `pp` or `vpp`, each stage is a pipeline rank. */
+  pipelineLayout?: string;
   /** The expert-parallel degree. */
   ep?: number;
   /** The data-parallel degree. Left out, it grows to a multiple of `ep` where it must. */

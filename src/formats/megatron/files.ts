@@ -8,3 +8,9 @@ export const MODEL_FILE = "model_optim_rng.pt";
 export const RANK_FOLDER = /^mp_rank_\d{2,}(_\d{3,}){0,2}$/;
 /** Where per-rank files keep `args` that are too few for Megatron to check. Megatron passes over it. */
 export const PARTIAL_ARGS = "restitch_args_v1";
+/** Megatron-Bridge's, in each step. */
+export const RUN_CONFIG_FILE = "run_config.yaml";
+export const TRAIN_STATE_FILE = "train_state.pt";
+/** verl's name for a `torch_dist` folder, and the file that it has in place of `args`. */
+export const VERL_FOLDER = "dist_ckpt";
+export const VERL_CONFIG_FILE = "transformer_config.json";

@@ -1,27 +1,41 @@
 import { RestitchError } from "../../errors.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
+import type { Place } from "../../storage/place.ts";
 import { dcp } from "../dcp/format.ts";
 import { INDEX_FILE } from "../dcp/index-file.ts";
 import type { Format } from "../format.ts";
-import type { FolderReader } from "../reader.ts";
-import { COMMON_FILE, COMMON_OBJECT, MANIFEST_FILE, METADATA_FILE, RANK_FOLDER } from "./files.ts";
+import type { FolderReader, Listing, ReadOptions } from "../reader.ts";
+import {
+  COMMON_FILE,
+  COMMON_OBJECT,
+  MANIFEST_FILE,
+  METADATA_FILE,
+  RANK_FOLDER,
+  VERL_CONFIG_FILE,
+  VERL_FOLDER,
+} from "./files.ts";
 
 const TARGET = {
-  options: ["tp", "pp", "vpp", "ep", "dp", "spec", "config"],
+  options: ["tp", "pp", "vpp", "pipelineLayout", "ep", "dp", "spec", "config"],
   naming: "megatron",
   hasMasters: true,
   needs: ["args"],
 } as const;
 
-const readFinished: FolderReader["read"] = async (folder, listing, options) => {
+async function readFinished(
+  folder: Place,
+  listing: Listing,
+  options: ReadOptions,
+  others?: readonly Place[],
+): Promise<Snapshot> {
   const { readTorchDist } = await import("./read-dist.ts");
   const evidence: Snapshot["evidence"] = {
     index: INDEX_FILE,
     manifest: listing.has(MANIFEST_FILE) ? MANIFEST_FILE : undefined,
-    readStored: async () => (await readTorchDist(folder, listing, { ...options, raw: true })).entries,
+    readStored: async () => (await readTorchDist(folder, listing, { ...options, raw: true }, others)).entries,
   };
-  return { ...(await readTorchDist(folder, listing, options)), naming: "megatron", evidence };
-};
+  return { ...(await readTorchDist(folder, listing, options, others)), naming: "megatron", evidence };
+}
 
 /** Until Megatron has written its last file, only the state that its ranks share tells a step from any other DCP. */
 const readPlainDcp: FolderReader["read"] = async (folder, listing, options) => {
@@ -37,7 +51,7 @@ const readPlainDcp: FolderReader["read"] = async (folder, listing, options) => {
 /** `torch_dist`. NeMo 2 keeps one of these in `weights/`. */
 export const megatron = {
   name: "megatron",
-  files: [/^(common\.pt|metadata\.json|integrity\.json)$/],
+  files: [/^(common\.pt|metadata\.json|integrity\.json|run_config\.yaml|train_state\.pt)$/],
   indexes: [METADATA_FILE],
   folder: {
     recognizes: (listing) => listing.has(INDEX_FILE) || (listing.has(METADATA_FILE) && listing.has(COMMON_FILE)),
@@ -45,6 +59,23 @@ export const megatron = {
       (listing.has(METADATA_FILE) ? readFinished : readPlainDcp)(folder, listing, options),
   },
   target: { ...TARGET, load: async () => (await import("./write-dist.ts")).writeMegatron },
+} as const satisfies Format;
+
+/** An actor or a critic of verl's Megatron backend. */
+export const verlMegatron = {
+  name: "verl-megatron",
+  folder: {
+    recognizes: (listing) =>
+      listing.has(VERL_CONFIG_FILE)
+        ? listing.has(VERL_FOLDER) || listing.has("model")
+        : listing.has(VERL_FOLDER) && listing.has("huggingface"),
+    read: async (...input) =>
+      (await import("./verl.ts")).readVerlActor(...input, (folder, listing, options, others) =>
+        listing.has(METADATA_FILE)
+          ? readFinished(folder, listing, options, others)
+          : readPlainDcp(folder, listing, options),
+      ),
+  },
 } as const satisfies Format;
 
 /** A folder of `torch.save` files for each model-parallel rank. */

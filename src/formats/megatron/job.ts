@@ -5,7 +5,7 @@ import { RestitchError } from "../../errors.ts";
 import type { Spec } from "../../models/blocks/module.ts";
 import { keepModelFiles } from "../../models/model-files.ts";
 import { option } from "../../option-names.ts";
-import { type Entry, nameOf } from "../../state/entry.ts";
+import { type Entry, entryAt, nameOf } from "../../state/entry.ts";
 import { parametersOf } from "../../state/optimizer.ts";
 import type { Report } from "../../state/report.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
@@ -17,6 +17,7 @@ import { type Iteration, stepFolderName, TRACKER_FILE } from "../run-folder.ts";
 import { dtypeGlobal, dtypeOf } from "../torch/tensors.ts";
 import type { Output, WriteContext } from "../writer.ts";
 import { Args } from "./args.ts";
+import { bridgeFiles } from "./bridge.ts";
 import { constantSchedule } from "./chain.ts";
 import { PARTIAL_ARGS } from "./files.ts";
 import { type JobOptimizer, takeOptimizer } from "./job-optimizer.ts";
@@ -120,11 +121,14 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   if (unwanted.length > 0) flags.push(`(and without ${unwanted.join(" ")})`);
   report.warn(`load it in Megatron with ${flags.join(" ")}`);
 
-  const modelFiles = await keepModelFiles(snapshot.sideFiles, report);
+  const forBridge = await bridgeFiles(snapshot.sideFiles, args, iteration === "release");
+  const sideFiles = new Map(snapshot.sideFiles);
+  for (const { name } of forBridge) sideFiles.delete(name);
+  const modelFiles = await keepModelFiles(sideFiles, report);
   const output = (files: readonly OutputFile[]): Output => ({
     kind: "run",
     step: stepFolderName(iteration),
-    files: [...Array.from(modelFiles, ([name, bytes]) => copiedFile(name, bytes)), ...files],
+    files: [...Array.from(modelFiles, ([name, bytes]) => copiedFile(name, bytes)), ...forBridge, ...files],
     tracker: { name: TRACKER_FILE, text: String(iteration) },
   });
   return {
@@ -240,7 +244,13 @@ function takeOthers(
 ): Pick<Job, "common" | "extraStates"> {
   const isFromMegatron = entries.some(({ name }) => name === "checkpoint_version");
   const others = entries.filter((entry) => entry.role?.kind === "other" && entry.name !== "args" && !rng.has(entry));
-  const kept = report.keep(others, ({ name }) => {
+  // verl's name for Megatron's scheduler.
+  const hasAlias = entries.some(({ name }) => name === "lr_scheduler.lr_decay_style");
+  const respelled = (entry: Entry): Entry =>
+    hasAlias && entry.path[0] === "lr_scheduler"
+      ? entryAt(entry.path.with(0, "opt_param_scheduler"), entry.value)
+      : entry;
+  const kept = report.keep(others.map(respelled), ({ name }) => {
     if (/^(rng_state|rerun_state_machine)/.test(name)) return "per-rank state, which does not fit the new layout";
     if (isExtraState(name) || name === "iteration" || name.startsWith("opt_param_scheduler.")) return false;
     return (!isFromMegatron || name.includes("/shard_")) && "Megatron has no place for it";

@@ -12,6 +12,7 @@ import { dcp as dcpFormat } from "../dcp/format.ts";
 import type { Listing, ReadOptions } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { Args } from "./args.ts";
+import { readBridgeContext } from "./bridge.ts";
 import { nameAt, parseObjectName, unstack } from "./dist-keys.ts";
 import { COMMON_FILE, COMMON_OBJECT, MANIFEST_FILE, METADATA_FILE } from "./files.ts";
 import { holdsExtraState, logicalView, rngName } from "./logical.ts";
@@ -19,8 +20,15 @@ import { joinSections, Modules } from "./modules.ts";
 import { isExtraState } from "./names.ts";
 import { readNemoContext } from "./nemo.ts";
 import { isOptimizerKey, readDistOptimizer } from "./read-dist-optimizer.ts";
+import { readVerlContext } from "./verl.ts";
 
-export async function readTorchDist(folder: Place, listing: Listing, options: ReadOptions): Promise<Snapshot> {
+/** `others` are folders that hold more of the same step, such as its optimizer. */
+export async function readTorchDist(
+  folder: Place,
+  listing: Listing,
+  options: ReadOptions,
+  others: readonly Place[] = [],
+): Promise<Snapshot> {
   const metadata = folder.child(METADATA_FILE);
   const backend = parseJsonObject(await metadata.readText(), metadata.path).sharded_backend;
   if (backend !== undefined && backend !== "torch_dist") {
@@ -31,15 +39,23 @@ export async function readTorchDist(folder: Place, listing: Listing, options: Re
   const dcp = await dcpFormat.folder.read(folder, listing, options);
   if (backend === undefined) return dcp;
 
-  const common = await readCommon(dcp, options);
-  const stored = dcp.entries.filter(({ name }) => name !== COMMON_OBJECT);
-  const context = await readNemoContext(folder);
+  const parts = [
+    dcp,
+    ...(await Promise.all(others.map(async (it) => dcpFormat.folder.read(it, await it.list(), options)))),
+  ];
+  const common: PyDict = new Map();
+  for (const part of parts) for (const [key, value] of await readCommon(part, options)) common.set(key, value);
+  const stored = parts.flatMap(({ entries }) => entries).filter(({ name }) => name !== COMMON_OBJECT);
+  const context =
+    (await readNemoContext(folder)) ??
+    (await readVerlContext(folder)) ??
+    (options.raw ? undefined : await readBridgeContext(folder, listing));
   const sideFiles = new Map([...(context?.modelFiles ?? []), ...dcp.sideFiles]);
   for (const name of [METADATA_FILE, COMMON_FILE, MANIFEST_FILE]) sideFiles.delete(name);
   const base = { format: "megatron", origin: folder.path, ranks: dcp.ranks, sideFiles };
   if (options.raw) return { ...base, entries: [...stored, ...(common.size > 0 ? flatten(common) : [])] };
 
-  const args = new Args(common.get("args") ?? context?.args);
+  const args = common.get("args") || !context ? new Args(common.get("args")) : context.args;
   const model = stored.filter(({ name }) => !isOptimizerKey(name));
   const tensors = new Map(model.filter(isTensorEntry).map(({ name, value }) => [name, value]));
   const weights = toLogical(tensors, args);
@@ -59,12 +75,13 @@ export async function readTorchDist(folder: Place, listing: Listing, options: Re
   return { ...base, ...view, warnings: [...(context?.warnings ?? []), ...(view.warnings ?? [])] };
 }
 
-async function readCommon({ entries, sideFiles }: Snapshot, { check }: ReadOptions): Promise<PyDict> {
+async function readCommon({ entries, sideFiles, origin }: Snapshot, { check }: ReadOptions): Promise<PyDict> {
   const [file, object] = [sideFiles.get(COMMON_FILE), entries.find(({ name }) => name === COMMON_OBJECT)];
   if (object?.damage) throw object.damage;
   const common = entriesOf(object ? unwrap(object.value) : file && (await readTorchFile(file, { check })));
   if (common) return new Map(common);
   throw new RestitchError("damaged", `${COMMON_FILE} is missing, or holds no dict`, {
+    file: origin,
     hint: "The save did not finish, or a copy left the file out",
   });
 }

@@ -3,6 +3,7 @@
 import { abridged } from "../../collections.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { assertPositiveIntegers, RestitchError } from "../../errors.ts";
+import { mtpStack } from "../../models/blocks/mtp.ts";
 import { option } from "../../option-names.ts";
 import { canCut } from "../../tensor/layouts/tensor-parallel.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
@@ -11,7 +12,7 @@ import type { Args } from "./args.ts";
 import { leastCommonMultiple } from "./buckets.ts";
 import { Modules } from "./modules.ts";
 import { expertOf, isVocabulary } from "./names.ts";
-import { stageLengths } from "./pipeline.ts";
+import { countInStages, objectionToLayout, stageLengths, suggestLayout } from "./pipeline.ts";
 
 type Weights = ReadonlyMap<string, Tensor>;
 
@@ -30,13 +31,39 @@ const EVEN_STAGES = {
 export const STAGE_FIELDS = Object.keys(EVEN_STAGES);
 
 /** `objection` says why a value of the degree will not do. */
-function assertPossible(flag: string, value: number, objection: (value: number) => string | undefined): void {
+function assertPossible(
+  flag: string,
+  value: number,
+  objection: (value: number) => string | undefined,
+  otherwise?: string,
+): void {
   const reason = objection(value);
   if (reason === undefined) return;
   const possible = Array.from({ length: MAX_SUGGESTED }, (_, at) => at + 1).filter((other) => !objection(other));
-
+  const hints = [possible.length > 0 && `These would work: ${option(flag)} ${abridged(possible, 12)}`, otherwise];
   throw new RestitchError("invalid", `${option(flag, value)} is impossible: ${reason}`, {
-    hint: possible.length > 0 ? `These would work: ${option(flag)} ${abridged(possible, 12)}` : undefined,
+    hint: hints.filter(Boolean).join(". ") || undefined,
+  });
+}
+
+/** The degrees that a layout's stages make. With neither given, each stage is a rank. */
+function degreesOfLayout(
+  layout: string,
+  given: FormatOptions,
+  layers: number,
+  mtpLayers: number,
+): { pp: number; vpp: number } {
+  assertPositiveIntegers({ pp: given.pp, vpp: given.vpp });
+  const stages = countInStages(layout, "t").length;
+  const { pp = stages / (given.vpp ?? 1), vpp = stages / pp } = given;
+  const fits = Number.isInteger(pp) && Number.isInteger(vpp) && pp * vpp === stages;
+  const asked = (["pp", "vpp"] as const).flatMap((name) => (given[name] ? option(name, given[name]) : []));
+  const reason = fits
+    ? objectionToLayout(layout, layers, mtpLayers, pp)
+    : `its ${stages} stages do not fit ${asked.join(" and ")}`;
+  if (reason === undefined) return { pp, vpp };
+  throw new RestitchError("invalid", `${option("pipelineLayout")} ${JSON.stringify(layout)} is impossible: ${reason}`, {
+    hint: fits ? `This would work: '${suggestLayout(layers, mtpLayers, stages)}'` : undefined,
   });
 }
 
@@ -45,8 +72,11 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
   const modules = new Modules(weights, source);
   const { layers, experts } = modules;
   const old = source.degrees;
-  const { tp = old.tp, pp = old.pp, ep = old.ep } = options;
-  const vpp = options.vpp ?? (pp > 1 ? old.vpp : 1);
+  const { tp = old.tp, ep = old.ep, pipelineLayout: layout } = options;
+  const storedMtp = modules.stacks.get(mtpStack.name)?.layers ?? 0;
+  const mtpLayers = storedMtp && (source.number("mtp_num_layers") ?? storedMtp);
+  const { pp = old.pp, vpp = pp > 1 ? old.vpp : 1 } =
+    layout === undefined ? options : degreesOfLayout(layout, options, layers, mtpLayers);
   assertPositiveIntegers({ tp, pp, vpp, ep, dp: options.dp });
   // Megatron does not cut experts that have biases, unless it is a release that did so for the source.
   const staysWhole =
@@ -56,16 +86,23 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
   const etp = etpAt(tp);
   assertPossible("tp", tp, (ranks) => objectionToTp(ranks, etpAt(ranks), weights, modules, source));
 
-  const keepsStages = (ranks: number, chunks: number): boolean => ranks === old.pp && chunks === old.vpp;
+  const keepsStages = (ranks: number, chunks: number): boolean => !layout && ranks === old.pp && chunks === old.vpp;
+  const lengthsAt = (ranks: number, chunks: number): number[] | undefined =>
+    stageLengths(layers, ranks, chunks, keepsStages(ranks, chunks) ? source.unevenness : { layout });
+  const isOnOneStage = modules.embeddingCopier !== undefined && !weights.has(modules.outputLayer);
   const objectionToStages = (ranks: number, chunks: number): string | undefined => {
     if (ranks === 1 && chunks > 1) return `virtual stages need ${option("pp")} above 1`;
-    if (ranks > 1 && ranks !== old.pp && modules.embeddingCopier && !weights.has(modules.outputLayer))
+    if (ranks > 1 && ranks !== old.pp && isOnOneStage)
       return "Megatron keeps a tied model with multi-token prediction on one stage";
-    if (stageLengths(layers, ranks, chunks, keepsStages(ranks, chunks) ? source.unevenness : {})) return undefined;
-    return `${layers} layers do not divide into ${ranks * chunks} stages`;
+    return lengthsAt(ranks, chunks) ? undefined : `${layers} layers do not divide into ${ranks * chunks} stages`;
   };
-  if (objectionToStages(pp, vpp)) assertPossible("pp", pp, (ranks) => objectionToStages(ranks, 1));
-  assertPossible("vpp", vpp, (chunks) => objectionToStages(pp, chunks));
+  const uneven =
+    !layout && !isOnOneStage && pp > 1 && pp * vpp <= layers
+      ? `For uneven stages, add ${option("pipelineLayout")} '${suggestLayout(layers, mtpLayers, pp * vpp)}'`
+      : undefined;
+  if (objectionToStages(pp, vpp))
+    assertPossible("pp", pp, (ranks) => objectionToStages(ranks, layout ? vpp : 1), uneven);
+  assertPossible("vpp", vpp, (chunks) => objectionToStages(pp, chunks), uneven);
 
   assertPossible("ep", ep, (ranks) =>
     ranks > 1 && (experts === 0 || experts % ranks !== 0) ? `the model has ${experts} experts` : undefined,
@@ -86,9 +123,11 @@ export function withLayout(source: Args, weights: Weights, options: FormatOption
     ...Object.fromEntries(Object.entries(copiesOfDegrees).filter(([name]) => source.get(name) !== undefined)),
     ...(!keepsSplit && {
       ...EVEN_STAGES,
-      num_virtual_stages_per_pipeline_rank: vpp > 1 ? vpp : null,
+      ...(layout
+        ? { pipeline_model_parallel_layout: layout }
+        : { num_virtual_stages_per_pipeline_rank: vpp > 1 ? vpp : null }),
     }),
-    ...hybridStages(source, stageLengths(layers, pp, vpp, keepsStages(pp, vpp) ? source.unevenness : {}) ?? []),
+    ...hybridStages(source, lengthsAt(pp, vpp) ?? []),
     tensor_model_parallel_size: tp,
     pipeline_model_parallel_size: pp,
     virtual_pipeline_model_parallel_size: vpp > 1 ? vpp : null,
