@@ -111,3 +111,39 @@ export function scaleBlocks(
     }
   }
 }
+
+export function blend(target: usize, source: usize, count: usize, keep: f32, add: f32, divisor: f32): void {
+  const end = target + 4 * count;
+  const keeps = f32x4.splat(keep);
+  const adds = f32x4.splat(add);
+  for (; target + 16 <= end; target += 16, source += 16) {
+    let sum = f32x4.add(f32x4.mul(v128.load(target), keeps), f32x4.mul(v128.load(source), adds));
+    if (divisor !== 1) sum = f32x4.div(sum, f32x4.splat(divisor));
+    v128.store(target, sum);
+  }
+  for (; target < end; target += 4, source += 4) {
+    store<f32>(target, (load<f32>(target) * keep + load<f32>(source) * add) / divisor);
+  }
+}
+
+/** Sums in float64, where the square of no float32 overflows or vanishes. Unlike the reference, it keeps four sums. */
+export function squaredDistance(at: usize, other: usize, count: usize, factor: f32): f64 {
+  const end = at + 4 * count;
+  const factors = f32x4.splat(factor);
+  let lows = f64x2.splat(0);
+  let highs = lows;
+  for (; at + 16 <= end; at += 16, other += 16) {
+    const gaps = f32x4.sub(v128.load(at), f32x4.mul(v128.load(other), factors));
+    const low = f64x2.promote_low_f32x4(gaps);
+    const high = f64x2.promote_low_f32x4(i64x2.shuffle(gaps, gaps, 1, 1));
+    lows = f64x2.add(lows, f64x2.mul(low, low));
+    highs = f64x2.add(highs, f64x2.mul(high, high));
+  }
+  const sums = f64x2.add(lows, highs);
+  let sum = f64x2.extract_lane(sums, 0) + f64x2.extract_lane(sums, 1);
+  for (; at < end; at += 4, other += 4) {
+    const gap: f64 = load<f32>(at) - load<f32>(other) * factor;
+    sum += gap * gap;
+  }
+  return sum;
+}

@@ -1,5 +1,6 @@
 // Matrices that are computed from others. Like every tensor they are descriptions, worked out as a job reads them.
 import { type Shape, volume } from "../tensor/box.ts";
+import { reshape } from "../tensor/compose.ts";
 import { type DType, itemSize } from "../tensor/dtype.ts";
 import type { ByteSource, Formula, Summary } from "../tensor/source.ts";
 import { cast, type Tensor, tensorOver } from "../tensor/tensor.ts";
@@ -8,6 +9,17 @@ import { readBuffer } from "./read.ts";
 /** `base + scale · left @ right`, in float32. The inner length must not be 0. */
 export function plusProduct(name: string, base: Tensor, left: Tensor, right: Tensor, scale: number): Tensor {
   return computed(name, { kind: "add-product", scale }, base.shape, [base, left, right].map(widened));
+}
+
+export type Blend = Omit<Extract<Formula, { kind: "blend" }>, "kind">;
+
+/** A weighted sum of tensors of any one shape, in float32. There is a pair of factors for each but the first. */
+export function blended(name: string, parts: readonly Tensor[], blend: Blend): Tensor {
+  const [{ shape, count }] = parts;
+  if (count === 0) return widened(parts[0]);
+  const width = shape.at(-1) ?? 1;
+  const matrices = parts.map((part) => widened(reshape(part, [count / width, width])));
+  return reshape(computed(name, { kind: "blend", ...blend }, matrices[0].shape, matrices), shape);
 }
 
 /** `base` with each block times its element of `scales`, in float32. Blocks at the far edges may be partial. */

@@ -8,7 +8,7 @@ import type { Tensor } from "../tensor/tensor.ts";
 import type { Batch } from "./batch.ts";
 import { AREAS_PER_FORMULA, WORK_AREAS } from "./budget.ts";
 import type { Axis, GatherContext } from "./gather-context.ts";
-import { ADD_PRODUCT, COPY, DECODE_MXFP4, SCALE_BLOCKS } from "./program.ts";
+import { ADD_PRODUCT, BLEND, COPY, DECODE_MXFP4, SCALE_BLOCKS } from "./program.ts";
 
 const FLOAT = 4;
 /** The elements that share an exponent. */
@@ -72,6 +72,12 @@ export function gatherComputed(
         const left = operand(1, { offset: [row, 0], size: [rows, rank] });
         const right = operand(2, { offset: [0, column], size: [rank, columns] });
         batch.code.push(ADD_PRODUCT, target, left, right, rows, columns, rank, formula.scale);
+      } else if (formula.kind === "blend") {
+        for (const [index, [keep, add]] of formula.factors.entries()) {
+          load(batch, inner, slice(inputs[index + 1], { offset: [row, column], size: [rows, columns] }), areas[1]);
+          const divisor = index === formula.factors.length - 1 ? formula.divisor : 1;
+          batch.code.push(BLEND, target, areas[1], rows * columns, keep, add, divisor);
+        }
       } else {
         const [height, width] = formula.block;
         const [firstRow, firstColumn] = [row % height, column % width];

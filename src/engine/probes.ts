@@ -100,7 +100,7 @@ export function* compileProbes(
     const tensors = probe.slots.map((slot) => context.tensors.get(slot) as Tensor);
     const sizes = tensors.map(({ dtype }) => itemSize(dtype));
     const isWide = tensors.some(({ pieces }) => pieces.some(isTransposed));
-    const room = (isWide ? layout.wideTileBytes : layout.tileBytes) / tensors.length;
+    const room = (isWide ? layout.wideTileBytes : layout.tileBytes) / 2 ** Math.ceil(Math.log2(tensors.length));
     const places = tensors.map((_, side) => side * room);
     // Tensors of one shape are cut into the same tiles.
     const [lead, ...others] = tensors.map((tensor) => tiles(tensor, room / Math.max(...sizes)));

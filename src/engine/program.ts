@@ -4,6 +4,7 @@ import type { ByteAddress, Descriptors } from "../storage/descriptors.ts";
 import { DTYPES, type DType, type ElementConversion } from "../tensor/dtype.ts";
 import type { Kernels } from "./kernels/interface.ts";
 import { measureBlocks, measureGaps, measureNonFinite } from "./kernels/measure.ts";
+import { measureNorms } from "./kernels/norms.ts";
 
 /** endpoint, position, length, arena address */
 export const READ = 0;
@@ -27,9 +28,13 @@ export const SCALE_BLOCKS = 8;
 export const DECODE_MXFP4 = 9;
 /** 1 for the greatest magnitude or 0 for the sum of squares, then as `measureBlocks`; appends to the results */
 export const MEASURE_BLOCKS = 10;
+/** the arguments of `Kernels.blend` */
+export const BLEND = 11;
+/** the arguments of `measureNorms`; appends to the results */
+export const MEASURE_NORMS = 12;
 
 /** The length of each instruction, its opcode included. */
-export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7, 10, 4, 8, 9, 5, 9];
+export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7, 10, 4, 8, 9, 5, 9, 7, 4];
 export const CONVERSIONS: readonly ElementConversion[] = ["cast", "swap-bytes", "negate", "conjugate"];
 
 export interface Program {
@@ -117,6 +122,12 @@ export function runProgram(
           break;
         case MEASURE_BLOCKS:
           measureBlocks(kernels, a === 1, code.subarray(at + 2), crcs);
+          break;
+        case BLEND:
+          kernels.blend(a, b, code[at + 3], code[at + 4], code[at + 5], code[at + 6]);
+          break;
+        case MEASURE_NORMS:
+          crcs.push(...measureNorms(kernels, a, b, code[at + 3]));
           break;
         case SCAN:
           crcs.push(...measureNonFinite(kernels, { dtype: DTYPES[a], at: b }, code[at + 3]));

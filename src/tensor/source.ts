@@ -54,6 +54,12 @@ export interface ByteReader {
 export type Formula =
   /** `inputs[0] + scale · inputs[1] @ inputs[2]` */
   | { readonly kind: "add-product"; readonly scale: number }
+  /** A sum starts as `inputs[0]`. Each further input makes it `sum · keep + input · add`, and at the end it is divided. */
+  | {
+      readonly kind: "blend";
+      readonly factors: readonly (readonly [keep: number, add: number])[];
+      readonly divisor: number;
+    }
   /** Each block of `inputs[0]`, times its element of `inputs[1]`. */
   | { readonly kind: "scale-blocks"; readonly block: readonly number[] }
   /** For each 32 elements of a row, 16 bytes of codes in `inputs[0]` and one byte of exponent in `inputs[1]`. */

@@ -3,7 +3,10 @@ import type { Kernels } from "./interface.ts";
 const { fround } = Math;
 const E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6];
 
-export type Arithmetic = Pick<Kernels, "addProduct" | "scaleBlocks" | "greatestMagnitude" | "decodeMxfp4">;
+export type Arithmetic = Pick<
+  Kernels,
+  "addProduct" | "blend" | "squaredDistance" | "scaleBlocks" | "greatestMagnitude" | "decodeMxfp4"
+>;
 
 /** The arithmetic kernels in plain JavaScript. Every step is rounded to float32. */
 export function plainArithmetic(view: DataView): Arithmetic {
@@ -31,6 +34,20 @@ export function plainArithmetic(view: DataView): Arithmetic {
           set(target, index, get(target, index) * scale);
         }
       }
+    },
+
+    blend(target, source, count, keep, add, divisor): void {
+      for (let index = 0; index < count; index++) {
+        const sum = fround(get(target, index) * fround(keep)) + fround(get(source, index) * fround(add));
+        set(target, index, fround(sum) / fround(divisor));
+      }
+    },
+
+    squaredDistance(at, other, count, factor): number {
+      let sum = 0;
+      for (let index = 0; index < count; index++)
+        sum += fround(get(at, index) - fround(get(other, index) * factor)) ** 2;
+      return sum;
     },
 
     greatestMagnitude(at, rows, columns, rowStride): number {

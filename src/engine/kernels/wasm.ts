@@ -69,6 +69,14 @@ export function createWasmKernels(arenaBytes: number): Kernels {
       scaleBlocks(base + target, base + scales, ...sizes);
     },
 
+    blend(target, source, ...numbers): void {
+      exports.blend(base + target, base + source, ...numbers);
+    },
+
+    squaredDistance(a, b, count, factor): number {
+      return exports.squaredDistance(base + a, base + b, count, factor);
+    },
+
     greatestMagnitude(at, rows, columns, rowStride): number {
       return exports.greatestMagnitude(base + at, rows, columns, rowStride);
     },
