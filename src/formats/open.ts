@@ -52,10 +52,13 @@ async function read(place: Place, options: ReadOptions): Promise<Snapshot> {
     return readFolder(place.parent.child(folder), options);
   await assertNotDisplaced(place);
   const reason = ["no such file or folder", ...warningsOf(place.storage)].join("; ");
-  const isHubName = /^\w[\w.-]*\/\w[\w.-]*$/.test(place.path) && !(await place.parent.stat());
-  throw new RestitchError("not-found", reason, {
-    hint: isHubName ? `For a model on the Hugging Face Hub, write hf://${place.path}` : undefined,
-  });
+  throw new RestitchError("not-found", reason, { hint: await hubHint(place) });
+}
+
+/** For a path that is missing, and looks like `org/name`. */
+export async function hubHint({ path, parent }: Place): Promise<string | undefined> {
+  const isHubName = /^\w[\w.-]*\/\w[\w.-]*$/.test(path) && !path.endsWith(".json") && !(await parent.stat());
+  return isHubName ? `For a model on the Hugging Face Hub, write hf://${path}` : undefined;
 }
 
 /** Where two names cannot be swapped, a writer may die between moving the old folder aside and the new one in. */

@@ -2,6 +2,7 @@
 
 import { RestitchError } from "../errors.ts";
 import { locateSource } from "../formats/locate-source.ts";
+import { hubHint } from "../formats/open.ts";
 import {
   ADAPTER_CONFIG_FILE,
   CONFIG_FILE,
@@ -28,7 +29,10 @@ export async function withGivenConfig(
   report: Report,
 ): Promise<Snapshot> {
   const place = await locateSource(path);
-  const isFolder = (await place.stat())?.kind === "folder";
+  const info = await place.stat();
+  if (!info)
+    throw new RestitchError("not-found", "no such file or folder", { file: place.path, hint: await hubHint(place) });
+  const isFolder = info.kind === "folder";
   const folder = isFolder ? place : place.parent;
   const file = isFolder ? undefined : await place.open();
   const beside = await openSideFiles(folder, await folder.list(), isModelFile);
@@ -52,7 +56,7 @@ export async function withGivenTokenizer(snapshot: Snapshot, path: string): Prom
   const isFolder = (await folder.stat())?.kind === "folder";
   const files: ModelFiles = isFolder ? await openSideFiles(folder, await folder.list(), isTokenizerFile) : new Map();
   if (files.size === 0) {
-    const hint = "Give the folder that the tokenizer's save_pretrained wrote";
+    const hint = (await hubHint(folder)) ?? "Give the folder that the tokenizer's save_pretrained wrote";
     throw new RestitchError("not-found", "it is no folder with a tokenizer", { file: folder.path, hint });
   }
   return { ...snapshot, sideFiles: await withTokenizerOf(snapshot.sideFiles, files) };

@@ -7,7 +7,9 @@ import { type AxisRange, sliceAsPython } from "../../operations/lazy-tensor.ts";
 import { statistics } from "../../operations/statistics.ts";
 import { openCheckpoint } from "../../runs/choose-step.ts";
 import { assertChecksPass, checksOf } from "../../state/checks.ts";
+import { isTensorEntry } from "../../state/entry.ts";
 import { findValue } from "../../state/find.ts";
+import { matching } from "../../state/patterns.ts";
 import { repr } from "../../state/repr.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
@@ -25,10 +27,11 @@ interface Flags extends CommonFlags, ReadOptions {
 
 const MAX_JSON_ELEMENTS = 2 ** 22;
 
-export async function run(path: string, requests: string[], flags: Flags): Promise<void> {
+export async function run(path: string, given: string[], flags: Flags): Promise<void> {
   const { iteration, raw, check, stats } = flags;
   const snapshot = await openCheckpoint(await locateSource(path), { iteration, raw, check });
   const reading = { origin: snapshot.origin, checkShare: check ? 1 : Number.POSITIVE_INFINITY };
+  const requests = given.flatMap((request) => expand(snapshot, request, stats));
   const values = new Map(requests.map((request) => [request, resolve(snapshot, request)]));
   warn(snapshot.warnings);
   const isShown = ({ name }: { name: string }): boolean =>
@@ -40,6 +43,19 @@ export async function run(path: string, requests: string[], flags: Flags): Promi
     else print((await asText(request, value, stats, reading)).join("\n"));
   }
   if (flags.json) printJson(results);
+}
+
+/** A pattern stands for the names that match it, and with `stats` a group stands for its tensors. */
+function expand({ entries, origin }: Snapshot, request: string, stats: boolean | undefined): string[] {
+  if (entries.some(({ name }) => name === request)) return [request];
+  const group = entries.filter(({ name }) => name.startsWith(`${request}.`));
+  const tensors = group.filter(isTensorEntry);
+  if (group.length > 0) return stats && tensors.length > 0 ? tensors.map(({ name }) => name) : [request];
+  // Brackets at the end are a slice.
+  const [, pattern, slice = ""] = /^(.*?)(\[[-\d\s:,]*\])?$/s.exec(request) as RegExpExecArray;
+  if (!/[*?[{]/.test(pattern) || entries.some(({ name }) => pattern === name || pattern.startsWith(`${name}.`)))
+    return [request];
+  return matching(entries, [pattern], origin).map(({ name }) => name + slice);
 }
 
 function resolve(snapshot: Snapshot, request: string): PyValue {
