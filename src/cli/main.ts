@@ -5,6 +5,7 @@ import { withDetails } from "../errors.ts";
 import { spellOptionsWith } from "../option-names.ts";
 import { asFlag } from "./arguments.ts";
 import { COMMANDS } from "./commands.ts";
+import { addCompletion } from "./completion.ts";
 import { EXIT_FAILED, printErrorJson, reportFailure } from "./exit.ts";
 import { say } from "./output.ts";
 
@@ -26,6 +27,8 @@ for (const define of COMMANDS) {
     .option("--json", "print the result as JSON")
     .option("--verbose", "print everything that was left out, and stack traces");
 }
+
+addCompletion(program);
 
 // Known without the parser, which may be what fails.
 const flags = { json: process.argv.includes("--json"), verbose: process.argv.includes("--verbose") };
