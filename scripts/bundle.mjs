@@ -64,8 +64,11 @@ const withLibraries = await Promise.all([
   build({ ...forNode, entryPoints: libraries, minifyWhitespace: true, lineLimit: 200 }),
   build({
     ...common,
-    entryPoints: ["src/cli/page/main.ts", "src/cli/page/page.css"],
-    entryNames: "page",
+    entryPoints: [
+      { in: "src/cli/page/main.ts", out: "page" },
+      { in: "src/cli/page/page.css", out: "page" },
+      { in: "src/cli/page/series.ts", out: "series" },
+    ],
     minify: true,
     target: "es2022",
   }),

@@ -12,6 +12,7 @@ export type { Progress } from "./engine/execute.ts";
 export { type ErrorCode, RestitchError } from "./errors.ts";
 export type { OutputFormat } from "./formats/registry.ts";
 export type { Naming } from "./models/naming.ts";
+export { type AverageOptions, type AverageResult, average } from "./operations/average.ts";
 export { type Checkpoint, type OpenOptions, open } from "./operations/checkpoint.ts";
 export { type ConvertOptions, type ConvertResult, convert } from "./operations/convert.ts";
 export type { Difference } from "./operations/diff/difference.ts";
@@ -28,8 +29,12 @@ export {
 export type { LazyTensor } from "./operations/lazy-tensor.ts";
 export { type PruneOptions, type PruneResult, prune } from "./operations/prune.ts";
 export { type RepairOptions, type RepairResult, repair } from "./operations/repair.ts";
+export { type ListedStep, type StepsOptions, type StepsResult, steps } from "./operations/steps.ts";
 export { type VerifyOptions, type VerifyResult, verify } from "./operations/verify.ts";
+export { type WatchedStep, type WatchOptions, type WatchResult, watch } from "./operations/watch.ts";
 export type { Rule } from "./rules/rule.ts";
+export type { Alarm } from "./runs/alarms.ts";
+export type { TensorStatistics } from "./runs/statistics.ts";
 export type { AllowKind } from "./state/allow.ts";
 export type { Omission } from "./state/report.ts";
 export type {

@@ -25,6 +25,12 @@ export function parseCount(text: string): number {
   return Number(text);
 }
 
+export function parseNumber(text: string): number {
+  if (!/^(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i.test(text))
+    throw new InvalidArgumentError("Give a number such as 0.001 or 1e-5.");
+  return Number(text);
+}
+
 /** `5GB` is 5 × 1000³ bytes, as it is for transformers, and `5GiB` is 5 × 1024³. */
 export function parseSize(text: string): number {
   const [, number, prefix, binary] = /^(\d+(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?$/i.exec(text) ?? [];

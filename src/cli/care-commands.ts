@@ -1,14 +1,8 @@
 // The commands that check checkpoints and look after a run folder.
-import { type Command, InvalidArgumentError } from "commander";
-import { iterationOption, parseCount, parseSize } from "./arguments.ts";
+import type { Command } from "commander";
+import { iterationOption, parseCount, parseNumber, parseSize } from "./arguments.ts";
 
 const CHECKPOINT = "a file, a checkpoint folder or a run folder";
-
-function parseTolerance(text: string): number {
-  if (!/^(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i.test(text))
-    throw new InvalidArgumentError("Give a number such as 0.001 or 1e-5.");
-  return Number(text);
-}
 
 function withResources(command: Command): Command {
   return command
@@ -35,12 +29,26 @@ function diff(program: Command): Command {
     .argument("<b>", "another, in any format")
     .argument("[patterns...]", "compare only the names that match; * also matches dots")
     .addOption(iterationOption())
-    .option("--atol <x>", "values are equal when |a - b| <= atol + rtol * |b|", parseTolerance)
-    .option("--rtol <x>", "with either tolerance, floating dtypes may differ", parseTolerance)
+    .option("--atol <x>", "values are equal when |a - b| <= atol + rtol * |b|", parseNumber)
+    .option("--rtol <x>", "with either tolerance, floating dtypes may differ", parseNumber)
     .option("--weights-only", "compare the weights alone, as convert --to hf would write them")
     .option("--no-check", "do not check stored checksums");
   return withResources(command).action(async (a, b, patterns, flags) =>
     (await import("./commands/diff.ts")).run(a, b, patterns, flags),
+  );
+}
+
+function steps(program: Command): Command {
+  const command = program
+    .command("steps")
+    .summary("list a run's steps, and find where it went wrong")
+    .argument("<run>", "a run folder")
+    .argument("[patterns...]", "give the statistics of the weights that match, one by one")
+    .option("--stats", "read the weights of every step, and name the steps and tensors that stand out")
+    .option("--html <file>", "also draw the statistics as a page, with a heat map of layers by steps")
+    .option("--no-check", "do not check stored checksums");
+  return withResources(command).action(async (run, patterns, flags) =>
+    (await import("./commands/steps.ts")).run(run, patterns.length > 0 ? { ...flags, stats: patterns } : flags),
   );
 }
 
@@ -80,4 +88,4 @@ function repair(program: Command): Command {
   );
 }
 
-export const CARE_COMMANDS: readonly ((program: Command) => Command)[] = [verify, diff, latest, prune, repair];
+export const CARE_COMMANDS: readonly ((program: Command) => Command)[] = [verify, diff, steps, latest, prune, repair];

@@ -2,7 +2,7 @@
 import type { Command } from "commander";
 import { TARGETS } from "../formats/registry.ts";
 import { ALLOW_KINDS } from "../state/allow.ts";
-import { collect, iterationOption, parseCount, parseDType, parseSize } from "./arguments.ts";
+import { collect, iterationOption, parseCount, parseDType, parseNumber, parseSize } from "./arguments.ts";
 import { CARE_COMMANDS } from "./care-commands.ts";
 
 function inspect(program: Command): Command {
@@ -25,7 +25,7 @@ function show(program: Command): Command {
     .command("show")
     .summary("print values")
     .argument("<path>", "a file, a checkpoint folder or a run folder")
-    .argument("<names...>", "a tensor or an object, or a slice such as 'lm_head.weight[0:4,:8]'")
+    .argument("<names...>", "a tensor, an object, a group or a pattern, or a slice such as 'lm_head.weight[0:4,:8]'")
     .addOption(iterationOption())
     .option("--stats", "give the range, mean and spread in place of the values")
     .option("--raw", "use keys as they are stored")
@@ -34,15 +34,15 @@ function show(program: Command): Command {
 }
 
 /** Every flag is the option of `convert()` that has the same name. */
-function withConvertOptions(command: Command): Command {
+function withConvertOptions(command: Command, { hasIteration = true } = {}): Command {
+  command.option(
+    "--to <format>",
+    `${Object.keys(TARGETS).join(", ")}; implied by ${Object.values(TARGETS)
+      .flatMap(({ extensions = [] }) => extensions)
+      .join(", ")}`,
+  );
+  if (hasIteration) command.addOption(iterationOption());
   return command
-    .option(
-      "--to <format>",
-      `${Object.keys(TARGETS).join(", ")}; implied by ${Object.values(TARGETS)
-        .flatMap(({ extensions = [] }) => extensions)
-        .join(", ")}`,
-    )
-    .addOption(iterationOption())
     .option("--source-ranks <n>", "how many ranks saved the source, where its files do not say", parseCount)
     .optionsGroup("Choosing and changing:")
     .option("--include <pattern>", "take only the names that match; may be repeated", collect)
@@ -111,10 +111,43 @@ function importModel(program: Command): Command {
   );
 }
 
+function average(program: Command): Command {
+  const command = program
+    .command("average")
+    .summary("average the weights of several checkpoints, or of a run's last steps")
+    .usage("[options] <source...> <destination>")
+    .argument("<source>", "checkpoints of one model, oldest first, in any formats; or with --last a run folder")
+    .argument("<destination...>", "the file or folder to write")
+    .option("--last <n>", "take this many complete steps, counting back from the tracker's", parseCount)
+    .option("--weights <a,b,...>", "how much each source counts; scaled to a sum of 1", (text) =>
+      text.split(",").map(parseNumber),
+    )
+    .option("--ema <decay>", "a moving average, in which each source adds 1 - decay", parseNumber);
+  return withConvertOptions(command).action(async (source, rest, flags) =>
+    (await import("./commands/average.ts")).run([source, ...rest.slice(0, -1)], rest.at(-1), flags),
+  );
+}
+
+function watch(program: Command): Command {
+  const command = program
+    .command("watch")
+    .summary("convert each step of a run as it becomes complete")
+    .argument("<run>", "a run folder")
+    .argument("<destination>", "the folder in which each export takes its step's name")
+    .option("--every <n>", "take only the steps whose iteration is a multiple of this", parseCount)
+    .option("--once", "convert the steps that are there, and exit")
+    .option("--interval <seconds>", "the time between looks at the run (default: 1)", parseNumber);
+  return withConvertOptions(command, { hasIteration: false }).action(async (run, destination, flags) =>
+    (await import("./commands/watch.ts")).run(run, destination, flags),
+  );
+}
+
 export const COMMANDS: readonly ((program: Command) => Command)[] = [
   inspect,
   show,
   convert,
   importModel,
+  average,
+  watch,
   ...CARE_COMMANDS,
 ];

@@ -37,6 +37,12 @@ export function formatCount(count: number): string {
   return prettyBytes(count, { space: false }).slice(0, -1).replace("k", "K").replace("G", "B");
 }
 
+/** To three digits, as in "0.0213" and "1.20e-7". A count stays whole. */
+export function formatFigure(value: number | undefined): string {
+  if (value === undefined || (Number.isInteger(value) && value < 1e12)) return String(value ?? "");
+  return value < 1e-3 ? value.toExponential(2) : value.toPrecision(3);
+}
+
 export function plural(count: number, noun: string): string {
   return `${String(count).replace(/\B(?=(\d{3})+$)/g, ",")} ${noun}${count === 1 ? "" : "s"}`;
 }

@@ -1,51 +1,16 @@
-// Writes the page of `inspect --html`. Its script and styles are in page/, and the build puts them in dist/bin.
-import { createHash } from "node:crypto";
-import fs from "node:fs";
-import { RestitchError } from "../errors.ts";
+// Writes the page of `inspect --html`.
 import { type Inspection, shardsOf } from "../operations/inspect.ts";
 import { repr } from "../state/repr.ts";
-import { locate } from "../storage/locate.ts";
-import { formatBytes, formatCount, printable, say } from "./output.ts";
+import { formatBytes, formatCount, printable } from "./output.ts";
+import { pageAt } from "./page-file.ts";
 import type { PackedCut, ReportData, ReportFile } from "./report-data.ts";
 
 const MAX_VALUE_LENGTH = 400;
 /** In the names of DCP's and Paddle's files, then of DeepSpeed's and per-rank FSDP's. */
 const RANK = /^(?:__)?(\d+)_\d+\.distcp$|(?:zero_pp|world_size_\d+)_rank_(\d+)/;
 
-/** Refuses to put the page over another kind of file, as `--html model.safetensors` would. */
 export async function writeReport(inspection: Inspection, path: string): Promise<void> {
-  const place = await locate(path);
-  const info = await place.stat();
-  if (info && !(info.kind === "file" && (info.size === 0 || /\.html?$/i.test(path)))) {
-    throw new RestitchError("exists", "it is already there, and is not an HTML page", {
-      file: path,
-      hint: "Give --html the name of the page to write, such as report.html",
-    });
-  }
-  await place.replace(reportPage(inspection), { sync: false });
-  say(`Wrote ${printable(path)}`);
-}
-
-function reportPage(inspection: Inspection): string {
-  const [script, style] = ["js", "css"].map((extension) =>
-    fs.readFileSync(new URL(`../bin/page.${extension}`, import.meta.url), "utf8"),
-  );
-  const allow = (text: string): string => `'sha256-${createHash("sha256").update(text).digest("base64")}'`;
-  // All that comes from the checkpoint is in this JSON, where no tag can begin, and the script uses it only as text.
-  const data = JSON.stringify(reportData(inspection)).replaceAll("<", "\\u003c");
-  return `<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; script-src ${allow(script)}; style-src ${allow(style)}">
-<title>restitch</title>
-<style>${style}</style>
-<body>
-<noscript>This page needs JavaScript.</noscript>
-<script type="application/json" id="data">${data}</script>
-<script>${script}</script>
-</html>
-`;
+  await (await pageAt(path)).write("page", reportData(inspection));
 }
 
 function reportData({ snapshot, step, parameters, tensors, objects }: Inspection): ReportData {

@@ -14,6 +14,7 @@ import { assertChecksPass, checksOf, type ValueCheck } from "../state/checks.ts"
 import type { Entry } from "../state/entry.ts";
 import { type Omission, Report } from "../state/report.ts";
 import { isWeight } from "../state/roles.ts";
+import type { Snapshot } from "../state/snapshot.ts";
 import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import type { StagedFile } from "../storage/staging/staging.ts";
@@ -98,8 +99,13 @@ export interface Conversion {
   readonly reading: ReadOptions;
 }
 
-/** Of `destination`, only the name matters here. */
-export async function planConversion(source: Place, destination: Place, options: ConvertOptions): Promise<Conversion> {
+/** Of `destination`, only the name matters here. `derived` is written in place of `source`, which is known to be sound. */
+export async function planConversion(
+  source: Place,
+  destination: Place,
+  options: ConvertOptions,
+  derived?: Snapshot,
+): Promise<Conversion> {
   const { iteration, check = true, signal, memory, threads } = options;
   signal?.throwIfAborted();
   const to = chooseFormat(destination, options);
@@ -107,12 +113,13 @@ export async function planConversion(source: Place, destination: Place, options:
   const worldSize = ranksOf(options)?.worldSize ?? 1;
   const weightsOnly = options.weightsOnly || Boolean(options.mergeLora) || target.weightsOnly?.(options);
   const [opened, write] = await Promise.all([
-    openCheckpoint(source, {
-      iteration,
-      check,
-      weightsOnly,
-      needsTrained: target.needsTrained && !options.weightsOnly,
-    }),
+    derived ??
+      openCheckpoint(source, {
+        iteration,
+        check,
+        weightsOnly,
+        needsTrained: target.needsTrained && !options.weightsOnly,
+      }),
     target.load(destination.name),
   ]);
   const { origin } = opened;
@@ -130,7 +137,7 @@ export async function planConversion(source: Place, destination: Place, options:
   const checkSelected = async (selected: readonly Entry[]): Promise<void> => {
     checks = checksOf(opened.checks, selected);
     await assertChecksPass(checks.filter(({ equal }) => !equal));
-    if (!check) return;
+    if (!check || derived) return;
     const wanted = weightsOnly ? selected.filter(isWeight) : selected;
     for (const warning of await refuseDamage(opened, wanted, source.storage, reading)) report.warn(warning);
   };
@@ -179,7 +186,7 @@ export function impliedFormat(name: string): OutputFormat | undefined {
   return formats.find((format) => TARGETS[format].extensions?.some((ending) => name.endsWith(ending)));
 }
 
-function chooseFormat({ name, path }: Place, options: ConvertOptions): OutputFormat {
+export function chooseFormat({ name, path }: Place, options: ConvertOptions): OutputFormat {
   const formats = Object.keys(TARGETS) as OutputFormat[];
   const to = options.to ?? impliedFormat(name);
   if (to === undefined || !formats.includes(to)) {

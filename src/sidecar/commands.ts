@@ -14,13 +14,20 @@ const reader = () => import("./files/reader.ts");
 
 /** What Python can call. Each loads its code when it is first used. */
 export const COMMANDS: Readonly<Record<string, () => Promise<Command>>> = {
+  average: mirror(async () => (await import("../operations/average.ts")).average),
   convert: mirror(async () => (await import("../operations/convert.ts")).convert),
   diff: mirror(async () => (await import("../operations/diff.ts")).diff),
   importCheckpoint: mirror(async () => (await import("../operations/import.ts")).importCheckpoint),
   latest: mirror(async () => (await import("../operations/latest.ts")).latest),
   prune: mirror(async () => (await import("../operations/prune.ts")).prune),
   repair: mirror(async () => (await import("../operations/repair.ts")).repair),
+  steps: mirror(async () => (await import("../operations/steps.ts")).steps),
   verify: mirror(async () => (await import("../operations/verify.ts")).verify),
+  watch: async () => {
+    const { watch } = await import("../operations/watch.ts");
+    return ({ args, options }: { args: [string, string]; options: object }, { signal, onProgress, ask }) =>
+      watch(...args, { ...options, signal, onProgress, onStep: (step) => ask("step", step) });
+  },
   checkpointer: async () => (await import("./training/checkpointer.ts")).serveCheckpointer,
   planReshard: async () => (await import("./training/reshard.ts")).planLiveReshard,
   "checkpoint.open": async () => (await checkpoint()).open,

@@ -13,6 +13,10 @@ const MAX_EXAMPLES = 3;
 export async function run(sources: string[], destination: string, flags: CommonFlags & ConvertOptions): Promise<void> {
   const signal = interruptSignal();
   const result = await withProgress((onProgress) => convert(sources, destination, { ...flags, signal, onProgress }));
+  printResult(result, destination, flags);
+}
+
+export function printResult(result: ConvertResult, destination: string, flags: CommonFlags & ConvertOptions): void {
   sayRemarks(result, flags);
   if (flags.resume || result.resumedFiles > 0) say(`kept ${plural(result.resumedFiles, "file")} from an earlier run`);
   if (flags.json) {

@@ -1,0 +1,97 @@
+// Chooses and opens the checkpoints to average.
+import { refuseDamage } from "../../checks/judge.ts";
+import { assertPositiveIntegers, RestitchError } from "../../errors.ts";
+import { TARGETS } from "../../formats/registry.ts";
+import { CONFIG_FILE, readConfig } from "../../models/model-files.ts";
+import { dropTies } from "../../models/ties.ts";
+import { modelWeights } from "../../models/weights.ts";
+import { openCheckpoint } from "../../runs/choose-step.ts";
+import { examineStep, type StepSource, sourceOfStep, trackedStep } from "../../runs/states.ts";
+import { openRun } from "../../runs/steps.ts";
+import { checksOf, type ValueCheck } from "../../state/checks.ts";
+import { isTensorEntry, type TensorEntry } from "../../state/entry.ts";
+import { Report } from "../../state/report.ts";
+import type { Place } from "../../storage/place.ts";
+import { applyTransforms } from "../../transforms/apply.ts";
+import type { Term } from "../../transforms/average.ts";
+import { assertAllRanks } from "../../transforms/rank-count.ts";
+import { select } from "../../transforms/select.ts";
+import type { ConvertOptions } from "../convert.ts";
+
+/** Oldest first. An unfinished step is passed over, but no older step silently stands in for a damaged one. */
+export async function lastSteps(
+  place: Place,
+  last: number,
+  { iteration: asked, signal }: ConvertOptions,
+  report: Report,
+): Promise<StepSource[]> {
+  assertPositiveIntegers({ last });
+  const run = await openRun(place);
+  const tracked = await trackedStep(run);
+  const end = asked ?? tracked;
+  if (end !== undefined && !run.steps.has(end))
+    throw new RestitchError("not-found", `it has no iteration ${end}`, { file: place.path });
+  const iterations = [...run.steps.keys()];
+  const candidates = end === undefined ? iterations : iterations.slice(0, iterations.indexOf(end) + 1);
+  const found: StepSource[] = [];
+  for (const iteration of candidates.reverse()) {
+    if (found.length === last || iteration === "release") break;
+    const { step, fault } = await examineStep(run, iteration, tracked, { signal });
+    if (!fault) found.unshift(await sourceOfStep(run, iteration));
+    else if (step.state !== "unfinished" || iteration === end) throw fault;
+    else report.warn(`iteration ${iteration} was passed over, since it is unfinished: ${fault.reason}`);
+  }
+  if (found.length === last) return found;
+  throw new RestitchError("invalid", `${last} complete steps were asked for, and it has ${found.length}`, {
+    file: place.path,
+  });
+}
+
+/** Holds a source to what `convert` would. `checks` are those that need values. */
+export async function openTerm(
+  { place, iteration }: StepSource,
+  { include, exclude, check = true, sourceRanks, signal, memory, threads }: ConvertOptions,
+  report: Report,
+): Promise<Term & { checks: ValueCheck[] }> {
+  const snapshot = await openCheckpoint(place, { iteration, check, weightsOnly: true });
+  const file = snapshot.origin;
+  for (const loss of snapshot.losses ?? []) report.refuseUnlessAllowed("misfit", loss, { file });
+  const selected = select(snapshot, { include, exclude, weightsOnly: true }, new Report(report.allowed));
+  const weights = selected.entries.filter(isTensorEntry);
+  if (weights.length === 0) throw new RestitchError("invalid", "it holds no model weights", { file });
+  await assertAllRanks(snapshot, selected, sourceRanks);
+  const warnings = check ? await refuseDamage(snapshot, weights, place.storage, { signal, memory, threads }) : [];
+  for (const warning of [...(snapshot.warnings ?? []), ...warnings]) report.warn(warning);
+  return { snapshot, weights, checks: checksOf(snapshot.checks, weights) };
+}
+
+/** Each source as `convert` would publish it. One with no config goes by another's. */
+export async function published(
+  terms: readonly Term[],
+  misfit: RestitchError,
+  { include, exclude, config, allow, signal, memory, threads }: ConvertOptions,
+  lastReport: Report,
+): Promise<Term[]> {
+  const shared = terms.flatMap(({ snapshot }) => snapshot.sideFiles.get(CONFIG_FILE) ?? []).at(-1);
+  const results: Term[] = [];
+  for (const term of terms) {
+    const report = term === terms.at(-1) ? lastReport : new Report(allow);
+    const reading = { signal, memory, threads, origin: term.snapshot.origin };
+    const sideFiles = new Map(term.snapshot.sideFiles);
+    if (shared && !sideFiles.has(CONFIG_FILE)) sideFiles.set(CONFIG_FILE, shared);
+    const context = { options: { include, exclude, config, weightsOnly: true }, report, reading };
+    const model = await applyTransforms({ ...term.snapshot, sideFiles }, TARGETS.hf, context).catch((error) => {
+      const isOneFormat = terms.every(({ snapshot }) => snapshot.format === term.snapshot.format);
+      throw isOneFormat && error instanceof RestitchError && error.code !== "io" ? misfit : error;
+    });
+    const untied = await dropTies(modelWeights(model, report), await readConfig(model.sideFiles), report, reading);
+    const weights = Array.from(
+      untied,
+      ([name, { value }]): TensorEntry => ({ name, path: [name], value, role: { kind: "weight", parameter: name } }),
+    );
+    const { format, origin, iteration } = model;
+    const snapshot = { format, origin, iteration, naming: "hf" as const, entries: weights, sideFiles: model.sideFiles };
+    results.push({ snapshot, weights });
+  }
+  return results;
+}
