@@ -10,13 +10,26 @@ const MIRRORED = {
     ...["Progress", "OpenOptions", "ConvertOptions", "ConvertResult", "ImportOptions", "ImportResult"],
     ...["VerifyOptions", "VerifyResult", "DiffOptions", "DiffResult", "RepairOptions", "RepairResult"],
     ...["LatestOptions", "LatestResult", "PruneOptions", "PruneResult"],
+    ...["StepsOptions", "StepsResult", "WatchResult", "WatchOptions", "AverageOptions", "AverageResult"],
   ],
   "src/sidecar/files/reader.ts": ["ReaderOptions"],
 };
 /** Ctrl-C stands for the first. The second is a hook into a Node program. */
 const LEFT_OUT = ["signal", "afterImport"];
 /** What TypeScript's types do not say. */
-const FLOATS = ["atol", "rtol", "value"];
+const FLOATS = [
+  "atol",
+  "rtol",
+  "value",
+  "weight",
+  "ema",
+  "interval",
+  "rms",
+  "greatest",
+  "change",
+  "secondMoment",
+  "ratio",
+];
 const PATHS = ["config", "indexFrom", "mergeLora", "output", "rules", "tokenizer"];
 
 const { config } = ts.readConfigFile("tsconfig.json", ts.sys.readFile);
@@ -51,6 +64,7 @@ function spell(type, field, owner, isOption) {
     else if (member.flags & TypeFlags.NumberLike) names.push(FLOATS.includes(field) ? "float" : "int");
     else if (member.flags & TypeFlags.String) names.push(isOption && PATHS.includes(field) ? "StrPath" : "str");
     else if (field === "onProgress") names.push("Callable[[Progress], object]");
+    else if (field === "onStep") names.push("Callable[[WatchedStep], object]");
     else if (field === "rules") names.push("Sequence[Mapping[str, Any]]");
     else if (checker.isArrayType(member)) {
       const item = spell(checker.getTypeArguments(member)[0], field.replace(/s$/, ""), owner, isOption);

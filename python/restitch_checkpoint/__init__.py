@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ._errors import ErrorCode, RestitchError
-from ._operations import convert, diff, import_checkpoint, latest, prune, repair, verify
+from ._operations import average, convert, diff, import_checkpoint, latest, prune, repair, steps, verify, watch
 
 if TYPE_CHECKING:
     from ._checkpoint import Checkpoint as Checkpoint
@@ -21,13 +21,16 @@ if TYPE_CHECKING:
 __all__ = [
     "ErrorCode",
     "RestitchError",
+    "average",
     "convert",
     "diff",
     "import_checkpoint",
     "latest",
     "prune",
     "repair",
+    "steps",
     "verify",
+    "watch",
 ]
 
 # These need numpy or torch, which take long to import, and torch may not be installed.

@@ -108,11 +108,18 @@ def to_source(source: object) -> str | list[str]:
 
 
 def call_library(
-    command: str, args: Sequence[object], given: Mapping[str, Any], options_type: type, result_type: type[Result]
+    command: str,
+    args: Sequence[object],
+    given: Mapping[str, Any],
+    options_type: type,
+    result_type: type[Result],
+    handlers: Mapping[str, Handler] | None = None,
 ) -> Result:
     """Runs a function of the library in a new sidecar, which sees the present folder and environment."""
     options = to_options(options_type, given)
     on_progress = progress_handler(options.pop("onProgress", None))
     with Sidecar() as sidecar:
-        sent = sidecar.call(command, {"args": list(args), "options": options}, on_progress=on_progress)
+        sent = sidecar.call(
+            command, {"args": list(args), "options": options}, on_progress=on_progress, handlers=handlers
+        )
     return to_result(result_type, sent)

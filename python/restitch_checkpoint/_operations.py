@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from . import types
-from ._mirror import call_library, to_path, to_source
+from ._mirror import call_library, to_path, to_result, to_source
 from .types import StrPath
 
 if TYPE_CHECKING:
@@ -50,3 +50,28 @@ def latest(run: StrPath, **options: Unpack[types.LatestOptions]) -> types.Latest
 def prune(run: StrPath, **options: Unpack[types.PruneOptions]) -> types.PruneResult:
     """Removes old steps of a run folder, once a kept step has passed its checksums."""
     return call_library("prune", [to_path(run)], options, types.PruneOptions, types.PruneResult)
+
+
+def steps(run: StrPath, **options: Unpack[types.StepsOptions]) -> types.StepsResult:
+    """Lists the steps of a run folder. With `stats`, it also names the steps and tensors that stand out."""
+    return call_library("steps", [to_path(run)], options, types.StepsOptions, types.StepsResult)
+
+
+def watch(run: StrPath, destination: StrPath, **options: Unpack[types.WatchOptions]) -> types.WatchResult:
+    """Converts each step of a run as it becomes complete. Without `once`, it runs until Ctrl-C or `on_step` raises."""
+    on_step = options.pop("on_step", None)
+
+    def tell(sent: Mapping[str, Any]) -> None:
+        if on_step:
+            on_step(to_result(types.WatchedStep, sent))
+
+    args = [to_path(run), to_path(destination)]
+    return call_library("watch", args, options, types.WatchOptions, types.WatchResult, {"step": tell})
+
+
+def average(
+    sources: StrPath | Sequence[StrPath], destination: StrPath, **options: Unpack[types.AverageOptions]
+) -> types.AverageResult:
+    """Averages the weights of several checkpoints, or of the `last` steps of a run folder."""
+    args = [to_source(sources), to_path(destination)]
+    return call_library("average", args, options, types.AverageOptions, types.AverageResult)

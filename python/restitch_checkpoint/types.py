@@ -63,7 +63,9 @@ class ConvertOptions(TypedDict, total=False):
     """Fold a LoRA adapter into the weights: the one at this path, or with `True` the one inside the source. The output
     then holds weights only."""
     dequantize: bool | None
-    """Multiply float8 weights by their scales, and store them as `dtype`, or else as the config's."""
+    """Multiply float8 or MXFP4 weights by their scales, and store them as `dtype`, or else as the config's."""
+    fill_from: str | None
+    """A base model that supplies the weights which the source lacks, and its config if the source has none."""
     check: bool | None
     """Whether to check the source's stored checksums. The default is True."""
     include: Sequence[str] | None
@@ -87,6 +89,8 @@ class ConvertOptions(TypedDict, total=False):
     are kept, except that `release` and `config` turn Megatron's into those of `transformers`."""
     max_shard_size: int | None
     """For `hf`: the most bytes in one file, unless a single tensor is larger. The default is 5 GB."""
+    quantize: Literal["fp8"] | None
+    """For `hf`: store linear layers as block-scaled float8, in the scheme of the config if it has one."""
     tp: int | None
     """For `megatron` and `megatron-torch`: the tensor-parallel degree. Each degree is by default the source's."""
     pp: int | None
@@ -187,7 +191,9 @@ class ImportOptions(TypedDict, total=False):
     """Fold a LoRA adapter into the weights: the one at this path, or with `True` the one inside the source. The output
     then holds weights only."""
     dequantize: bool | None
-    """Multiply float8 weights by their scales, and store them as `dtype`, or else as the config's."""
+    """Multiply float8 or MXFP4 weights by their scales, and store them as `dtype`, or else as the config's."""
+    fill_from: str | None
+    """A base model that supplies the weights which the source lacks, and its config if the source has none."""
     check: bool | None
     """Whether to check the source's stored checksums. The default is True."""
     include: Sequence[str] | None
@@ -211,6 +217,8 @@ class ImportOptions(TypedDict, total=False):
     are kept, except that `release` and `config` turn Megatron's into those of `transformers`."""
     max_shard_size: int | None
     """For `hf`: the most bytes in one file, unless a single tensor is larger. The default is 5 GB."""
+    quantize: Literal["fp8"] | None
+    """For `hf`: store linear layers as block-scaled float8, in the scheme of the config if it has one."""
     tp: int | None
     """For `megatron` and `megatron-torch`: the tensor-parallel degree. Each degree is by default the source's."""
     pp: int | None
@@ -514,6 +522,321 @@ class PruneResult:
     """The size of the removed steps together."""
 
 
+class StepsOptions(TypedDict, total=False):
+    """Options of `steps`."""
+    stats: bool | Sequence[str] | None
+    """Read every complete step's weights, or those that match these patterns, and give their statistics."""
+    check: bool | None
+    """Whether `stats` checks stored checksums. The default is True."""
+    on_progress: Callable[[Progress], object] | None
+    """Called as bytes are read, anew for each few steps."""
+    memory: int | None
+    """The most bytes of tensor data to hold at once. The default is 64 MiB."""
+    threads: int | None
+    """The most threads to use, the calling one included. The default is one for each core, up to 8."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alarm:
+    """A tensor that stands out at a step."""
+    iteration: Literal["release"] | int
+    tensor: str
+    kind: Literal["change", "greatest", "non-finite", "second-moment"]
+    """Which figure stands out."""
+    reason: str
+    """The same, in words."""
+    ratio: float | None = None
+    """How many times its usual size that figure is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorStatistics:
+    """One weight at one step. NaNs and infinities are counted, and left out of the other figures."""
+    name: str
+    dtype: Literal["bfloat16", "bool", "complex128", "complex32", "complex64", "float16", "float32", "float4_e2m1fn_x2", "float64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "int16", "int32", "int64", "int8", "uint16", "uint32", "uint64", "uint8"]
+    count: int
+    """How many elements it has."""
+    rms: float
+    """The root of its mean square."""
+    greatest: float
+    """The greatest magnitude."""
+    nan: int
+    infinite: int
+    change: float | None = None
+    """`‖now - before‖ / ‖before‖`. Missing where the complete step before has no such tensor, or only zeros."""
+    second_moment: float | None = None
+    """The RMS of Adam's second moment, where the step holds that by parameter name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListedStep:
+    """A step of a run, as `steps` lists it."""
+    state: Literal["complete", "damaged", "unfinished", "unsupported"]
+    """An unfinished step is being saved, or its save was cut short. An unsupported one is in no format that can be read."""
+    bytes: int
+    """The size of all its files together."""
+    iteration: Literal["release"] | int
+    """Its number, or `release`."""
+    path: str
+    """Its folder."""
+    tensors: list[TensorStatistics] | None = None
+    """With `stats`, for a complete step."""
+    reason: str | None = None
+    """Why it is not complete."""
+    time: str | None = None
+    """When a file of it was last written, in ISO 8601."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepsResult:
+    """What `steps` found."""
+    steps: list[ListedStep]
+    """Oldest first."""
+    alarms: list[Alarm] | None = None
+    """With `stats`: the steps and tensors that stand out, the likeliest cause of trouble first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchedStep:
+    """What became of a step."""
+    status: Literal["converted", "damaged", "failed", "removed", "skipped", "unfinished"]
+    """`skipped` was converted before. Only `once` reports `unfinished`. A `failed` step is sound, but was refused."""
+    iteration: Literal["release"] | int
+    """Its number, or `release`."""
+    path: str
+    """Its folder."""
+    destination: str | None = None
+    """Its export, if there is one."""
+    reason: str | None = None
+    """Why it was not converted."""
+    result: ConvertResult | None = None
+    """What its conversion returned."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchResult:
+    """What `watch` did, with `once`."""
+    steps: list[WatchedStep]
+    """In the order in which they were reported."""
+
+
+class WatchOptionsDistributed(TypedDict):
+    rank: int
+    world_size: int
+
+
+class WatchOptions(TypedDict, total=False):
+    """Options of `watch`. With `overwrite`, a step that is newer than its export is converted again."""
+    every: int | None
+    """Take only the steps whose iteration is a multiple of this."""
+    once: bool | None
+    """Convert the steps that are there, and return."""
+    interval: float | None
+    """The seconds between looks at the run. The default is 1."""
+    on_step: Callable[[WatchedStep], object] | None
+    """Called, and awaited, once it is clear what becomes of a step."""
+    release: bool | None
+    """For `dcp`: write a run folder whose `release` step holds the weights alone, nested under `model`."""
+    ranks: int | None
+    """For `dcp` and `paddle`: cut each tensor as this many FSDP ranks would. By default, as many as wrote the source."""
+    config: StrPath | None
+    """A Hugging Face `config.json`, or a folder with one. A tokenizer beside it comes too, if the source has none."""
+    names: Literal["hf", "megatron", "torchtitan", "transformers"] | None
+    """For formats that take any names: give a known model family's weights and optimizer state these. By default names
+    are kept, except that `release` and `config` turn Megatron's into those of `transformers`."""
+    max_shard_size: int | None
+    """For `hf`: the most bytes in one file, unless a single tensor is larger. The default is 5 GB."""
+    quantize: Literal["fp8"] | None
+    """For `hf`: store linear layers as block-scaled float8, in the scheme of the config if it has one."""
+    tp: int | None
+    """For `megatron` and `megatron-torch`: the tensor-parallel degree. Each degree is by default the source's."""
+    pp: int | None
+    """The pipeline-parallel degree."""
+    vpp: int | None
+    """The number of virtual stages on each pipeline rank."""
+    ep: int | None
+    """The expert-parallel degree."""
+    dp: int | None
+    """The data-parallel degree. Left out, it grows to a multiple of `ep` where it must."""
+    spec: Literal["local", "te"] | None
+    """Whose names for the norms to write: Transformer Engine's or Megatron's own. By default the source's, else `te`."""
+    reverse: bool | None
+    """Run the rules backwards, last first."""
+    dtype: Literal["bfloat16", "float16", "float32", "float64"] | None
+    """Round floating weights to this dtype, as torch does. Optimizer state is never cast."""
+    check: bool | None
+    """Whether to check the source's stored checksums. The default is True."""
+    on_progress: Callable[[Progress], object] | None
+    """Called as bytes are written."""
+    memory: int | None
+    """The most bytes of tensor data to hold at once. The default is 64 MiB."""
+    threads: int | None
+    """The most threads to use, the calling one included. The default is one for each core, up to 8."""
+    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "paddle", "peft", "safetensors", "torch"] | None
+    """The format to write. A destination that ends in `.safetensors`, `.pt`, `.pdparams` or the like implies it."""
+    allow: Sequence[Literal["architecture", "misfit", "optimizer-settings", "overflow", "unloadable", "untransposed", "vocabulary-cut"]] | None
+    """Lossy outputs to accept, each of which is otherwise refused."""
+    tokenizer: StrPath | bool | None
+    """A folder whose tokenizer replaces the source's, or `False` to leave the tokenizer behind."""
+    source_ranks: int | None
+    """How many ranks saved the source, which `HuggingFaceStorageWriter` does not record. Another count is an error."""
+    strip_prefix: str | None
+    """Remove this from the names that begin with it."""
+    merge_lora: StrPath | bool | None
+    """Fold a LoRA adapter into the weights: the one at this path, or with `True` the one inside the source. The output
+    then holds weights only."""
+    dequantize: bool | None
+    """Multiply float8 or MXFP4 weights by their scales, and store them as `dtype`, or else as the config's."""
+    fill_from: str | None
+    """A base model that supplies the weights which the source lacks, and its config if the source has none."""
+    include: Sequence[str] | None
+    """Take only what matches one of these."""
+    exclude: Sequence[str] | None
+    """Leave out what matches one of these."""
+    weights_only: bool | None
+    """Take the model's weights, and no optimizer or other state."""
+    rules: StrPath | Sequence[Mapping[str, Any]] | None
+    """A YAML or JSON file of rules, or the rules themselves. They run in order, and optimizer state follows its weight."""
+    dry_run: bool | None
+    """Plan and report, and write nothing."""
+    overwrite: bool | None
+    """Replace an existing destination, once the new one is complete."""
+    sync: bool | None
+    """Whether to wait until the output is on disk. The default is True."""
+    resume: bool | None
+    """Keep the files that a killed run of the same conversion finished; and keep this run's, should it fail."""
+    restart: bool | None
+    """With `resume` or `distributed`: discard the unfinished work of a different conversion to this destination."""
+    distributed: bool | WatchOptionsDistributed | None
+    """Write only this rank's share of the files. Every rank makes the same call, at any time, and the last to finish
+    commits. `True` takes the rank and the world size from the launcher."""
+    world_size: int | None
+    """The number of ranks, for a launcher that does not say."""
+
+
+class AverageOptionsDistributed(TypedDict):
+    rank: int
+    world_size: int
+
+
+class AverageOptions(TypedDict, total=False):
+    """Options of `average`. With neither `weights` nor `ema`, all sources count alike."""
+    last: int | None
+    """Take this many complete steps of one run folder, counting back from `iteration` or the tracker's."""
+    weights: Sequence[float] | None
+    """How much each source counts, oldest first. They are scaled to a sum of 1."""
+    ema: float | None
+    """Start from the first source, and take in each later one as `ema × average + (1 - ema) × source`."""
+    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "paddle", "peft", "safetensors", "torch"] | None
+    """The format to write. A destination that ends in `.safetensors`, `.pt`, `.pdparams` or the like implies it."""
+    iteration: Literal["release"] | int | None
+    """Which step of a run folder. By default, the one its tracker names."""
+    allow: Sequence[Literal["architecture", "misfit", "optimizer-settings", "overflow", "unloadable", "untransposed", "vocabulary-cut"]] | None
+    """Lossy outputs to accept, each of which is otherwise refused."""
+    on_progress: Callable[[Progress], object] | None
+    """Called as bytes are written."""
+    tokenizer: StrPath | bool | None
+    """A folder whose tokenizer replaces the source's, or `False` to leave the tokenizer behind."""
+    source_ranks: int | None
+    """How many ranks saved the source, which `HuggingFaceStorageWriter` does not record. Another count is an error."""
+    strip_prefix: str | None
+    """Remove this from the names that begin with it."""
+    dtype: Literal["bfloat16", "float16", "float32", "float64"] | None
+    """Round floating weights to this dtype, as torch does. Optimizer state is never cast."""
+    merge_lora: StrPath | bool | None
+    """Fold a LoRA adapter into the weights: the one at this path, or with `True` the one inside the source. The output
+    then holds weights only."""
+    dequantize: bool | None
+    """Multiply float8 or MXFP4 weights by their scales, and store them as `dtype`, or else as the config's."""
+    fill_from: str | None
+    """A base model that supplies the weights which the source lacks, and its config if the source has none."""
+    check: bool | None
+    """Whether to check the source's stored checksums. The default is True."""
+    include: Sequence[str] | None
+    """Take only what matches one of these."""
+    exclude: Sequence[str] | None
+    """Leave out what matches one of these."""
+    weights_only: bool | None
+    """Take the model's weights, and no optimizer or other state."""
+    rules: StrPath | Sequence[Mapping[str, Any]] | None
+    """A YAML or JSON file of rules, or the rules themselves. They run in order, and optimizer state follows its weight."""
+    reverse: bool | None
+    """Run the rules backwards, last first."""
+    ranks: int | None
+    """For `dcp` and `paddle`: cut each tensor as this many FSDP ranks would. By default, as many as wrote the source."""
+    release: bool | None
+    """For `dcp`: write a run folder whose `release` step holds the weights alone, nested under `model`."""
+    config: StrPath | None
+    """A Hugging Face `config.json`, or a folder with one. A tokenizer beside it comes too, if the source has none."""
+    names: Literal["hf", "megatron", "torchtitan", "transformers"] | None
+    """For formats that take any names: give a known model family's weights and optimizer state these. By default names
+    are kept, except that `release` and `config` turn Megatron's into those of `transformers`."""
+    max_shard_size: int | None
+    """For `hf`: the most bytes in one file, unless a single tensor is larger. The default is 5 GB."""
+    quantize: Literal["fp8"] | None
+    """For `hf`: store linear layers as block-scaled float8, in the scheme of the config if it has one."""
+    tp: int | None
+    """For `megatron` and `megatron-torch`: the tensor-parallel degree. Each degree is by default the source's."""
+    pp: int | None
+    """The pipeline-parallel degree."""
+    vpp: int | None
+    """The number of virtual stages on each pipeline rank."""
+    ep: int | None
+    """The expert-parallel degree."""
+    dp: int | None
+    """The data-parallel degree. Left out, it grows to a multiple of `ep` where it must."""
+    spec: Literal["local", "te"] | None
+    """Whose names for the norms to write: Transformer Engine's or Megatron's own. By default the source's, else `te`."""
+    dry_run: bool | None
+    """Plan and report, and write nothing."""
+    overwrite: bool | None
+    """Replace an existing destination, once the new one is complete."""
+    sync: bool | None
+    """Whether to wait until the output is on disk. The default is True."""
+    resume: bool | None
+    """Keep the files that a killed run of the same conversion finished; and keep this run's, should it fail."""
+    restart: bool | None
+    """With `resume` or `distributed`: discard the unfinished work of a different conversion to this destination."""
+    distributed: bool | AverageOptionsDistributed | None
+    """Write only this rank's share of the files. Every rank makes the same call, at any time, and the last to finish
+    commits. `True` takes the rank and the world size from the launcher."""
+    world_size: int | None
+    """The number of ranks, for a launcher that does not say."""
+    memory: int | None
+    """The most bytes of tensor data to hold at once. The default is 64 MiB."""
+    threads: int | None
+    """The most threads to use, the calling one included. The default is one for each core, up to 8."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AverageResultFile:
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AverageResult:
+    """What `average` wrote, or in a dry run would write."""
+    sources: list[str]
+    """The checkpoints that were averaged, in order."""
+    from_: str
+    """The source's format."""
+    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "paddle", "peft", "safetensors", "torch"]
+    """The output's format."""
+    files: list[AverageResultFile]
+    """The files, by their path inside the destination; a destination that is one file has its own name."""
+    bytes: int
+    """The size of all the files together."""
+    omitted: list[Omission]
+    """Everything in the source that the output does not hold, each with the reason."""
+    warnings: list[str]
+    """What else the user should know."""
+    resumed_files: int
+    """How many of its files an earlier run had finished."""
+    pending_ranks: list[int]
+    """In a distributed conversion, the ranks that had not finished when this one did. The output waits for them."""
+
+
 class ReaderOptions(TypedDict, total=False):
     """Options of `CheckpointReader`."""
     weights_only: bool | None
@@ -528,10 +851,10 @@ class ReaderOptions(TypedDict, total=False):
     """Which step of the run. By default, the one its tracker names."""
     reverse: bool | None
     """Run the rules backwards, last first."""
-    rules: StrPath | Sequence[Mapping[str, Any]] | None
-    """A YAML or JSON file of rules, or the rules themselves. They run in order, and optimizer state follows its weight."""
     allow: Sequence[Literal["architecture", "misfit", "optimizer-settings", "overflow", "unloadable", "untransposed", "vocabulary-cut"]] | None
     """Lossy results to accept. With `overflow`, a cast may turn a value that is too large into infinity."""
+    rules: StrPath | Sequence[Mapping[str, Any]] | None
+    """A YAML or JSON file of rules, or the rules themselves. They run in order, and optimizer state follows its weight."""
     memory: int | None
     """The most bytes of tensor data to hold at once. The default is 64 MiB."""
     threads: int | None

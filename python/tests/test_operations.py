@@ -5,6 +5,7 @@ import signal
 import struct
 
 import pytest
+from safetensors.torch import load_file
 
 import restitch_checkpoint as rc
 
@@ -28,6 +29,22 @@ def test_latest_and_prune(fixtures, tmp_path):
     result = rc.prune(run, keep=1)
     assert [step.iteration for step in result.kept] == [newest.iteration]
     assert len(result.removed) == 1 and not os.path.exists(result.removed[0].path)
+
+
+def test_a_run_is_listed_watched_and_averaged(fixtures, tmp_path):
+    run = fixtures / "run-dir/two-iterations/checkpoint"
+    first, second = rc.steps(run, stats=["*lm_head*"]).steps
+    assert first.tensors[0].change is None and second.tensors[0].change > 0
+
+    told = []
+    result = rc.watch(run, tmp_path / "steps", to="safetensors", weights_only=True, once=True, on_step=told.append)
+    assert told == result.steps and [step.status for step in told] == ["converted"] * 2
+
+    out = tmp_path / "mean.safetensors"
+    assert rc.average(run, out, last=2, weights=[1, 0.5]).sources == [first.path, second.path]
+    name = first.tensors[0].name
+    a, b = (load_file(step.destination)[name] for step in told)
+    assert load_file(out)[name].equal((1 / 1.5 * a.float() + 0.5 / 1.5 * b.float()).to(a.dtype))
 
 
 def test_an_import_is_cached(fixtures, tmp_path, monkeypatch):
