@@ -55,6 +55,8 @@ export type Output =
       readonly step: string;
       readonly files: readonly OutputFile[];
       readonly tracker: { readonly name: string; readonly text: string };
+      /** A trainer's own file that names the step, which is replaced whenever the tracker is. */
+      readonly secondTracker?: { readonly name: string; readonly bytes: Uint8Array };
     };
 
 export type Writer = (snapshot: Snapshot, context: WriteContext) => Promise<Output>;

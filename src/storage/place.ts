@@ -81,7 +81,7 @@ export class Place {
   }
 
   /** Writes a small file so that a reader finds the old content or the new, and never a part. */
-  async replace(content: string, { sync }: CreateOptions): Promise<void> {
+  async replace(content: string | Uint8Array, { sync }: CreateOptions): Promise<void> {
     if (this.storage.uploads) return this.write(content, { sync });
     const draft = new Place(this.storage, `${this.path}.tmp`);
     await draft.write(content, { sync });

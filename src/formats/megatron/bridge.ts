@@ -5,13 +5,14 @@ import { RestitchError } from "../../errors.ts";
 import { isTokenizerFile, type ModelFiles } from "../../models/model-files.ts";
 import { readScalars } from "../../state/scalars.ts";
 import { openSideFiles } from "../../state/side-files.ts";
+import { readRange } from "../../storage/bytes.ts";
 import { isJsonObject, type JsonObject } from "../../storage/json.ts";
 import { type Place, readText } from "../../storage/place.ts";
 import type { Listing } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { dtypeOf } from "../torch/tensors.ts";
 import { Args } from "./args.ts";
-import { RUN_CONFIG_FILE, TRAIN_STATE_FILE } from "./files.ts";
+import { LATEST_TRAIN_STATE_FILE, RUN_CONFIG_FILE, TRAIN_STATE_FILE } from "./files.ts";
 import {
   activationOf,
   argsOf,
@@ -81,6 +82,15 @@ export async function bridgeFiles(sideFiles: ModelFiles, args: Args, isRelease: 
     textFile(RUN_CONFIG_FILE, withYamlValues(await readText(config), config.name, changedSettings(args))),
     ...(state && !isRelease ? [copiedFile(TRAIN_STATE_FILE, state)] : []),
   ];
+}
+
+/** Bridge's own tracker, for a step that has these files. */
+export async function bridgeTracker(
+  sideFiles: ModelFiles,
+  files: readonly OutputFile[],
+): Promise<{ name: string; bytes: Uint8Array } | undefined> {
+  const state = files.some(({ name }) => name === TRAIN_STATE_FILE) ? sideFiles.get(TRAIN_STATE_FILE) : undefined;
+  return state && { name: LATEST_TRAIN_STATE_FILE, bytes: await readRange(state, 0, state.size) };
 }
 
 /** Bridge goes by these to decide what a step holds, and whether its generators and its optimizer fit the job. */

@@ -11,6 +11,8 @@ export const PARTIAL_ARGS = "restitch_args_v1";
 /** Megatron-Bridge's, in each step. */
 export const RUN_CONFIG_FILE = "run_config.yaml";
 export const TRAIN_STATE_FILE = "train_state.pt";
+/** A copy of the current step's, which Bridge prefers to the tracker. */
+export const LATEST_TRAIN_STATE_FILE = "latest_train_state.pt";
 /** verl's name for a `torch_dist` folder, and the file that it has in place of `args`. */
 export const VERL_FOLDER = "dist_ckpt";
 export const VERL_CONFIG_FILE = "transformer_config.json";

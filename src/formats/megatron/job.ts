@@ -17,7 +17,7 @@ import { type Iteration, stepFolderName, TRACKER_FILE } from "../run-folder.ts";
 import { dtypeGlobal, dtypeOf } from "../torch/tensors.ts";
 import type { Output, WriteContext } from "../writer.ts";
 import { Args } from "./args.ts";
-import { bridgeFiles } from "./bridge.ts";
+import { bridgeFiles, bridgeTracker } from "./bridge.ts";
 import { constantSchedule } from "./chain.ts";
 import { PARTIAL_ARGS } from "./files.ts";
 import { type JobOptimizer, takeOptimizer } from "./job-optimizer.ts";
@@ -122,6 +122,7 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   report.warn(`load it in Megatron with ${flags.join(" ")}`);
 
   const forBridge = await bridgeFiles(snapshot.sideFiles, args, iteration === "release");
+  const secondTracker = await bridgeTracker(snapshot.sideFiles, forBridge);
   const sideFiles = new Map(snapshot.sideFiles);
   for (const { name } of forBridge) sideFiles.delete(name);
   const modelFiles = await keepModelFiles(sideFiles, report);
@@ -130,6 +131,7 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
     step: stepFolderName(iteration),
     files: [...Array.from(modelFiles, ([name, bytes]) => copiedFile(name, bytes)), ...forBridge, ...files],
     tracker: { name: TRACKER_FILE, text: String(iteration) },
+    secondTracker,
   });
   return {
     args,

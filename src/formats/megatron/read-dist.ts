@@ -49,7 +49,7 @@ export async function readTorchDist(
   const context =
     (await readNemoContext(folder)) ??
     (await readVerlContext(folder)) ??
-    (options.raw ? undefined : await readBridgeContext(folder, listing));
+    (options.raw || common.has("args") ? undefined : await readBridgeContext(folder, listing));
   const sideFiles = new Map([...(context?.modelFiles ?? []), ...dcp.sideFiles]);
   for (const name of [METADATA_FILE, COMMON_FILE, MANIFEST_FILE]) sideFiles.delete(name);
   const base = { format: "megatron", origin: folder.path, ranks: dcp.ranks, sideFiles };
