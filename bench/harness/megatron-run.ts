@@ -43,7 +43,7 @@ export function noisyRun(shapes: Iterable<[string, Shape]>, args: Record<string,
   };
 }
 
-/** Writes `folder/checkpoint`. With `sparse`, its tensors are holes. */
+/** Writes `folder/checkpoint`. With `sparse`, that is the step alone, and its tensors are holes. */
 export async function saveRun(
   folder: string,
   write: Writer,
@@ -53,11 +53,14 @@ export async function saveRun(
 ): Promise<void> {
   const output = await write(run, { options, report: new Report(), reading: {} });
   assert(output.kind === "run");
+  const pathOf = (name: string): string => path.join(folder, "checkpoint", name);
+  if (sparse) {
+    for (const file of planFiles(output.files)) writeSparse(pathOf(file.name), file);
+    return;
+  }
   const files = output.files.map((file) => ({ ...file, name: `${output.step}/${file.name}` }));
   const plan = planFiles([...files, textFile(output.tracker.name, output.tracker.text)]);
-  const pathOf = (name: string): string => path.join(folder, "checkpoint", name);
-  if (sparse) for (const file of plan) writeSparse(pathOf(file.name), file);
-  else await execute(plan, ({ name, size }) => localStorage.create(pathOf(name), size, { sync: false }));
+  await execute(plan, ({ name, size }) => localStorage.create(pathOf(name), size, { sync: false }));
 }
 
 function writeSparse(target: string, { segments, size }: PlannedFile): void {
@@ -74,8 +77,8 @@ function writeSparse(target: string, { segments, size }: PlannedFile): void {
 }
 
 /** Each tensor's name and SHA-256. */
-export function hashesOf(checkpoint: string, ...flags: string[]): string[] {
-  const { tensors } = JSON.parse(timeNode([CLI, "inspect", checkpoint, "--hash", "--json", ...flags]).stdout);
+export function hashesOf(checkpoint: string): string[] {
+  const { tensors } = JSON.parse(timeNode([CLI, "inspect", checkpoint, "--hash", "--json"]).stdout);
   return Object.entries<{ sha256: string }>(tensors)
     .map(([name, { sha256 }]) => `${name} ${sha256}`)
     .sort();

@@ -67,7 +67,8 @@ export default [
     async check({ source, output }) {
       const back = path.join(path.dirname(output), "back");
       restitch("convert", output, back, "--to", "megatron", "--no-sync");
-      assert.deepEqual(hashesOf(back), hashesOf(source, "--weights-only"));
+      const weights = hashesOf(source).filter((line) => !line.startsWith("optimizer."));
+      assert.deepEqual(hashesOf(back), weights);
     },
   },
   {
