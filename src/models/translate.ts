@@ -61,7 +61,9 @@ function assertShapes(parameters: readonly Parameter[], model: Model, naming: Na
       complete && missing.length > 0 ? `, and lacks ${JSON.stringify(missing[0])}${andOthers(missing)}` : "";
     throw new RestitchError("invalid", `${subject} has no such tensor${andOthers(strays)}${lacking}`, {
       tensor: strays[0],
-      hint: `Rename it with ${option("rules")}, or leave it out with ${option("exclude")}`,
+      hint: strays.some((name) => /_(scale(_inv|s)?|blocks)$/.test(name))
+        ? `Pass ${option("dequantize")} to multiply the weights by their scales`
+        : `Rename it with ${option("rules")}, or leave it out with ${option("exclude")}`,
     });
   }
   if (complete && missing.length > 0) {

@@ -163,7 +163,7 @@ describe("a quantized release", () => {
     ],
   ])("imports with its scales applied, and not without: %#", async (config, quantized) => {
     const source = release(config, quantized);
-    await expect(converted(source, {})).rejects.toThrow(/no such tensor/);
+    await expect(converted(source, {})).rejects.toThrow(/dequantize/);
     const exported = await converted(await converted(source, { dequantize: true, tp: 2 }), { to: "hf" });
     expect(await withoutCopies(exported)).toEqual(
       await describeTensors(await converted(source, { to: "hf", dequantize: true })),
