@@ -21,20 +21,10 @@ import { resumable } from "../state/resumable.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { memoryBytes } from "../storage/bytes.ts";
 import { isJsonObject, type JsonObject } from "../storage/json.ts";
+import type { Renaming } from "./rename.ts";
 import { renameForTransformers, rewriteModel } from "./rename-transformers.ts";
 import type { RewriteContext } from "./rewrite.ts";
 import { fromTorchtitan, toTorchtitan } from "./torchtitan.ts";
-
-export interface Renaming {
-  readonly from: Naming;
-  readonly to: Naming;
-  /** Whether the user asked for `to` by name. */
-  readonly isNamed: boolean;
-  /** The source's `args`, if they describe its model. A selection of weights leaves them out. */
-  readonly args?: Entry;
-  /** Whether to arrange Megatron's state as torch's `get_state_dict` does. */
-  readonly forTorch: boolean;
-}
 
 export async function renameModel(snapshot: Snapshot, renaming: Renaming, context: RewriteContext): Promise<Snapshot> {
   const { from, to } = renaming;

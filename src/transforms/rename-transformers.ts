@@ -15,7 +15,7 @@ import { RuleEffects } from "../rules/run.ts";
 import { Report } from "../state/report.ts";
 import { parameterOf } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import type { Renaming } from "./rename-model.ts";
+import type { Renaming } from "./rename.ts";
 import { type RewriteContext, settle } from "./rewrite.ts";
 
 /** The weights may have either naming, or a mixture. Where the model is unknown they keep their names. */

@@ -5,11 +5,22 @@ import { Args } from "../formats/megatron/args.ts";
 import type { FormatOptions } from "../formats/writer.ts";
 import { NAMINGS, type Naming, namingOf, torchtitanRelease } from "../models/naming.ts";
 import { withoutWrappers } from "../models/weights.ts";
+import type { Entry } from "../state/entry.ts";
 import { globMatcher } from "../state/patterns.ts";
 import { isWeight, parameterOf } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import type { Renaming } from "./rename-model.ts";
 import type { Selection } from "./select.ts";
+
+export interface Renaming {
+  readonly from: Naming;
+  readonly to: Naming;
+  /** Whether the user asked for `to` by name. */
+  readonly isNamed: boolean;
+  /** The source's `args`, if they describe its model. A selection of weights leaves them out. */
+  readonly args?: Entry;
+  /** Whether to arrange Megatron's state as torch's `get_state_dict` does. */
+  readonly forTorch: boolean;
+}
 
 /** `source` is the checkpoint as it was read. After the user's rules, its format no longer says what the names are. */
 export function chooseRenaming(
