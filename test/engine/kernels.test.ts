@@ -203,7 +203,7 @@ describe.each([
     for (const from of DTYPES) {
       for (const to of DTYPES) {
         const cast = () => kernels.convert("cast", from, to, 64, 0, 1);
-        if (canCast(from, to)) cast();
+        if (canCast(from, to) || isQuantizing(from, to)) cast();
         else expect(cast).toThrow(`${from} cannot be cast to ${to}`);
       }
     }
