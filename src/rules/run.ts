@@ -9,6 +9,7 @@ import { repr } from "../state/repr.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { cast, Tensor } from "../tensor/tensor.ts";
 import { type CompiledRule, joins } from "./compile.ts";
+import { ParameterList } from "./parameter-list.ts";
 import { entryFor, type Parameter, type ParameterField } from "./parameters.ts";
 import type { Captures } from "./template.ts";
 import { change, countParts, cut, join, plusConstant } from "./transforms.ts";
@@ -35,43 +36,46 @@ export function runRules(
   parameters: readonly Parameter[],
   effects = new RuleEffects(),
 ): readonly Parameter[] {
-  let current = parameters;
-  for (const rule of rules) current = errorsAbout({ file: rule.where }, () => runRule(rule, current, effects));
-  return current;
+  const list = new ParameterList(parameters);
+  for (const rule of rules) errorsAbout({ file: rule.where }, () => runRule(rule, list, effects));
+  return list.filter();
 }
 
-function runRule(rule: CompiledRule, parameters: readonly Parameter[], effects: RuleEffects): readonly Parameter[] {
-  const matches = new Map<Parameter, Match>();
-  for (const parameter of parameters) {
-    for (const template of rule.from) {
-      const captures = template.match(parameter.name);
-      if (captures && !matches.has(parameter)) matches.set(parameter, { parameter, captures });
-    }
-  }
-  if (matches.size === 0) {
-    if (rule.optional) return parameters;
-    throw unmatched(rule, parameters);
+/** A generated mapping has a rule for each tensor, so a rule that spells its names out looks them up. */
+function matchesOf({ from }: CompiledRule, list: ParameterList): Match[] {
+  const found = from.every(({ keys }) => keys.size === 0)
+    ? list.named(from.map(({ text }) => text))
+    : list.filter(({ name }) => from.some((template) => template.match(name)));
+  return found.map((parameter) => {
+    const template = from.length === 1 ? from[0] : from.find((it) => it.match(parameter.name));
+    return { parameter, captures: template?.match(parameter.name) as Captures };
+  });
+}
+
+function runRule(rule: CompiledRule, list: ParameterList, effects: RuleEffects): void {
+  const matches = matchesOf(rule, list);
+  if (matches.length === 0) {
+    if (rule.optional) return;
+    throw unmatched(rule, list.filter());
   }
   effects.restructured ||= rule.verb !== "rename" && rule.verb !== "cast";
-  if (rule.verb === "merge") return mergeCopies(rule, parameters, matches, effects);
+  if (rule.verb === "merge") {
+    mergeCopies(rule, list, matches, effects);
+    return;
+  }
 
-  const made = new Map<Parameter, Parameter[]>();
+  const made = new Map<Parameter, Parameter[]>(matches.map(({ parameter }) => [parameter, []]));
   const make = (from: Parameter, action: () => Parameter[]): unknown =>
     made.set(from, errorsAbout({ tensor: from.name }, action));
   if (joins(rule)) {
-    for (const [name, group] of groupBy(matches.values(), ({ captures }) => rule.to[0].fill(captures)))
+    for (const [name, group] of groupBy(matches, ({ captures }) => rule.to[0].fill(captures)))
       make(group[0].parameter, () => [joined(rule, name, group, effects)]);
   } else {
-    for (const { parameter, captures } of matches.values())
-      make(parameter, () => rewritten(rule, parameter, captures, effects));
+    for (const { parameter, captures } of matches) make(parameter, () => rewritten(rule, parameter, captures, effects));
   }
-  const result = parameters.flatMap((it) => made.get(it) ?? (matches.has(it) ? [] : [it]));
-  const names = new Set<string>();
-  for (const { name } of result) {
-    if (names.has(name)) throw new RestitchError("invalid", "two tensors would have this name", { tensor: name });
-    names.add(name);
-  }
-  return result;
+  list.replace(made);
+  const [clash] = list.clashes;
+  if (clash !== undefined) throw new RestitchError("invalid", "two tensors would have this name", { tensor: clash });
 }
 
 interface Match {
@@ -177,25 +181,21 @@ function joined(rule: CompiledRule, name: string, group: readonly Match[], effec
 }
 
 /** A copy with no original beside it takes the original's name. */
-function mergeCopies(
-  { to }: CompiledRule,
-  parameters: readonly Parameter[],
-  copies: ReadonlyMap<Parameter, Match>,
-  effects: RuleEffects,
-): Parameter[] {
-  const kept = new Map(parameters.filter((it) => !copies.has(it)).map((it) => [it.name, it]));
-  for (const { parameter, captures } of copies.values()) {
+function mergeCopies({ to }: CompiledRule, list: ParameterList, copies: readonly Match[], effects: RuleEffects): void {
+  list.replace(new Map(copies.map(({ parameter }) => [parameter, []])));
+  for (const { parameter, captures } of copies) {
     const name = to[0].fill(captures);
-    const fields = new Map(kept.get(name)?.fields);
+    const kept = list.named([name]).at(0);
+    const fields = new Map(kept?.fields);
     for (const [key, field] of parameter.fields) {
       const original = fields.get(key);
       if (original) errorsAbout({ tensor: parameter.name }, () => requireEqual(key, original, field, effects));
       if (original && field.source) effects.merged.push(field.source.entry);
       fields.set(key, original ?? field);
     }
-    kept.set(name, { name, fields });
+    if (kept) list.replace(new Map([[kept, [{ name, fields }]]]));
+    else list.append({ name, fields });
   }
-  return [...kept.values()];
 }
 
 function requireEqual(key: string, kept: ParameterField, removed: ParameterField, effects: RuleEffects): void {

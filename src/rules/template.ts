@@ -35,6 +35,7 @@ export class Template {
   }
 
   match(name: string): Captures | undefined {
+    if (this.holes.length === 0) return name === this.text ? new Map() : undefined;
     const found = this.expression.exec(name);
     if (!found) return undefined;
     const captures = new Map<string, string>();
