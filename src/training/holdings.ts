@@ -1,4 +1,5 @@
 // What ranks hold, as the plain data that they send to the rank that plans.
+import { getOrInsert } from "../collections.ts";
 import { type ErrorCode, RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import { type Box, formatShape, type Shape, sameShape } from "../tensor/box.ts";
@@ -80,18 +81,33 @@ export function holdingOf({ name, dtype, shape, parts }: TensorLeaf): Holding {
   return { name, dtype, shape, boxes: parts.map(({ offset, size }) => ({ offset, size })) };
 }
 
-/** Each tensor with all ranks' boxes, in order of first appearance. */
+/**
+ * Each tensor with all ranks' boxes, in order of first appearance. Tensors of one shape that a rank holds alike, as it
+ * does a model's layers, share their `HeldBox` objects.
+ */
 export function collect(byRank: readonly (readonly Holding[])[], problems: Problems): Map<string, SpreadTensor> {
-  const tensors = new Map<string, SpreadTensor>();
+  const tensors = new Map<string, SpreadTensor & { latest: HeldBox[] }>();
+  const latestByShape = new Map<string, HeldBox[]>();
   const disputed = new Set<string>();
   for (const [rank, holdings] of byRank.entries()) {
     for (const holding of holdings) {
       const { name, dtype, shape, boxes } = holding;
-      const tensor = tensors.get(name) ?? { dtype, shape, rank, boxes: [] };
-      tensors.set(name, tensor);
+      let tensor = tensors.get(name);
+      if (!tensor) {
+        tensor = { dtype, shape, rank, boxes: [], latest: getOrInsert(latestByShape, shape.join(), () => []) };
+        tensors.set(name, tensor);
+      }
       if (tensor.dtype === dtype && sameShape(tensor.shape, shape)) {
-        for (const [index, { offset, size, file }] of boxes.entries()) {
-          tensor.boxes.push({ offset, size, rank, index, file });
+        for (let index = 0; index < boxes.length; index++) {
+          const { offset, size, file } = boxes[index];
+          const known = tensor.latest[index];
+          const isKnown =
+            known?.rank === rank &&
+            known.file === file &&
+            sameShape(known.offset, offset) &&
+            sameShape(known.size, size);
+          if (!isKnown) tensor.latest[index] = { offset, size, rank, index, file };
+          tensor.boxes.push(tensor.latest[index]);
         }
       } else if (!disputed.has(name)) {
         disputed.add(name);

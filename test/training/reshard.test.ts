@@ -156,3 +156,24 @@ test("each of 4,096 ranks gets only its own part of the plan", () => {
     new Set(plans.slice(1, -1).map(({ sends, fills, batches }) => `${sends.length} ${fills.length} ${batches}`)),
   ).toEqual(new Set(["1 1 1"]));
 });
+
+test("tensors that are cut alike are routed once, and replicas still take turns to send", () => {
+  const holding = (name, start, length) => ({
+    name,
+    dtype: "float32",
+    shape: [2],
+    boxes: [{ offset: [start], size: [length] }],
+  });
+  const swapped = [0, 1].map((rank) => ({
+    sources: ["a", "b", "c"].map((name) => holding(name, name === "c" ? 1 - rank : rank, 1)),
+    targets: ["a", "b", "c"].map((name) => holding(name, 1 - rank, 1)),
+  }));
+  const [a, b, c] = planMoves(swapped, { memory: 1024, cast: false })[0].fills;
+  expect(b.parts).toBe(a.parts);
+  expect([a, c].map(({ parts }) => parts[0].from.rank)).toEqual([1, 0]);
+
+  const whole = ["a", "b"].map((name) => holding(name, 0, 2));
+  const replica = { sources: whole, targets: [] };
+  const plans = planMoves([replica, replica, { sources: [], targets: whole }], { memory: 1024, cast: false });
+  expect(plans.map(({ sends }) => sends.map(({ name }) => name))).toEqual([["a"], ["b"], []]);
+});

@@ -20,9 +20,10 @@ export class Batches {
 
   /** The first batch with room on all the ranks of a move. */
   place(move: readonly (readonly [rank: number, bytes: number])[]): number {
-    let batch = move.reduce((latest, [rank]) => Math.max(latest, this.#firstOpen[rank]), 0);
-    while (move.some(([rank]) => this.#loads[rank][batch] > this.#full)) batch++;
-    for (const [rank, bytes] of move) {
+    let batch = 0;
+    for (const load of move) batch = Math.max(batch, this.#firstOpen[load[0]]);
+    while (move.some((load) => this.#loads[load[0]][batch] > this.#full)) batch++;
+    for (const { 0: rank, 1: bytes } of move) {
       const loads = this.#loads[rank];
       loads[batch] = (loads[batch] ?? 0) + bytes;
       while (loads[this.#firstOpen[rank]] > this.#full) this.#firstOpen[rank]++;
