@@ -12,11 +12,10 @@ import type { Snapshot } from "../state/snapshot.ts";
 import { isJsonObject, parseJsonObject } from "../storage/json.ts";
 import { Place, readText } from "../storage/place.ts";
 import type { ByteSource } from "../tensor/source.ts";
-import { piecesIn } from "../tensor/tensor.ts";
+import { filesOf } from "../tensor/tensor.ts";
 import { affords, type StoredView, type Subject } from "./check.ts";
 import { examples, Findings } from "./findings.ts";
 import { openOrExplain } from "./opening.ts";
-import { fileOf } from "./pieces.ts";
 
 const STATE_FILE = /\.(pt|pth|safetensors)$|(^|\/)(pytorch_model[^/]*|adapter_model|training_args)\.bin$/;
 /** Larger ones are vocabularies, which take many times their size to parse. */
@@ -30,7 +29,7 @@ export function isRankFile(path: string): boolean {
 export function usedFiles({ entries }: Snapshot): Set<string> {
   const files = new Set<string>();
   for (const { value } of entries.filter(isTensorEntry)) {
-    for (const piece of piecesIn(value)) files.add(fileOf(piece)?.name ?? "");
+    for (const { name } of filesOf(value)) files.add(name);
   }
   files.delete("");
   return files;

@@ -4,12 +4,12 @@ import { sameShape, volume } from "../tensor/box.ts";
 import { groupReplicas } from "../tensor/cover.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import { rootOf } from "../tensor/source.ts";
-import { type Piece, piecesIn, Tensor } from "../tensor/tensor.ts";
+import { hasSurplus, type Piece, piecesIn, Tensor } from "../tensor/tensor.ts";
 import { examples, type Findings } from "./findings.ts";
 import { contentOf, damageOf, fileOf } from "./pieces.ts";
 
 export function hasReplicas({ value }: TensorEntry): boolean {
-  return piecesIn(value).reduce((count, { size }) => count + volume(size), 0) > value.count;
+  return hasSurplus(value);
 }
 
 /** The recorded CRC of a piece that fills its stored range, with the order of its elements there. */

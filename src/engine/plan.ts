@@ -68,6 +68,7 @@ export function planFiles(files: readonly OutputFile[], origin?: string): Plan {
 
 function proveCovered(tensor: Tensor, name: string, origin: string | undefined): Tensor {
   countObjects();
+  if (tensor.deferred) return tensor;
   const pieces = exactCover(tensor, name, origin);
   for (const piece of pieces) {
     const root = rootOf(piece.source);

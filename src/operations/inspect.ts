@@ -6,7 +6,7 @@ import { matching } from "../state/patterns.ts";
 import { keyName, namedValuesOf } from "../state/plain.ts";
 import { isWeight } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import { exactCover } from "../tensor/cover.ts";
+import { assertCovered } from "../tensor/cover.ts";
 import { elementReader } from "../tensor/elements.ts";
 import { rootOf } from "../tensor/source.ts";
 import { piecesIn, type Tensor } from "../tensor/tensor.ts";
@@ -41,7 +41,7 @@ export async function inspect(
   const all = snapshot.entries.flatMap((entry) => openedOut(entry, new Set()));
   const entries = patterns.length > 0 ? matching(all, patterns, origin) : all;
   const tensors = entries.filter(isTensorEntry);
-  for (const { name, value } of tensors) exactCover(value, name, origin);
+  for (const { name, value } of tensors) assertCovered(value, name, origin);
   for (const { damage } of entries) if (damage) throw damage;
 
   const slots = tensors.map(({ name, value }) => ({ name, tensor: value }));

@@ -6,7 +6,7 @@ import { hashTensors, type ReadOptions, readInto } from "../engine/read.ts";
 import { wholeBox } from "../tensor/box.ts";
 import { slice } from "../tensor/primitives.ts";
 import type { Source } from "../tensor/source.ts";
-import { piecesIn, sameElements, type Tensor } from "../tensor/tensor.ts";
+import { firstPiece, sameElements, type Tensor } from "../tensor/tensor.ts";
 
 /** Enough to tell nearly all different weights apart before any is read whole. */
 const SAMPLE_LENGTH = 64;
@@ -16,14 +16,14 @@ export class AliasMap<T> {
   readonly #byStart = new Map<Source, Map<number, [Tensor, T][]>>();
 
   get(tensor: Tensor): T | undefined {
-    const [first] = piecesIn(tensor);
+    const first = firstPiece(tensor);
     const candidates = first && this.#byStart.get(first.source)?.get(first.start);
     return candidates?.find(([other]) => sameElements(other, tensor))?.[1];
   }
 
   /** Gives `value` back. The first value of a key stays, and an empty tensor is nobody's alias. */
   add(tensor: Tensor, value: T): T {
-    const [first] = piecesIn(tensor);
+    const first = firstPiece(tensor);
     if (!first) return value;
     const starts = getOrInsert(this.#byStart, first.source, () => new Map());
     getOrInsert(starts, first.start, () => []).push([tensor, value]);

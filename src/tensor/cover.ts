@@ -33,6 +33,29 @@ export function exactCover(tensor: Tensor, name?: string, file?: string): Piece[
   throw new RestitchError("damaged", `${reason} ${region}`, { file, tensor: name, hint });
 }
 
+/** Throws what `exactCover` would. */
+export function assertCovered(tensor: Tensor, name?: string, file?: string): void {
+  if (!tensor.deferred) exactCover(tensor, name, file);
+}
+
+/** Whether non-empty boxes inside `shape` are known to hold each of its elements once. */
+export function tilesExactly(shape: Shape, boxes: readonly Box[]): boolean {
+  if (boxes.length === 0 || shape.length > MAX_CUT_AXES) return false;
+  return areShardsInOrder(shape, boxes) || !findCoverFault(shape, boxes);
+}
+
+/** The usual case: they are cut along one axis, and each begins where the last one ends. */
+function areShardsInOrder(shape: Shape, boxes: readonly Box[]): boolean {
+  const cut = shape.findIndex((length, axis) => boxes[0].size[axis] !== length);
+  let end = 0;
+  for (const { offset, size } of boxes) {
+    for (let axis = 0; axis < shape.length; axis++) if (axis !== cut && size[axis] !== shape[axis]) return false;
+    if (cut < 0 || offset[cut] !== end) return false;
+    end += size[cut];
+  }
+  return end === shape[cut];
+}
+
 /** Groups the non-empty boxes that are equal, in order of first appearance. */
 export function groupReplicas<T extends Box>(shape: Shape, boxes: readonly T[]): T[][] {
   if (boxes.length === 1) return [[boxes[0]]];

@@ -167,11 +167,20 @@ export interface View {
 /** A box of a tensor, and where its elements lie. The view's indexes count from the box's first element. */
 export interface Piece extends Box, View {}
 
+/** `DeferredPieces`, as a source can refer to them without a circle of imports. */
+export interface PieceList {
+  readonly first: Piece;
+  all(): readonly Piece[];
+  files(): readonly ByteSource[];
+}
+
 /** A `Tensor`, as a source can refer to it without a circle of imports. */
 export interface TensorFields {
   readonly dtype: DType;
   readonly shape: Shape;
   readonly pieces: readonly Piece[];
+  readonly listed: readonly Piece[];
+  readonly deferred: PieceList | undefined;
   readonly count: number;
   readonly byteLength: number;
 }

@@ -1,7 +1,16 @@
 import { countObjects, MAX_AXES, overLimit } from "../limits.ts";
 import { type Box, intersect, rowMajorStrides, type Shape, sameShape, volume } from "./box.ts";
+import { DeferredPieces } from "./deferred.ts";
 import { type DType, itemSize } from "./dtype.ts";
-import { converted, type Piece, type Source, type TensorFields } from "./source.ts";
+import {
+  type ByteSource,
+  converted,
+  type Piece,
+  type PieceList,
+  rootOf,
+  type Source,
+  type TensorFields,
+} from "./source.ts";
 
 export type { Piece };
 
@@ -12,14 +21,21 @@ export type { Piece };
 export class Tensor implements TensorFields {
   readonly dtype: DType;
   readonly shape: Shape;
-  readonly pieces: readonly Piece[];
+  /** Its pieces, unless they are deferred. */
+  readonly listed: readonly Piece[];
+  readonly deferred: PieceList | undefined;
 
-  constructor(dtype: DType, shape: Shape, pieces: readonly Piece[]) {
+  constructor(dtype: DType, shape: Shape, pieces: readonly Piece[] | DeferredPieces) {
     if (shape.length > MAX_AXES) throw overLimit(`a tensor has ${shape.length} axes, and the most is ${MAX_AXES}`);
-    countObjects(1 + pieces.length);
     this.dtype = dtype;
     this.shape = shape;
-    this.pieces = pieces;
+    this.listed = pieces instanceof DeferredPieces ? [] : pieces;
+    this.deferred = pieces instanceof DeferredPieces ? pieces : undefined;
+    countObjects(1 + this.listed.length);
+  }
+
+  get pieces(): readonly Piece[] {
+    return this.deferred?.all() ?? this.listed;
   }
 
   get count(): number {
@@ -60,12 +76,17 @@ export function cropAxis(piece: Piece, axis: number, skip: number, length: numbe
 /** Rounds to another floating dtype, when the tensor is read. */
 export function cast(tensor: Tensor, dtype: DType): Tensor {
   if (dtype === tensor.dtype) return tensor;
-  const pieces = tensor.pieces.map((piece) => ({ ...piece, source: converted(piece.source, "cast", dtype) }));
-  return new Tensor(dtype, tensor.shape, pieces);
+  const castOne = (piece: Piece): Piece => ({ ...piece, source: converted(piece.source, "cast", dtype) });
+  const pieces = (): Piece[] => tensor.pieces.map(castOne);
+  const { deferred } = tensor;
+  const later = deferred && new DeferredPieces(castOne(deferred.first), { pieces, files: () => deferred.files() });
+  return new Tensor(dtype, tensor.shape, later ?? pieces());
 }
 
 /** Whether both describe the very same stored elements, as tied weights do. */
 export function sameElements(a: Tensor, b: Tensor): boolean {
+  if (a === b) return true;
+  if (firstPiece(a)?.source !== firstPiece(b)?.source) return false;
   if (a.dtype !== b.dtype || !sameShape(a.shape, b.shape) || a.pieces.length !== b.pieces.length) return false;
   return a.pieces.every(({ source, start, offset, size, strides }, index) => {
     const other = b.pieces[index];
@@ -81,6 +102,24 @@ export function piecesIn({ pieces }: Tensor, box?: Box): readonly Piece[] {
     const common = intersect(piece, box);
     return common ? [crop(piece, common)] : [];
   });
+}
+
+/** None if the tensor is empty. Unlike `piecesIn`, this and `filesOf` make no deferred pieces. */
+export function firstPiece({ deferred, listed }: Tensor): Piece | undefined {
+  return deferred?.first ?? listed[0];
+}
+
+/** The file of each piece that lies in one. */
+export function filesOf({ deferred, listed }: Tensor): readonly ByteSource[] {
+  return (
+    deferred?.files() ??
+    listed.map(({ source }) => rootOf(source)).flatMap((root) => ("bytes" in root ? root.bytes : []))
+  );
+}
+
+/** Whether its pieces hold more elements than it has. */
+export function hasSurplus({ listed, count }: Tensor): boolean {
+  return listed.reduce((held, { size }) => held + volume(size), 0) > count;
 }
 
 /** Where the elements lie, each source once. */

@@ -22,7 +22,7 @@ const GETATTR = new PyGlobal("builtins", "getattr");
  * `spellTensor` says what stands for a tensor.
  */
 export function pickle(value: PyValue, spellTensor?: (tensor: Tensor) => PyValue): Buffer {
-  return new Writer(2, spellTensor).run(value)[0] as Buffer;
+  return new PickleWriter(2, spellTensor).run(value)[0] as Buffer;
 }
 
 /**
@@ -30,10 +30,11 @@ export function pickle(value: PyValue, spellTensor?: (tensor: Tensor) => PyValue
  * where its bytes belong, and in the result it stands for them.
  */
 export function pickleInline(value: PyValue, spellTensor: (tensor: Tensor) => PyValue): (Buffer | Tensor)[] {
-  return new Writer(4, spellTensor).run(value);
+  return new PickleWriter(4, spellTensor).run(value);
 }
 
-class Writer {
+/** Its public methods are for a pickle too large to build as values first. */
+export class PickleWriter {
   #bytes = Buffer.allocUnsafe(512);
   #length = 0;
   #depth = 0;
@@ -47,29 +48,33 @@ class Writer {
   /** Each tensor whose bytes go inside the pickle, and where. */
   readonly #inline: [number, Tensor][] = [];
 
-  constructor(protocol: 2 | 4, spellTensor?: (tensor: Tensor) => PyValue) {
+  constructor(protocol: 2 | 4 = 2, spellTensor?: (tensor: Tensor) => PyValue) {
     this.#protocol = protocol;
     this.#spellTensor = spellTensor;
   }
 
   run(value: PyValue): (Buffer | Tensor)[] {
-    this.#emit(Op.PROTO, this.#protocol, 1);
-    this.#value(value);
-    this.#emit(Op.STOP);
+    this.emit(Op.PROTO, this.#protocol, 1);
+    this.value(value);
+    this.emit(Op.STOP);
     const ends = [0, ...this.#inline.map(([at]) => at)];
     const parts = this.#inline.flatMap(([at, tensor], index) => [this.#bytes.subarray(ends[index], at), tensor]);
     return [...parts, this.#bytes.subarray(ends.at(-1), this.#length)];
   }
 
-  #value(value: PyValue): void {
-    if (value === null) this.#emit(Op.NONE);
-    else if (typeof value === "boolean") this.#emit(value ? Op.NEWTRUE : Op.NEWFALSE);
+  get written(): Buffer {
+    return this.#bytes.subarray(0, this.#length);
+  }
+
+  value(value: PyValue): void {
+    if (value === null) this.emit(Op.NONE);
+    else if (typeof value === "boolean") this.emit(value ? Op.NEWTRUE : Op.NEWFALSE);
     else if (typeof value === "bigint") this.#integer(value);
     else if (typeof value === "number" && Number.isSafeInteger(value)) this.#integer(value);
     else if (typeof value === "number") this.#float(value);
     else if (value instanceof PyFloat) this.#float(value.value);
     else if (value instanceof PyGlobal) this.#global(value);
-    else if (!this.#recall(this.#memo.get(value))) this.#compound(value);
+    else if (!this.recall(this.#memo.get(value))) this.#compound(value);
   }
 
   #compound(value: string | Uint8Array | PyValue[] | PyDict | PyTuple | PyObject | PyPersistentId | Tensor): void {
@@ -78,27 +83,27 @@ class Writer {
       throw new RestitchError("unsupported", `a value is nested over ${MAX_NESTING} deep`);
     if (typeof value === "string") {
       const text = encodeText(value);
-      this.#emit(Op.BINUNICODE, text.length, 4);
-      this.#raw(text);
+      this.emit(Op.BINUNICODE, text.length, 4);
+      this.raw(text);
       this.#remember(value);
     } else if (value instanceof Uint8Array && this.#protocol === 4) {
       this.#bytesHeader(value.length);
-      this.#raw(Buffer.from(value.buffer, value.byteOffset, value.length));
+      this.raw(Buffer.from(value.buffer, value.byteOffset, value.length));
     } else if (value instanceof Uint8Array) {
-      this.#value(call(ENCODE, Buffer.from(value.buffer, value.byteOffset, value.length).toString("latin1"), "latin1"));
+      this.value(call(ENCODE, Buffer.from(value.buffer, value.byteOffset, value.length).toString("latin1"), "latin1"));
     } else if (Array.isArray(value)) {
-      this.#emit(Op.EMPTY_LIST);
+      this.emit(Op.EMPTY_LIST);
       this.#remember(value);
-      this.#marked(value, Op.APPENDS);
+      this.#items(value, Op.APPENDS);
     } else if (value instanceof Map) {
-      this.#emit(Op.EMPTY_DICT);
+      this.emit(Op.EMPTY_DICT);
       this.#remember(value);
       this.#entries(value);
     } else if (value instanceof PyTuple) {
       this.#tuple(value.items);
     } else if (value instanceof PyPersistentId) {
-      this.#value(value.id);
-      this.#emit(Op.BINPERSID);
+      this.value(value.id);
+      this.emit(Op.BINPERSID);
     } else if (value instanceof Tensor) {
       this.#tensor(value);
     } else {
@@ -115,124 +120,134 @@ class Writer {
       return;
     }
     if (this.#protocol === 4) this.#spelling = tensor;
-    this.#value(this.#spellTensor(tensor));
+    this.value(this.#spellTensor(tensor));
     this.#spelling = undefined;
     this.#remember(tensor);
   }
 
   #bytesHeader(length: number): void {
-    this.#emit(Op.BINBYTES8);
+    this.emit(Op.BINBYTES8);
     this.#length = this.#bytes.writeBigUInt64LE(BigInt(length), this.#length);
   }
 
   #object(object: PyObject): void {
-    this.#value(object.callable);
+    this.value(object.callable);
     this.#tuple(object.args);
-    if (object.keywords) this.#value(object.keywords);
-    this.#emit(object.how === "call" ? Op.REDUCE : object.keywords ? Op.NEWOBJ_EX : Op.NEWOBJ);
+    if (object.keywords) this.value(object.keywords);
+    this.emit(object.how === "call" ? Op.REDUCE : object.keywords ? Op.NEWOBJ_EX : Op.NEWOBJ);
     // An object that its own arguments refer to was finished while they were written: use that one.
     const finished = this.#memo.get(object);
     if (finished !== undefined) {
-      this.#emit(Op.POP);
-      this.#recall(finished);
+      this.emit(Op.POP);
+      this.recall(finished);
       return;
     }
     this.#remember(object);
-    if (object.items) this.#marked(object.items, Op.APPENDS);
+    if (object.items) this.#items(object.items, Op.APPENDS);
     if (object.entries) this.#entries(object.entries);
     if (object.state === undefined) return;
-    this.#value(object.state);
-    this.#emit(Op.BUILD);
+    this.value(object.state);
+    this.emit(Op.BUILD);
   }
 
   #tuple(items: readonly PyValue[]): void {
     if (items.length > 3) {
-      this.#marked(items, Op.TUPLE);
+      this.#items(items, Op.TUPLE);
       return;
     }
-    for (const item of items) this.#value(item);
-    this.#emit([Op.EMPTY_TUPLE, Op.TUPLE1, Op.TUPLE2, Op.TUPLE3][items.length]);
+    for (const item of items) this.value(item);
+    this.emit([Op.EMPTY_TUPLE, Op.TUPLE1, Op.TUPLE2, Op.TUPLE3][items.length]);
   }
 
   #entries(entries: PyDict): void {
     if (entries.size === 0) return;
-    this.#emit(Op.MARK);
+    this.emit(Op.MARK);
     for (const [key, value] of entries) {
-      this.#value(key);
-      this.#value(value);
+      this.value(key);
+      this.value(value);
     }
-    this.#emit(Op.SETITEMS);
+    this.emit(Op.SETITEMS);
   }
 
-  #marked(values: readonly PyValue[], opcode: number): void {
+  /** Writes some values after a mark and `opcode` after them, or nothing if there turn out to be none. */
+  marked(writeValues: () => void, opcode: number): void {
+    this.emit(Op.MARK);
+    const start = this.#length;
+    writeValues();
+    if (this.#length > start) this.emit(opcode);
+    else this.#length--;
+  }
+
+  #items(values: readonly PyValue[], opcode: number): void {
     if (values.length === 0) return;
-    this.#emit(Op.MARK);
-    for (const value of values) this.#value(value);
-    this.#emit(opcode);
+    this.emit(Op.MARK);
+    for (const value of values) this.value(value);
+    this.emit(opcode);
   }
 
   #global(global: PyGlobal): void {
-    if (this.#recall(this.#globals.get(global.path))) return;
+    if (this.recall(this.#globals.get(global.path))) return;
     const dot = global.name.lastIndexOf(".");
     if (dot >= 0) {
-      this.#value(call(GETATTR, new PyGlobal(global.module, global.name.slice(0, dot)), global.name.slice(dot + 1)));
+      this.value(call(GETATTR, new PyGlobal(global.module, global.name.slice(0, dot)), global.name.slice(dot + 1)));
       return;
     }
     if (global.path.includes("\n"))
       throw new RestitchError("damaged", `${JSON.stringify(global.path)} is no class name`);
-    this.#emit(Op.GLOBAL);
-    this.#raw(Buffer.from(this.#protocol === 2 ? protocol2Name(global) : `${global.module}\n${global.name}\n`));
-    this.#globals.set(global.path, this.#put());
+    this.emit(Op.GLOBAL);
+    this.raw(Buffer.from(this.#protocol === 2 ? protocol2Name(global) : `${global.module}\n${global.name}\n`));
+    this.#globals.set(global.path, this.put());
   }
 
   #integer(value: number | bigint): void {
     if (value >= 0 && value < 256) {
-      this.#emit(Op.BININT1, Number(value), 1);
+      this.emit(Op.BININT1, Number(value), 1);
     } else if (value >= -(2 ** 31) && value < 2 ** 31) {
-      this.#emit(Op.BININT, Number(value) >>> 0, 4);
+      this.emit(Op.BININT, Number(value) >>> 0, 4);
     } else {
       const big = BigInt(value);
       const length = ((big < 0n ? ~big : big).toString(2).length >> 3) + 1;
       const hex = BigInt.asUintN(8 * length, big)
         .toString(16)
         .padStart(2 * length, "0");
-      if (length < 256) this.#emit(Op.LONG1, length, 1);
-      else this.#emit(Op.LONG4, length, 4);
-      this.#raw(Buffer.from(hex, "hex").reverse());
+      if (length < 256) this.emit(Op.LONG1, length, 1);
+      else this.emit(Op.LONG4, length, 4);
+      this.raw(Buffer.from(hex, "hex").reverse());
     }
   }
 
   #float(value: number): void {
-    this.#emit(Op.BINFLOAT);
+    this.emit(Op.BINFLOAT);
     this.#length = this.#bytes.writeDoubleBE(value, this.#length);
   }
 
   #remember(value: PyValue): void {
-    this.#memo.set(value, this.#put());
+    this.#memo.set(value, this.put());
   }
 
-  #put(): number {
+  /** Memoizes what was written last, and gives its slot. */
+  put(): number {
     const slot = this.#slots++;
-    if (slot < 256) this.#emit(Op.BINPUT, slot, 1);
-    else this.#emit(Op.LONG_BINPUT, slot, 4);
+    if (slot < 256) this.emit(Op.BINPUT, slot, 1);
+    else this.emit(Op.LONG_BINPUT, slot, 4);
     return slot;
   }
 
-  #recall(slot: number | undefined): boolean {
+  recall(slot: number | undefined): boolean {
     if (slot === undefined) return false;
-    if (slot < 256) this.#emit(Op.BINGET, slot, 1);
-    else this.#emit(Op.LONG_BINGET, slot, 4);
+    if (slot < 256) this.emit(Op.BINGET, slot, 1);
+    else this.emit(Op.LONG_BINGET, slot, 4);
     return true;
   }
 
   /** Leaves room for eight bytes after the opcode, too. */
-  #emit(opcode: number, argument = 0, width = 0): void {
+  emit(opcode: number, argument = 0, width = 0): void {
     this.#reserve(9);
     this.#bytes[this.#length++] = opcode;
     if (width > 0) this.#length = this.#bytes.writeUIntLE(argument, this.#length, width);
   }
 
-  #raw(bytes: Buffer): void {
+  raw(bytes: Buffer): void {
     this.#reserve(bytes.length);
     this.#length += bytes.copy(this.#bytes, this.#length);
   }

@@ -2,41 +2,28 @@
 import { type UnpickleHooks, unpickle } from "../../encodings/pickle/read.ts";
 import {
   attributesOf,
-  call,
   entriesOf,
-  instance,
   itemsOf,
   lookup,
   type PyDict,
-  PyGlobal,
   PyObject,
-  PyTuple,
   type PyValue,
 } from "../../encodings/pickle/values.ts";
-import { pickle } from "../../encodings/pickle/write.ts";
 import { RestitchError } from "../../errors.ts";
 import { repr } from "../../state/repr.ts";
-import { readRange } from "../../storage/bytes.ts";
-import { type Box, isShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
+import { memoryBytes, readAll, readRange } from "../../storage/bytes.ts";
+import { isShape, type Shape, volume } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import type { ByteSource } from "../../tensor/source.ts";
-import { dtypeGlobal, dtypeOf, torchSize } from "../torch/tensors.ts";
+import { dtypeOf } from "../torch/tensors.ts";
+import { type Chunk, ChunkTable, type ItemPlace, type Rows } from "./chunk-table.ts";
+import { NO_ID, Records } from "./columns.ts";
+import { IndexScanner } from "./index-scanner.ts";
+
+export type { Chunk, ItemPlace };
 
 export const INDEX_FILE = ".metadata";
-
-/** Where an item's bytes are. */
-export interface ItemPlace {
-  readonly file: string;
-  readonly position: number;
-  readonly length: number;
-  /** Such as `stream.zstd/1`. */
-  readonly transforms?: readonly string[];
-}
-
-export interface Chunk extends Box {
-  /** Missing where the index lists a chunk and no item for it. */
-  readonly place: ItemPlace | undefined;
-}
+const WINDOW_BYTES = 2 ** 23;
 
 export type IndexEntry = { readonly name: string; readonly path?: readonly (string | number)[] } & (
   | { readonly kind: "tensor"; readonly dtype: DType; readonly shape: Shape; readonly chunks: readonly Chunk[] }
@@ -72,13 +59,72 @@ function compactFields(record: PyValue): PyValue[] {
   throw malformed(`${repr(record)} is not a record of a chunk`);
 }
 
+/** A tensor whose chunks stay in a table. Reading `chunks` makes objects of them, which last only if they are kept. */
+class TensorInIndex {
+  readonly kind = "tensor";
+  readonly name: string;
+  readonly path: IndexEntry["path"];
+  readonly dtype: DType;
+  readonly shape: Shape;
+  readonly rows: Rows;
+  readonly #table: ChunkTable;
+
+  constructor(name: string, path: IndexEntry["path"], entry: PyObject, records: Records, table: ChunkTable) {
+    const first = table.length;
+    ({ dtype: this.dtype, shape: this.shape } = parseTensor(name, entry, records, table));
+    this.name = name;
+    this.path = path;
+    this.rows = { first, count: table.length - first };
+    this.#table = table;
+  }
+
+  get chunks(): Chunk[] {
+    return this.#table.chunksIn(this.rows);
+  }
+}
+
+/** An index that cannot be streamed, because it is unusual or damaged, is parsed whole, which also names any fault. */
+export async function readIndex(source: ByteSource): Promise<Index> {
+  // A remote file is fetched in one request.
+  const whole = source.address && source.size > WINDOW_BYTES ? undefined : await readAll(source);
+  try {
+    return await streamIndex(whole ? memoryBytes(whole) : source);
+  } catch (error) {
+    if (!(error instanceof RestitchError) || error.code === "io") throw error;
+    return parseIndex(whole ?? (await readAll(source)));
+  }
+}
+
+export async function streamIndex(source: ByteSource, windowBytes = WINDOW_BYTES): Promise<Index> {
+  const scanner = new IndexScanner();
+  const buffer = Buffer.allocUnsafe(Math.min(windowBytes, source.size));
+  for (let position = 0; !scanner.rest; ) {
+    const window = buffer.subarray(0, source.size - position);
+    await source.read(window, position);
+    position += scanner.scan(window, position + window.length === source.size);
+  }
+  const { records } = scanner;
+  const persistent = (id: PyValue): PyValue => {
+    const value = records.ids.values[id as number];
+    return Array.isArray(value) ? [...value] : value;
+  };
+  const index = indexOf(unpickle(scanner.rest, { ...COMPACTING, persistent }), records);
+  if (records.runs.size > 0) throw malformed("it has records outside its tensors and items");
+  return index;
+}
+
 export function parseIndex(bytes: Buffer): Index {
-  const root = attributesOf(unpickle(bytes, COMPACTING));
+  return indexOf(unpickle(bytes, COMPACTING), new Records());
+}
+
+function indexOf(metadata: PyValue, records: Records): Index {
+  const root = attributesOf(metadata);
   const [described, stored, paths] = ["state_dict_metadata", "storage_data", "planner_data"].map((field) =>
     entriesOf(root?.get(field)),
   );
   if (!root || !described || !stored) throw malformed("it is not a torch.distributed.checkpoint Metadata");
 
+  const table = new ChunkTable(records);
   const entries = Array.from(described, ([name, entry]): IndexEntry => {
     if (typeof name !== "string" || !(entry instanceof PyObject)) throw malformed(`${repr(name)} is not an entry`);
     const steps = itemsOf(paths?.get(name));
@@ -87,106 +133,77 @@ export function parseIndex(bytes: Buffer): Index {
         ? (steps as (string | number)[])
         : undefined;
     if (entry.type.endsWith(".BytesStorageMetadata")) return { kind: "object", name, path, place: undefined };
-    return { kind: "tensor", name, path, ...parseTensor(name, entry) };
+    return new TensorInIndex(name, path, entry, records, table);
   });
-  placeItems(entries, stored);
+  placeItems(entries, stored, records, table);
   return { entries, extras: new Map([...root].filter(([field]) => !TORCH_FIELDS.includes(field as string))) };
 }
 
 /** Joins each item to its object or chunk, by name and offset. */
-function placeItems(entries: readonly IndexEntry[], stored: PyDict): void {
-  const byName = new Map<PyValue, IndexEntry>(entries.map((entry) => [entry.name, entry]));
-  const byOffset = new Map<IndexEntry, Map<string, Chunk>>();
-  const findChunk = (entry: IndexEntry & { kind: "tensor" }, offset: Shape, hint: PyValue): Chunk | undefined => {
-    // The chunk's number is only a hint, but one that is nearly always right.
-    const hinted = typeof hint === "number" ? entry.chunks[hint] : undefined;
-    if (hinted && sameShape(hinted.offset, offset)) return hinted;
-    if (!byOffset.has(entry)) byOffset.set(entry, new Map(entry.chunks.map((chunk) => [chunk.offset.join(), chunk])));
-    return byOffset.get(entry)?.get(offset.join());
-  };
-  stored.forEach((value, key) => {
-    const item = compactFields(key);
-    const fields = compactFields(value);
-    const place = {
-      file: fields[0],
-      position: fields[1],
-      length: fields[2],
-      transforms: itemsOf(fields[3])?.map(String),
-    };
-    if (typeof place.file !== "string" || !isShape([place.position, place.length])) {
-      throw malformed("an item has no place", String(item[0]));
+function placeItems(entries: readonly IndexEntry[], stored: PyDict, records: Records, table: ChunkTable): void {
+  const byName = new Map(entries.map((entry) => [records.ids.ofText(entry.name), entry]));
+  for (const [key, value] of stored) {
+    const { first, count } = records.claim(key, "items") ?? addItem(key, value, records);
+    for (let item = first; item < first + count; item++) {
+      const entry = byName.get(records.items.name.get(item));
+      if (entry instanceof TensorInIndex) table.join(entry.rows, item);
+      else if (entry) (entry as { place?: ItemPlace }).place = table.placeOf(item);
     }
-    const entry = byName.get(item[0]);
-    const owner = entry?.kind === "tensor" ? findChunk(entry, (itemsOf(item[1]) ?? []) as Shape, item[2]) : entry;
-    if (owner) (owner as { place?: ItemPlace }).place = place as ItemPlace;
-  });
+  }
+  table.endJoining();
 }
 
-function parseTensor(name: string, entry: PyObject): { dtype: DType; shape: Shape; chunks: Chunk[] } {
+function addItem(key: PyValue, value: PyValue, { ids, items }: Records): Rows {
+  const [name, offsets, hint] = compactFields(key);
+  const [file, position, length, descriptors] = compactFields(value);
+  if (typeof file !== "string" || !isShape([position, length])) throw malformed("an item has no place", String(name));
+  const offset: unknown = itemsOf(offsets) ?? [];
+  const transforms = itemsOf(descriptors)?.map(String);
+  const first = items.name.length;
+  if (transforms) items.transforms.set(first, transforms);
+  items.push(
+    typeof name === "string" ? ids.ofText(name) : NO_ID,
+    isShape(offset) ? ids.ofShape(offset) : NO_ID,
+    typeof hint === "number" ? hint : -1,
+    ids.ofText(file),
+    position as number,
+    length as number,
+  );
+  return { first, count: 1 };
+}
+
+/** Adds its chunks to `table`. */
+function parseTensor(
+  name: string,
+  entry: PyObject,
+  records: Records,
+  table: ChunkTable,
+): { dtype: DType; shape: Shape } {
   const properties = lookup(entry, "properties");
-  const [shape, records] = [itemsOf(lookup(entry, "size")), itemsOf(lookup(entry, "chunks"))];
-  if (!(properties instanceof PyObject) || !isShape(shape) || !records || !Number.isSafeInteger(16 * volume(shape))) {
+  const [shape, listed] = [itemsOf(lookup(entry, "size")), itemsOf(lookup(entry, "chunks"))];
+  if (!(properties instanceof PyObject) || !isShape(shape) || !listed || !Number.isSafeInteger(16 * volume(shape))) {
     throw malformed("its shape, properties or chunks are missing or impossible", name);
   }
   // torch stores the properties as a state tuple; a constructor call is the form that all its versions load.
   const type = itemsOf(properties.state)?.[0] ?? lookup(properties, "dtype") ?? properties.args[0] ?? null;
   const dtype = dtypeOf(type);
   if (!dtype) throw new RestitchError("unsupported", `its dtype ${repr(type)} is unknown`, { tensor: name });
-  let previous: Shape = [];
-  const chunks = records.map((record) => {
-    const fields = compactFields(record);
-    const offset: unknown = itemsOf(fields[0]);
-    const size: unknown = itemsOf(fields[1]);
+  const { ids, chunks } = records;
+  for (const record of listed) {
+    const run = records.claim(record, "chunks");
+    if (run) {
+      for (let row = run.first; row < run.first + run.count; row++)
+        table.push(chunks.offset.get(row), chunks.size.get(row));
+      continue;
+    }
+    const [offset, size]: unknown[] = compactFields(record).map(itemsOf);
     if (!isShape(offset) || !isShape(size)) throw malformed("a chunk has no box", name);
-    // Most chunks of a tensor have one size, and can share it.
-    if (!sameShape(size, previous)) previous = size;
-    return { offset, size: previous, place: undefined };
-  });
-  return { dtype, shape, chunks };
+    table.push(ids.ofShape(offset), ids.ofShape(size));
+  }
+  return { dtype, shape };
 }
-
-const metadataClass = (name: string): PyGlobal => new PyGlobal("torch.distributed.checkpoint.metadata", name);
-const STORAGE_INFO = new PyGlobal("torch.distributed.checkpoint.filesystem", "_StorageInfo");
-const [CHUNK, ITEM_KEY] = [metadataClass("ChunkStorageMetadata"), metadataClass("MetadataIndex")];
 
 /** Ours is pickled with protocol 2, and torch's with a later one. */
 export async function isFromTorch(index: ByteSource): Promise<boolean> {
   return (await readRange(index, 0, 2))[1] > 2;
-}
-
-/** The one form that every torch from 2.1 on loads. */
-export function pickleIndex(entries: readonly IndexEntry[], extras: PyDict = new Map()): Buffer {
-  const [described, paths, stored]: PyDict[] = [new Map(), new Map(), new Map()];
-  const store = (key: Record<string, PyValue>, place: ItemPlace | undefined): void => {
-    if (!place) return;
-    const info = instance(STORAGE_INFO, { relative_path: place.file, offset: place.position, length: place.length });
-    stored.set(instance(ITEM_KEY, key), info);
-  };
-  for (const entry of entries) {
-    const fqn = entry.name;
-    paths.set(fqn, new PyTuple(entry.path?.length ? [...entry.path] : [fqn]));
-    if (entry.kind === "object") {
-      described.set(fqn, instance(metadataClass("BytesStorageMetadata")));
-      store({ fqn }, entry.place);
-      continue;
-    }
-    const chunks = entry.chunks.map(({ offset, size, place }, index) => {
-      const offsets = torchSize(offset);
-      store({ fqn, offset: offsets, index }, place);
-      return instance(CHUNK, { offsets, sizes: torchSize(size) });
-    });
-    const properties = call(metadataClass("TensorProperties"), dtypeGlobal(entry.dtype));
-    described.set(
-      fqn,
-      instance(metadataClass("TensorStorageMetadata"), { properties, size: torchSize(entry.shape), chunks }),
-    );
-  }
-  return pickle(
-    instance(metadataClass("Metadata"), {
-      state_dict_metadata: described,
-      planner_data: paths,
-      storage_data: stored,
-      ...Object.fromEntries(extras),
-    }),
-  );
 }

@@ -4,15 +4,17 @@ import type { PyDict } from "../../encodings/pickle/values.ts";
 import { errorsAbout, RestitchError, withDetails } from "../../errors.ts";
 import { MAX_INDEX_BYTES } from "../../limits.ts";
 import type { Entry } from "../../state/entry.ts";
-import { cutShort, readAll } from "../../storage/bytes.ts";
+import { cutShort } from "../../storage/bytes.ts";
 import { whileOpen } from "../../storage/open-file.ts";
 import type { Place } from "../../storage/place.ts";
 import type { FileInfo } from "../../storage/storage.ts";
 import { fitsIn, formatBox, formatShape, rowMajorStrides, sameShape, volume } from "../../tensor/box.ts";
+import { tilesExactly } from "../../tensor/cover.ts";
+import { DeferredPieces } from "../../tensor/deferred.ts";
 import type { ByteSource, Source } from "../../tensor/source.ts";
 import { type Piece, Tensor } from "../../tensor/tensor.ts";
 import { missingRanks } from "../missing-ranks.ts";
-import { INDEX_FILE, type Index, type IndexEntry, type ItemPlace, parseIndex } from "./index-file.ts";
+import { INDEX_FILE, type Index, type IndexEntry, type ItemPlace, readIndex } from "./index-file.ts";
 import { ItemReader } from "./items.ts";
 import { withOriginalKeys } from "./nesting.ts";
 
@@ -20,6 +22,7 @@ const RANK_INDEX_FILE = /^__(\d+)\.metadata$/;
 const DATA_FILE = /^__(\d+)_\d+\.distcp$/;
 
 type ObjectEntry = IndexEntry & { kind: "object" };
+type TensorEntry = IndexEntry & { kind: "tensor" };
 type ObjectValue = Pick<Entry, "value" | "damage">;
 
 export interface DcpFolder {
@@ -50,7 +53,7 @@ export function rankFilesOf(path: string): string {
 async function readDcpIndex(bytes: ByteSource): Promise<Index> {
   if (bytes.size > MAX_INDEX_BYTES)
     throw new RestitchError("unsupported", `the index is over ${MAX_INDEX_BYTES} bytes`, { file: bytes.name });
-  return errorsAbout({ file: bytes.name }, async () => parseIndex(await readAll(bytes)));
+  return errorsAbout({ file: bytes.name }, () => readIndex(bytes));
 }
 
 /** Reads the index and the objects. Tensor items are not touched until a job needs them. */
@@ -144,7 +147,25 @@ class Items {
     this.#compressed = new ItemReader({ check, compressed: true });
   }
 
-  tensor({ name, dtype, shape, chunks }: IndexEntry & { kind: "tensor" }): Tensor {
+  /** A sound tensor's pieces are judged now, and made again if a job needs them. */
+  tensor(entry: TensorEntry): Tensor {
+    const { dtype, shape } = entry;
+    const pieces = this.#piecesOf(entry);
+    const isSound = pieces.every(({ source }) => source.kind === "packed") && tilesExactly(shape, pieces);
+    if (pieces.length < 2 || !isSound) return new Tensor(dtype, shape, pieces);
+    const deferred = new DeferredPieces(pieces[0], {
+      pieces: () => this.#piecesOf(entry),
+      files: () => this.#filesOf(entry),
+    });
+    return new Tensor(dtype, shape, deferred);
+  }
+
+  #filesOf({ chunks }: TensorEntry): ByteSource[] {
+    const filled = chunks.filter(({ size }) => volume(size) > 0);
+    return filled.map(({ place }) => this.#files.get((place as ItemPlace).file) as ByteSource);
+  }
+
+  #piecesOf({ name, dtype, shape, chunks }: TensorEntry): Piece[] {
     const pieces: Piece[] = [];
     for (const chunk of chunks) {
       const { offset, size, place } = chunk;
@@ -172,7 +193,7 @@ class Items {
       const strides = previous && sameShape(previous.size, size) ? previous.strides : rowMajorStrides(size);
       pieces.push({ offset, size, source, start: 0, strides });
     }
-    return new Tensor(dtype, shape, pieces);
+    return pieces;
   }
 
   /** Each file is opened once for all the objects in it. */

@@ -5,7 +5,8 @@ import { type Path, stepName } from "../../state/entry.ts";
 import { fitsIn, formatBox, formatShape, type Shape } from "../../tensor/box.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import { tensorArchiver, torchArchive } from "../torch/write.ts";
-import { type Chunk, INDEX_FILE, type IndexEntry, pickleIndex } from "./index-file.ts";
+import { type Chunk, INDEX_FILE, type IndexEntry } from "./index-file.ts";
+import { pickleIndex } from "./index-writer.ts";
 
 /** An object, or one chunk of a tensor. */
 export type Item = { readonly name: string; readonly path: Path } & (

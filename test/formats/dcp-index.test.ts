@@ -1,0 +1,92 @@
+import fs from "node:fs";
+import { fileURLToPath } from "node:url";
+import { expect, test, vi } from "vitest";
+import { call, dict, instance, PyGlobal, tuple } from "../../src/encodings/pickle/values.ts";
+import { parseIndex, readIndex, streamIndex } from "../../src/formats/dcp/index-file.ts";
+import { IndexScanner } from "../../src/formats/dcp/index-scanner.ts";
+import { pickleIndex } from "../../src/formats/dcp/index-writer.ts";
+import { convert } from "../../src/index.ts";
+import { planConversion } from "../../src/operations/convert.ts";
+import { memoryBytes } from "../../src/storage/bytes.ts";
+import { locate } from "../../src/storage/locate.ts";
+import { DeferredPieces } from "../../src/tensor/deferred.ts";
+import { counting, saveSafetensors } from "../support/checkpoints.ts";
+import { scratch } from "../support/scratch.ts";
+
+const plain = ({ entries, extras }) => ({
+  extras,
+  entries: entries.map((it) => ({ ...it, rows: 0, chunks: it.chunks })),
+});
+
+function rowChunks(name: string, count: number, rest: number[]) {
+  const chunks = Array.from({ length: count }, (_, row) => ({
+    offset: [row, ...rest.map(() => 0)],
+    size: [1, ...rest],
+    place: { file: `__${row % 3}_0.distcp`, position: row * 2 ** 28, length: 300 * row },
+  }));
+  return { kind: "tensor", name, dtype: "float32", shape: [count, ...rest], chunks } as const;
+}
+
+const OBJECT = { kind: "object", name: "step", place: { file: "__0_0.distcp", position: 0, length: 9 } } as const;
+
+test("an index is read back in small windows, and only its first records become objects", async () => {
+  const entries = [rowChunks("a", 200, []), OBJECT, rowChunks("b", 50, [70_000, 2, 3]), rowChunks("é", 1, [5])];
+  const bytes = pickleIndex(entries);
+  const streamed = await streamIndex(memoryBytes(bytes), 3000);
+  expect(plain(streamed).entries).toMatchObject(entries);
+  const scanner = new IndexScanner();
+  scanner.scan(bytes, true);
+  expect([scanner.records.chunks.offset.length, scanner.records.items.name.length]).toEqual([250, 251]);
+});
+
+test("the indexes that frameworks wrote are the same streamed and parsed whole", async () => {
+  const folder = fileURLToPath(new URL("../fixtures/", import.meta.url));
+  const paths = fs.readdirSync(folder, { recursive: true, encoding: "utf8" }).filter((it) => it.endsWith("/.metadata"));
+  expect(paths.length).toBeGreaterThan(3);
+  for (const path of paths) {
+    const bytes = fs.readFileSync(folder + path);
+    const [streamed, whole] = [await readIndex(memoryBytes(bytes)), parseIndex(bytes)];
+    expect(JSON.stringify(plain(streamed).entries), path).toBe(JSON.stringify(plain(whole).entries));
+  }
+});
+
+test("records that a framework keeps in a field of its own are read", async () => {
+  const type = new PyGlobal("torch.distributed.checkpoint.metadata", "ChunkStorageMetadata");
+  const size = (length) => call(new PyGlobal("torch", "Size"), tuple(length));
+  const bytes = pickleIndex(
+    [rowChunks("a", 3, [])],
+    dict({ plans: [instance(type, { offsets: size(4), sizes: size(5) })] }),
+  );
+  expect((await readIndex(memoryBytes(bytes))).extras).toEqual(dict({ plans: [[[4], [5]]] }));
+});
+
+test("a changed byte gives the same index or error, streamed or not", async () => {
+  const sound = pickleIndex([rowChunks("a", 3, [2]), OBJECT]);
+  const outcome = async (read) => {
+    try {
+      return JSON.stringify(plain(await read()).entries);
+    } catch (error) {
+      return error.message;
+    }
+  };
+  for (let at = 0; at < sound.length; at += 3) {
+    const bytes = Buffer.from(sound);
+    bytes[at] ^= 1 << (at % 8);
+    expect(await outcome(() => readIndex(memoryBytes(bytes))), `byte ${at}`).toBe(
+      await outcome(() => parseIndex(bytes)),
+    );
+  }
+});
+
+test("planning a conversion makes no pieces of a sound DCP's tensors", async () => {
+  const folder = scratch();
+  const source = await saveSafetensors(`${folder}/source.safetensors`, { a: counting([8, 2]), b: counting([8, 2]) });
+  await convert(source, `${folder}/dcp`, { to: "dcp", ranks: 4, sync: false });
+  const all = vi.spyOn(DeferredPieces.prototype, "all");
+  const { plan } = await planConversion(await locate(`${folder}/dcp`), await locate(`${folder}/out.safetensors`), {
+    dtype: "bfloat16",
+  });
+  expect(all).not.toHaveBeenCalled();
+  expect(Array.from(plan[0].covers.values(), ({ pieces }) => pieces.length)).toEqual([4, 4]);
+  expect(all).toHaveBeenCalled();
+});
