@@ -9,8 +9,9 @@ import { open } from "../../src/index.ts";
 import { memoryBytes } from "../../src/storage/bytes.ts";
 import { localStorage } from "../../src/storage/local.ts";
 import { tensorOver } from "../../src/tensor/tensor.ts";
-import { convert, cp, python, restitch } from "../harness/contenders.ts";
-import type { Input, Job } from "../harness/job.ts";
+import { convert, cp, python, restitch, timeProcess } from "../harness/contenders.ts";
+import type { Contender, Input, Job } from "../harness/job.ts";
+import { holdsWorkload, W3 } from "../harness/workloads.ts";
 
 const scale = python("scale.py");
 const [TENSORS, RANKS, ROWS, COLUMNS] = [420, 4, 5632, 2048];
@@ -47,6 +48,11 @@ const TEN_TIMES_W1: Input = {
 /** Only its index has content, so only that is warmed. */
 const MOE_671B: Input = { name: "sparse-671B", make: (folder) => scale.call("sparse_moe", { folder }), sparse: true };
 
+const gzipIndex: Contender = {
+  name: "`gzip -1` of the index",
+  run: async ({ source }) => timeProcess("sh", ["-c", 'gzip -1 < "$0/.metadata" > /dev/null', source]),
+};
+
 export default [
   {
     name: "Ten times W1 to safetensors",
@@ -68,7 +74,8 @@ export default [
     name: "`inspect` of a 671B MoE from 2,048 ranks",
     input: MOE_671B,
     ours: restitch(({ source }) => ["inspect", source]),
-    against: [{ peer: scale.peer("torch's `read_metadata`", "read_index") }],
+    against: [{ peer: gzipIndex, atMost: 2.5 }, { peer: scale.peer("torch's `read_metadata`", "read_index") }],
+    peakMegabytes: 400,
     maxRuns: 1,
     check: async (_, { stdout }) => assert.match(stdout, /2,048 ranks, 671B parameters/),
   },
@@ -76,8 +83,17 @@ export default [
     name: "Planning it to `hf`",
     input: MOE_671B,
     ours: convert("--to", "hf", "--dry-run"),
-    against: [],
+    against: [{ peer: gzipIndex, atMost: 2.5 }],
+    peakMegabytes: 400,
     maxRuns: 1,
     check: async (_, { stdout }) => assert.match(stdout, /hf, \d+ files, 1.34 TB/),
+  },
+  {
+    name: "W3 to dcp on 16 ranks",
+    input: W3,
+    ours: convert("--to", "dcp", "--ranks", "16"),
+    against: [{ peer: cp }],
+    peakMegabytes: 200,
+    check: holdsWorkload("dcp"),
   },
 ] satisfies Job[];
