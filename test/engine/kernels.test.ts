@@ -3,6 +3,7 @@ import { getFloat16, setFloat16 } from "@petamoriken/float16";
 import fc from "fast-check";
 import { afterEach, describe, expect, it, vi } from "vitest";
 import { combineCrc, shiftCrc } from "../../src/engine/crc-combine.ts";
+import { isQuantizing } from "../../src/engine/kernels/cast.ts";
 import { canCast, createKernels } from "../../src/engine/kernels/index.ts";
 import { createPlainKernels } from "../../src/engine/kernels/plain.ts";
 import { createWasmKernels } from "../../src/engine/kernels/wasm.ts";

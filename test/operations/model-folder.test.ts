@@ -64,7 +64,7 @@ test("prune removes a model's subfolders, and spares those that only look like t
 });
 
 test("named templates go with the template that they were saved beside", async () => {
-  const config = await model(PARTS);
+  const config = write(await model(PARTS), ["config.json"], '{"model_type": "toy"}');
   const named = "additional_chat_templates/tool_use.jinja";
   expect(await exported(await model([]), { config })).toContain(named);
   expect(await exported(await model(["chat_template.jinja"]), { config })).not.toContain(named);
