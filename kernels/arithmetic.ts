@@ -112,38 +112,63 @@ export function scaleBlocks(
   }
 }
 
+// @inline
+function weighted(a: usize, b: usize, aFactors: v128, bFactors: v128): v128 {
+  return f32x4.add(f32x4.mul(v128.load(a), aFactors), f32x4.mul(v128.load(b), bFactors));
+}
+
 export function blend(target: usize, source: usize, count: usize, keep: f32, add: f32, divisor: f32): void {
   const end = target + 4 * count;
   const keeps = f32x4.splat(keep);
   const adds = f32x4.splat(add);
-  for (; target + 16 <= end; target += 16, source += 16) {
-    let sum = f32x4.add(f32x4.mul(v128.load(target), keeps), f32x4.mul(v128.load(source), adds));
-    if (divisor !== 1) sum = f32x4.div(sum, f32x4.splat(divisor));
-    v128.store(target, sum);
+  const divisors = f32x4.splat(divisor);
+  for (; target + 64 <= end; target += 64, source += 64) {
+    let first = weighted(target, source, keeps, adds);
+    let second = weighted(target + 16, source + 16, keeps, adds);
+    let third = weighted(target + 32, source + 32, keeps, adds);
+    let fourth = weighted(target + 48, source + 48, keeps, adds);
+    if (divisor !== 1) {
+      first = f32x4.div(first, divisors);
+      second = f32x4.div(second, divisors);
+      third = f32x4.div(third, divisors);
+      fourth = f32x4.div(fourth, divisors);
+    }
+    v128.store(target, first);
+    v128.store(target, second, 16);
+    v128.store(target, third, 32);
+    v128.store(target, fourth, 48);
   }
   for (; target < end; target += 4, source += 4) {
     store<f32>(target, (load<f32>(target) * keep + load<f32>(source) * add) / divisor);
   }
 }
 
-/** Sums in float64, where the square of no float32 overflows or vanishes. Unlike the reference, it keeps four sums. */
-export function squaredDistance(at: usize, other: usize, count: usize, factor: f32): f64 {
-  const end = at + 4 * count;
-  const factors = f32x4.splat(factor);
-  let lows = f64x2.splat(0);
-  let highs = lows;
-  for (; at + 16 <= end; at += 16, other += 16) {
-    const gaps = f32x4.sub(v128.load(at), f32x4.mul(v128.load(other), factors));
-    const low = f64x2.promote_low_f32x4(gaps);
-    const high = f64x2.promote_low_f32x4(i64x2.shuffle(gaps, gaps, 1, 1));
-    lows = f64x2.add(lows, f64x2.mul(low, low));
-    highs = f64x2.add(highs, f64x2.mul(high, high));
+/** The squares of eight elements, as four sums. */
+// @inline
+function squaresOfEight(a: usize, b: usize, aFactors: v128, bFactors: v128): v128 {
+  const low = weighted(a, b, aFactors, bFactors);
+  const high = weighted(a + 16, b + 16, aFactors, bFactors);
+  return f32x4.add(f32x4.mul(low, low), f32x4.mul(high, high));
+}
+
+/** Unlike the reference, this adds eight squares in float32 before it widens them, for speed. */
+export function sumOfSquares(a: usize, b: usize, count: usize, aFactor: f32, bFactor: f32): f64 {
+  const end = a + 4 * count;
+  const aFactors = f32x4.splat(aFactor);
+  const bFactors = f32x4.splat(bFactor);
+  let sums = f64x2.splat(0);
+  for (; a + 128 <= end; a += 128, b += 128) {
+    const some = f32x4.add(
+      f32x4.add(squaresOfEight(a, b, aFactors, bFactors), squaresOfEight(a + 32, b + 32, aFactors, bFactors)),
+      f32x4.add(squaresOfEight(a + 64, b + 64, aFactors, bFactors), squaresOfEight(a + 96, b + 96, aFactors, bFactors)),
+    );
+    const high = f64x2.promote_low_f32x4(i64x2.shuffle(some, some, 1, 1));
+    sums = f64x2.add(sums, f64x2.add(f64x2.promote_low_f32x4(some), high));
   }
-  const sums = f64x2.add(lows, highs);
   let sum = f64x2.extract_lane(sums, 0) + f64x2.extract_lane(sums, 1);
-  for (; at < end; at += 4, other += 4) {
-    const gap: f64 = load<f32>(at) - load<f32>(other) * factor;
-    sum += gap * gap;
+  for (; a < end; a += 4, b += 4) {
+    const value: f64 = load<f32>(a) * aFactor + load<f32>(b) * bFactor;
+    sum += value * value;
   }
   return sum;
 }

@@ -1,7 +1,7 @@
 // The WebAssembly kernels, in AssemblyScript. `npm run build:kernels` compiles them into src/engine/kernels.
 // Addresses here count from the start of the memory, not of the arena.
 
-export { addProduct, blend, scaleBlocks, squaredDistance } from "./arithmetic";
+export { addProduct, blend, scaleBlocks, sumOfSquares } from "./arithmetic";
 export { cast, lookUp } from "./cast";
 export { crc32 } from "./crc";
 export { copyGrid } from "./grid";

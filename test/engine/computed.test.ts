@@ -69,15 +69,20 @@ test.each([0, 1, 2])("the stored checksum of input %i is checked", async (damage
 test("the plain kernels and the SIMD ones agree bit for bit, at any alignment", () => {
   const both = [createPlainKernels(8192), createWasmKernels(8192)];
   const property = fc.property(length, length, length, length, fc.nat(3), (rows, columns, rank, block, at) => {
+    const distances = [];
     for (const kernels of both) {
       kernels.arena.set(new Uint8Array(wave(2000, rows).buffer), at);
       kernels.addProduct(at, at + 2000, at + 4000, rows, columns, rank, 0.7);
+      kernels.blend(at, at + 2000, rows * columns, 0.9, 0.1, block);
       kernels.scaleBlocks(at, at + 6000, rows, columns, block, rank, block - 1, rank >> 1);
+      distances.push(kernels.sumOfSquares(at, at + 2000, rows * columns, 0.5, -(rank % 2)));
       kernels.convert("cast", "float32", "float8_e4m3fn", at + 2000, at, rows * columns);
       kernels.decodeMxfp4(at + 4000, at + 100, at + 200, rank >> 1);
     }
     const greatest = both.map((kernels) => kernels.greatestMagnitude(at, rows, columns, columns + block));
     expect(greatest[0]).toBe(greatest[1]);
+    // This sum alone is rounded differently.
+    expect(distances[1] / distances[0]).toBeCloseTo(1, 6);
     expect(Buffer.compare(both[0].arena, both[1].arena)).toBe(0);
   });
   fc.assert(property, { seed: 6, numRuns: 200 });

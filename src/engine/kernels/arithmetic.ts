@@ -5,7 +5,7 @@ const E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6];
 
 export type Arithmetic = Pick<
   Kernels,
-  "addProduct" | "blend" | "squaredDistance" | "scaleBlocks" | "greatestMagnitude" | "decodeMxfp4"
+  "addProduct" | "blend" | "sumOfSquares" | "scaleBlocks" | "greatestMagnitude" | "decodeMxfp4"
 >;
 
 /** The arithmetic kernels in plain JavaScript. Every step is rounded to float32. */
@@ -43,10 +43,11 @@ export function plainArithmetic(view: DataView): Arithmetic {
       }
     },
 
-    squaredDistance(at, other, count, factor): number {
+    sumOfSquares(a, b, count, aFactor, bFactor): number {
       let sum = 0;
-      for (let index = 0; index < count; index++)
-        sum += fround(get(at, index) - fround(get(other, index) * factor)) ** 2;
+      for (let index = 0; index < count; index++) {
+        sum += fround(fround(get(a, index) * aFactor) + fround(get(b, index) * bFactor)) ** 2;
+      }
       return sum;
     },
 

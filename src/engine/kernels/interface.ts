@@ -65,8 +65,8 @@ export interface Kernels {
   /** `target = (target * keep + source * add) / divisor`, on `count` packed float32 values. */
   blend(target: number, source: number, count: number, keep: number, add: number, divisor: number): void;
 
-  /** The sum of `(a - b * factor)²` over two runs of `count` float32 values, in float64. */
-  squaredDistance(a: number, b: number, count: number, factor: number): number;
+  /** The sum of `(a * aFactor + b * bFactor)²` over two runs of `count` float32 values. Each square must fit float32. */
+  sumOfSquares(a: number, b: number, count: number, aFactor: number, bFactor: number): number;
 
   /** The greatest magnitude in a float32 matrix whose rows begin `rowStride` elements apart, or NaN if it has one. */
   greatestMagnitude(at: number, rows: number, columns: number, rowStride: number): number;

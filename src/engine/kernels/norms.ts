@@ -7,10 +7,12 @@ export const NORM_RESULTS = 5;
  * `before`, and how many are NaN and infinite. Those count towards nothing else.
  */
 export function measureNorms(kernels: Kernels, at: number, before: number, count: number): number[] {
-  const squares = kernels.squaredDistance(at, at, count, 0);
-  const distance = before === at ? 0 : kernels.squaredDistance(at, before, count, 1);
-  if (Number.isFinite(squares + distance))
-    return [squares, kernels.greatestMagnitude(at, 1, count, count), distance, 0, 0];
+  const greatest = kernels.greatestMagnitude(at, 1, count, count);
+  // A power of two brings the values near 1 without rounding, so that squares neither overflow nor vanish.
+  const scale = 2 ** -Math.max(-100, Math.min(Math.floor(Math.log2(greatest || 1)), 100));
+  const squares = kernels.sumOfSquares(at, at, count, scale, 0) / scale ** 2;
+  const distance = before === at ? 0 : kernels.sumOfSquares(at, before, count, scale, -scale) / scale ** 2;
+  if (Number.isFinite(squares + distance)) return [squares, greatest, distance, 0, 0];
 
   const { buffer, byteOffset } = kernels.arena;
   const [values, earlier] = [at, before].map((place) => new Float32Array(buffer, byteOffset + place, count));

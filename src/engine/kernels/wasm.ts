@@ -73,8 +73,8 @@ export function createWasmKernels(arenaBytes: number): Kernels {
       exports.blend(base + target, base + source, ...numbers);
     },
 
-    squaredDistance(a, b, count, factor): number {
-      return exports.squaredDistance(base + a, base + b, count, factor);
+    sumOfSquares(a, b, ...numbers): number {
+      return exports.sumOfSquares(base + a, base + b, ...numbers);
     },
 
     greatestMagnitude(at, rows, columns, rowStride): number {
