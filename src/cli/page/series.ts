@@ -42,27 +42,35 @@ function choose(tensor = chosen, shown = figure): void {
   drawCurve();
 }
 
-/** A row for each layer, and in each cell the figure of its tensor with the greatest. */
+/** Tensors differ in scale, and a bias that began at zero always changes most. So each is held to its own median. */
+function timesUsual(tensor: SeriesTensor): number[] {
+  const values = tensor[figure].flatMap((value) => value || []).sort((a, b) => a - b);
+  return tensor[figure].map((value) => (value ? value / values[(values.length - 1) >> 1] : 0));
+}
+
+/** A row for each layer, and in each cell its tensor that is furthest above the usual. */
 function drawHeatMap(): void {
-  const rows = Array.from(layers, ([layer, tensors]) => {
-    const sizeAt = (tensor: SeriesTensor, step: number): number =>
-      tensor.nan[step] ? Number.MAX_VALUE : (tensor[figure][step] ?? 0);
-    return { layer, tops: steps.map((at) => tensors.reduce((a, b) => (sizeAt(b, at) > sizeAt(a, at) ? b : a))) };
-  });
-  const values = rows.flatMap(({ tops }) => tops.flatMap((it, at) => it[figure][at] || [])).sort((a, b) => a - b);
+  const ratios = new Map(data.tensors.map((tensor) => [tensor, timesUsual(tensor)]));
+  const ratioAt = (tensor: SeriesTensor, step: number): number => ratios.get(tensor)?.[step] ?? 0;
+  const sizeAt = (tensor: SeriesTensor, step: number): number =>
+    tensor.nan[step] ? Number.MAX_VALUE : ratioAt(tensor, step);
+  const rows = Array.from(layers, ([layer, tensors]) => ({
+    layer,
+    tops: steps.map((at) => tensors.reduce((a, b) => (sizeAt(b, at) > sizeAt(a, at) ? b : a))),
+  }));
   // At least a factor of ten, so that a calm run looks calm.
-  const [low = 1, high = 10 * low] = [values[0], values[0] && Math.max(10 * values[0], values[values.length - 1])];
-  const colour = (value: number): string => {
-    const share = Math.log(value / low) / Math.log(high / low);
+  const high = [...ratios.values()].flat().reduce((most, ratio) => Math.max(most, ratio), 10);
+  const colour = (ratio: number): string => {
+    const share = Math.log(Math.max(1, ratio)) / Math.log(high);
     return `oklch(${0.93 - 0.4 * share} ${0.04 + 0.18 * share} ${100 - 75 * share})`;
   };
   const scale = element("i", "scale");
-  scale.style.background = `linear-gradient(to right, ${[low, Math.sqrt(low * high), high].map(colour)})`;
+  scale.style.background = `linear-gradient(to right, ${[1, Math.sqrt(high), high].map(colour)})`;
   const strips = rows.flatMap(({ layer, tops }) => {
     const strip = Object.assign(element("canvas"), { width: steps.length, height: 1 });
     const pen = strip.getContext("2d") as CanvasRenderingContext2D;
     for (const [step, tensor] of tops.entries()) {
-      const value = tensor[figure][step];
+      const value = ratioAt(tensor, step);
       pen.fillStyle = tensor.nan[step] ? "#7b2fbe" : value ? colour(value) : "transparent";
       pen.fillRect(step, 0, 1, 1);
     }
@@ -74,9 +82,14 @@ function drawHeatMap(): void {
     label.classList.toggle("chosen", layer === layerOf(chosen));
     return [label, strip];
   });
-  const legend = element("span", "legend", formatFigure(low), scale, formatFigure(high), " · NaN in purple");
+  const legend = element("span", "legend", "1×", scale, `${Math.round(high)}× · NaN in purple`);
   heatMap.replaceChildren(
-    element("div", "bar", `${LABELS[figure]}: the greatest in each layer`, legend),
+    element(
+      "div",
+      "bar",
+      `${LABELS[figure]}, as a multiple of each tensor's median: the greatest in each layer`,
+      legend,
+    ),
     element("div", "plot", ...strips, element("span"), ticks()),
   );
 }
