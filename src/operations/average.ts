@@ -55,7 +55,7 @@ export async function average(
   for (const source of chosen) opened.push(await openTerm(source, options, report));
 
   let terms: readonly Term[] = opened;
-  let rest = { ...options, weightsOnly: true };
+  let rest = { ...options, weightsOnly: true, sourceRanks: undefined };
   let matched = matchWeights(terms);
   if (matched instanceof RestitchError) {
     // Trainers name, fuse and pad one model differently. Its published form is common to them all.
