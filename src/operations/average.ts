@@ -8,7 +8,7 @@ import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import { averaged, matchWeights, type Term } from "../transforms/average.ts";
 import { withoutModelCard } from "../transforms/given-files.ts";
-import { lastSteps, openTerm, published } from "./average/sources.ts";
+import { assertScaledAlike, lastSteps, openTerm, published } from "./average/sources.ts";
 import { type ConvertOptions, type ConvertResult, carryOut, planConversion, resultOf } from "./convert.ts";
 
 /** Options of {@link average}. With neither `weights` nor `ema`, all sources count alike. */
@@ -53,6 +53,7 @@ export async function average(
   const blend = blendOf(chosen.length, options);
   const opened = [];
   for (const source of chosen) opened.push(await openTerm(source, options, report));
+  await assertScaledAlike(opened, report);
 
   let terms: readonly Term[] = opened;
   let rest = { ...options, weightsOnly: true, sourceRanks: undefined };

@@ -88,6 +88,24 @@ describe("average", () => {
     expect((await refusal(average([out, first], out, { ...QUICK, overwrite: true }))).reason).toMatch(/is the source/);
   });
 
+  test("refuses adapters that are scaled differently", async () => {
+    const adapter = async (lora_alpha) => {
+      const folder = scratch();
+      await saveSafetensors(path.join(folder, "adapter_model.safetensors"), {
+        "q.lora_A.weight": counting([1, 2]),
+        "q.lora_B.weight": counting([2, 1]),
+      });
+      fs.writeFileSync(
+        path.join(folder, "adapter_config.json"),
+        JSON.stringify({ peft_type: "LORA", r: 1, lora_alpha }),
+      );
+      return folder;
+    };
+    const first = await adapter(2);
+    expect((await refusal(average([first, await adapter(4)], output(), QUICK))).reason).toMatch(/lora_alpha/);
+    expect((await average([first, await adapter(2)], output(), QUICK)).warnings.join()).toMatch(/averaged apart/);
+  });
+
   test("of a Megatron checkpoint and its export is that export", async () => {
     const { source } = fixture("megatron/dist-tp2-pp2-dp-reshardable");
     const [exported, out] = [output(), output()];

@@ -1,17 +1,20 @@
 // Chooses and opens the checkpoints to average.
+import { isDeepStrictEqual } from "node:util";
 import { refuseDamage } from "../../checks/judge.ts";
 import { assertPositiveIntegers, RestitchError } from "../../errors.ts";
 import { TARGETS } from "../../formats/registry.ts";
-import { CONFIG_FILE, readConfig } from "../../models/model-files.ts";
+import { ADAPTER_CONFIG_FILE, CONFIG_FILE, readConfig } from "../../models/model-files.ts";
 import { dropTies } from "../../models/ties.ts";
 import { modelWeights } from "../../models/weights.ts";
+import { option } from "../../option-names.ts";
 import { openCheckpoint } from "../../runs/choose-step.ts";
 import { examineStep, type StepSource, sourceOfStep, trackedStep } from "../../runs/states.ts";
 import { openRun } from "../../runs/steps.ts";
 import { checksOf, type ValueCheck } from "../../state/checks.ts";
 import { isTensorEntry, type TensorEntry } from "../../state/entry.ts";
 import { Report } from "../../state/report.ts";
-import type { Place } from "../../storage/place.ts";
+import { parseJsonObject } from "../../storage/json.ts";
+import { type Place, readText } from "../../storage/place.ts";
 import { applyTransforms } from "../../transforms/apply.ts";
 import type { Term } from "../../transforms/average.ts";
 import { assertAllRanks } from "../../transforms/rank-count.ts";
@@ -94,4 +97,23 @@ export async function published(
     results.push({ snapshot, weights });
   }
   return results;
+}
+
+/** Adapters' factors are on one scale only if these settings agree. Each has its default. */
+const LORA_SCALING = { lora_alpha: 8, use_rslora: false, alpha_pattern: {} };
+
+export async function assertScaledAlike(terms: readonly Term[], report: Report): Promise<void> {
+  const files = terms.flatMap(({ snapshot }) => snapshot.sideFiles.get(ADAPTER_CONFIG_FILE) ?? []);
+  if (files.length < 2) return;
+  const configs = await Promise.all(files.map(async (file) => parseJsonObject(await readText(file), file.name)));
+  for (const [key, fallback] of Object.entries(LORA_SCALING)) {
+    const values = configs.map((config) => config[key] ?? fallback);
+    const other = values.findIndex((value) => !isDeepStrictEqual(value, values[0]));
+    if (other < 0) continue;
+    throw new RestitchError("invalid", `its ${key} is not that of ${files[0].name}`, {
+      file: files[other].name,
+      hint: `Convert each with ${option("mergeLora")}, and average the merged models`,
+    });
+  }
+  report.warn("each tensor of the adapters was averaged apart: for the mean of the models, merge each first");
 }
