@@ -40,6 +40,13 @@ export async function linkedSteps(run: RunFolder, due: ReadonlySet<string>): Pro
   return linked;
 }
 
+/** A link by which another step of the run reads the step `name`. */
+export async function linkFromOtherStep(run: RunFolder, name: string): Promise<string | undefined> {
+  const others = new Set([...run.steps.values()].filter((step) => step !== name));
+  const links = others.size > 0 ? await linksIn(run) : [];
+  return links.find(([link, target]) => others.has(topOf(link)) && topOf(target) === name)?.[0];
+}
+
 const topOf = (inside: string): string => inside.split(path.sep)[0];
 
 /** Pairs of a link and a path that it needs, both relative to the run folder. */

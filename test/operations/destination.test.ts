@@ -160,6 +160,22 @@ test("in a run folder, only the step that is written is replaced", async () => {
   expect(fs.readFileSync(path.join(target, "latest_checkpointed_iteration.txt"), "utf8")).toBe("release");
 });
 
+test.each([
+  [FOLDER, "iter_0000005", "iter_0000005"],
+  [RUN, "release", ""],
+])("with %o, a step that another step links into is not replaced", async (options, name, given) => {
+  const { root, source, older, target } = await setUp();
+  const job = () => convert(source, path.join(target, given), { ...options, overwrite: true, sync: false });
+  for (const step of [name, "iter_0000009"]) fs.cpSync(older, path.join(target, step), { recursive: true });
+  fs.symlinkSync(`../${name}/__0_0.distcp`, `${target}/iter_0000009/shared`);
+  expect((await refusedHarmlessly(root, job)).reason).toContain("iter_0000009/shared links to it");
+  // A link that only names the step goes on naming it.
+  fs.rmSync(`${target}/iter_0000009/shared`);
+  fs.symlinkSync(name, `${target}/best`);
+  await job();
+  expect(contentOf(path.join(target, name))).not.toEqual(contentOf(older));
+});
+
 test("a release leaves a numbered tracker where it is, and says so", async () => {
   const { source, older, target } = await setUp();
   fs.cpSync(older, path.join(target, "iter_0000005"), { recursive: true });
