@@ -39,7 +39,10 @@ export function reportFailure(error: unknown, { json, verbose }: CommonFlags = {
   process.exitCode = error instanceof Interrupted ? error.exitCode : EXIT_FAILED;
 }
 
-export function printErrorJson(code: string, message: string, { file, tensor, hint }: ErrorDetails = {}): void {
-  const error = { code, message, file: file ?? null, tensor: tensor ?? null, hint: hint ?? null };
-  print(JSON.stringify({ error }, null, 2));
+export function errorJson(code: string, message: string, { file, tensor, hint }: ErrorDetails = {}): object {
+  return { error: { code, message, file: file ?? null, tensor: tensor ?? null, hint: hint ?? null } };
+}
+
+export function printErrorJson(...error: Parameters<typeof errorJson>): void {
+  print(JSON.stringify(errorJson(...error), null, 2));
 }

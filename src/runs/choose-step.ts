@@ -16,7 +16,7 @@ export interface ChosenStep {
 /** In a run folder with no tracker, the newest complete step. If there is none, the newest: opening it shows why. */
 export async function chooseStep(place: Place, iteration?: Iteration, open = openSnapshot): Promise<ChosenStep> {
   const run = iteration === undefined ? await readRunFolder(place) : undefined;
-  if (!run || run.tracker || !hasNumberedSteps(run) || isCheckpointItself(run)) return { iteration, warnings: [] };
+  if (!run || !leavesChoice(run)) return { iteration, warnings: [] };
   const { assertOneLayout, newestCompleteStep } = await import("./steps.ts");
   assertOneLayout(run);
   const newest = [...run.steps.keys()].at(-1);
@@ -27,6 +27,11 @@ export async function chooseStep(place: Place, iteration?: Iteration, open = ope
     (step) => `iteration ${complete.iteration} was taken, since ${step.iteration} is not complete: ${step.reason}`,
   );
   return { iteration: complete.iteration, warnings };
+}
+
+/** Whether nothing in the folder says which of its steps is meant. */
+export function leavesChoice(run: RunFolder): boolean {
+  return !run.tracker && hasNumberedSteps(run) && !isCheckpointItself(run);
 }
 
 function hasNumberedSteps({ steps }: RunFolder): boolean {

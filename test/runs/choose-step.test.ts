@@ -1,7 +1,8 @@
 import fs from "node:fs";
 import path from "node:path";
 import { describe, expect, test } from "vitest";
-import { Checkpointer, convert, diff, latest, open, prune, verify } from "../../src/index.ts";
+import { Checkpointer, convert, diff, latest, open, prune, runRanks, verify } from "../../src/index.ts";
+import { tensorData } from "../../src/tensor/data.ts";
 import { flipElement, inScratch, saveAdam } from "../checks/support.ts";
 import { counting, refusal, saveDcp, saveSafetensors, saveTorch } from "../support/checkpoints.ts";
 import { attempt } from "../support/cli.ts";
@@ -19,6 +20,10 @@ describe("latest", () => {
     });
     loseIndex(stepAt(run, 9));
     expect(attempt("latest", run)).toMatchObject({ status: 2, stdout: "" });
+    expect(JSON.parse(attempt("latest", run, "--json").stdout)).toMatchObject({
+      error: { code: "damaged", file: run },
+      skipped: [{ iteration: 10 }, { iteration: 9 }],
+    });
   });
 
   test("looks past the tracker and past mixed steps, and reads data only with verify", async () => {
@@ -66,6 +71,17 @@ describe("without a tracker", () => {
       expect((await diff(run, at(9), { iteration: 9 })).equal).toBe(true);
     },
   );
+
+  test("so do ranks that read for each other", async () => {
+    const run = await makeRun([9, 10, 11], null);
+    loseIndex(stepAt(run, 11));
+    const loaded = await runRanks(2, async (group) => {
+      const state = { w: tensorData("float32", [4, 2], new ArrayBuffer(32)) };
+      await using checkpointer = new Checkpointer(run, { group });
+      return checkpointer.load(state, { readers: "any", strict: false });
+    });
+    expect(loaded.map(({ iteration }) => iteration)).toEqual([10, 10]);
+  });
 
   test("a run with no complete step is damaged", async () => {
     const run = await makeTrainerRun([1, 2]);

@@ -1,11 +1,14 @@
 // Opens a checkpoint whose files are spread over the ranks' own disks. Only indexes are copied between ranks.
 import { crc32 } from "node:zlib";
+import { isDamage } from "../../checks/findings.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { RestitchError } from "../../errors.ts";
 import { openSnapshot } from "../../formats/open.ts";
 import { type Iteration, TRACKER_FILE } from "../../formats/run-folder.ts";
 import { readRunFolder } from "../../formats/run-steps.ts";
+import { leavesChoice, withWarnings } from "../../runs/choose-step.ts";
 import { judgeForLoad, withOptimizerFault } from "../../runs/find-step.ts";
+import { assertOneLayout } from "../../runs/steps.ts";
 import { isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { memoryBytes, readAll } from "../../storage/bytes.ts";
@@ -24,6 +27,8 @@ export async function openVisible(
   { iteration: chosen, judge = false }: { iteration?: Iteration; judge?: boolean } = {},
 ): Promise<Snapshot | undefined> {
   let folder = await withAllIndexes(group, place);
+  const untracked = chosen === undefined ? await stepsToChooseFrom(group, folder) : undefined;
+  if (untracked) return openNewestComplete(group, place, untracked);
   const step = await group.collectively("finding the checkpoint", async () => {
     const { listing, steps, tracker } = await readRunFolder(folder);
     const iteration = chosen ?? (listing.has(TRACKER_FILE) ? await tracker?.read() : undefined);
@@ -46,6 +51,36 @@ export async function openVisible(
   });
   const fault = judge ? await judgeIfSeen(group, folder, snapshot) : undefined;
   return snapshot && { ...withOptimizerFault(snapshot, fault), iteration: step?.iteration ?? snapshot.iteration };
+}
+
+/** Newest first, if no rank sees a tracker or a model beside them. */
+async function stepsToChooseFrom(group: ProcessGroup, folder: Place): Promise<Iteration[] | undefined> {
+  const run = await group.collectively("finding the checkpoint", () => readRunFolder(folder));
+  if (!(await group.allGather(leavesChoice(run))).every(Boolean)) return undefined;
+  await group.collectively("finding the checkpoint", () => assertOneLayout(run));
+  return group.broadcast([...run.steps.keys()].reverse());
+}
+
+/** If none is complete, it throws what is wrong with the newest. */
+async function openNewestComplete(
+  group: ProcessGroup,
+  place: Place,
+  iterations: readonly Iteration[],
+): Promise<Snapshot | undefined> {
+  const faults: RestitchError[] = [];
+  for (const iteration of iterations) {
+    try {
+      const snapshot = await openVisible(group, place, { iteration, judge: true });
+      const warnings = faults.map(
+        ({ message }, at) => `iteration ${iteration} was taken, since ${iterations[at]} is not complete: ${message}`,
+      );
+      return snapshot && withWarnings(snapshot, warnings);
+    } catch (error) {
+      if (!isDamage(error)) throw error;
+      faults.push(error);
+    }
+  }
+  throw faults[0];
 }
 
 /** Only a rank that sees every file can judge the step as `latest` does. The first such rank does. */
