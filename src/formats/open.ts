@@ -12,6 +12,7 @@ import { lfsPointerAt } from "../storage/lfs.ts";
 import { localStorage } from "../storage/local.ts";
 import type { Place } from "../storage/place.ts";
 import { warningsOf } from "../storage/read-only.ts";
+import { holdsNamedWeights, huggingFaceReader } from "./huggingface/reader.ts";
 import type { Listing, ReadOptions } from "./reader.ts";
 import { FORMATS } from "./registry.ts";
 import { type Iteration, iterationOf, stepFolderName, TRACKER_FILE } from "./run-folder.ts";
@@ -101,7 +102,9 @@ async function readFolder(folder: Place, options: ReadOptions): Promise<Snapshot
   }
   const revision = await mainRevisionIn(folder, listing);
   if (revision) return readFolder(revision, options);
-  const reader = FORMATS.find((format) => format.folder?.recognizes(listing))?.folder;
+  const reader =
+    FORMATS.find((format) => format.folder?.recognizes(listing))?.folder ??
+    ((await holdsNamedWeights(folder, listing)) ? huggingFaceReader : undefined);
   const snapshot = await (reader ? reader.read(folder, listing, options) : readBelow(folder, listing, options));
   return { ...snapshot, iteration: snapshot.iteration ?? iterationOf(folder.name) };
 }

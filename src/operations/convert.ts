@@ -5,10 +5,11 @@ import { type Plan, planFiles } from "../engine/plan.ts";
 import type { ReadOptions } from "../engine/read.ts";
 import { errorsAbout, RestitchError } from "../errors.ts";
 import { locateSource } from "../formats/locate-source.ts";
+import { openSnapshot } from "../formats/open.ts";
 import { type OutputFormat, TARGETS } from "../formats/registry.ts";
 import type { Output } from "../formats/writer.ts";
 import { option } from "../option-names.ts";
-import { openCheckpoint } from "../runs/choose-step.ts";
+import { chooseStep, openCheckpoint } from "../runs/choose-step.ts";
 import type { AllowKind } from "../state/allow.ts";
 import { assertChecksPass, checksOf, type ValueCheck } from "../state/checks.ts";
 import type { Entry } from "../state/entry.ts";
@@ -141,7 +142,12 @@ export async function planConversion(
     const wanted = weightsOnly ? selected.filter(isWeight) : selected;
     for (const warning of await refuseDamage(opened, wanted, source.storage, reading)) report.warn(warning);
   };
-  const snapshot = await applyTransforms(opened, target, { options, report, reading, checkSelected });
+  const openOther: typeof openSnapshot = async (place, asked) => {
+    const step = await chooseStep(place);
+    for (const warning of step.warnings) report.warn(`${place.path}: ${warning}`);
+    return openSnapshot(place, { ...asked, iteration: step.iteration });
+  };
+  const snapshot = await applyTransforms(opened, target, { options, report, reading, checkSelected, openOther });
   const output = await errorsAbout({ file: origin }, () => write(snapshot, { options, report, reading }));
   const plan = planFiles(
     output.kind === "file" ? [{ name: destination.name, segments: output.segments }] : output.files,

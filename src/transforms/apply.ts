@@ -2,6 +2,7 @@
 
 import { withDetails } from "../errors.ts";
 import type { Requirements } from "../formats/format.ts";
+import type { openSnapshot } from "../formats/open.ts";
 import type { FormatOptions, WriteContext } from "../formats/writer.ts";
 import { CONFIG_FILE } from "../models/model-files.ts";
 import type { RuleOptions } from "../rules/rule.ts";
@@ -46,6 +47,8 @@ export interface TransformContext extends WriteContext {
   readonly options: TransformOptions;
   /** Sees the selected entries before they are renamed, so that damage is reported ahead of a misfit. */
   readonly checkSelected?: (entries: readonly Entry[]) => Promise<void>;
+  /** Opens a checkpoint that an option names. Only the caller can choose among a run's steps. */
+  readonly openOther?: typeof openSnapshot;
 }
 
 const PEFT_MARK = /(^|\.)(lora_\w+|base_layer|base_model\.model|modules_to_save)(\.|$)/;
@@ -56,7 +59,7 @@ export async function applyTransforms(
   target: Requirements,
   context: TransformContext,
 ): Promise<Snapshot> {
-  const { options, report } = context;
+  const { options, report, openOther } = context;
   const { config, tokenizer } = options;
   const hasRules = options.rules !== undefined || options.reverse === true;
   const needed = (it: Snapshot): Snapshot => withoutUnwantedState(it, target.weightsOnly?.(options), report);
@@ -66,7 +69,9 @@ export async function applyTransforms(
   await context.checkSelected?.(snapshot.entries);
   if (config !== undefined) snapshot = await withGivenConfig(snapshot, config, tokenizer, report);
   const base =
-    options.fillFrom === undefined ? undefined : await (await import("./fill.ts")).openBase(options.fillFrom, options);
+    options.fillFrom === undefined
+      ? undefined
+      : await (await import("./fill.ts")).openBase(options.fillFrom, options, openOther);
   if (base?.sideFiles.has(CONFIG_FILE) && !snapshot.sideFiles.has(CONFIG_FILE))
     snapshot = await withGivenConfig(snapshot, base.origin, tokenizer, report);
   await assertAllRanks(source, snapshot, options.sourceRanks);
@@ -75,7 +80,7 @@ export async function applyTransforms(
     snapshot = await (await import("./dequantize.ts")).dequantize(snapshot, source.entries, options.dtype, report);
   }
   if (options.mergeLora)
-    snapshot = await (await import("./merge-lora.ts")).mergeLora(snapshot, options, report, context.reading);
+    snapshot = await (await import("./merge-lora.ts")).mergeLora(snapshot, options, report, context.reading, openOther);
   if (options.mergeLora) snapshot = withoutModelCard(snapshot, report);
   if (typeof tokenizer === "string") snapshot = await withGivenTokenizer(snapshot, tokenizer);
   if (tokenizer === false) snapshot = withoutTokenizer(snapshot, report);
@@ -100,7 +105,8 @@ export async function applyTransforms(
       throw withDetails(error, { file: source.origin });
     });
   }
-  if (target.naming === "hf" && !isCopyOfPublished(source, options)) snapshot = await withPortableConfig(snapshot);
+  if (target.naming === "hf" && !isCopyOfPublished(source, options))
+    snapshot = await withPortableConfig(snapshot, report);
   if (base) snapshot = await (await import("./fill.ts")).fill(snapshot, base, renaming?.to, context);
   if (target.naming === "hf") {
     const isOwnConfig = source.naming === "hf" && config === undefined && !hasRules;

@@ -29,8 +29,9 @@ import type { RewriteContext } from "./rewrite.ts";
 export async function openBase(
   path: string,
   { check, dequantize, dtype }: { check?: boolean; dequantize?: boolean; dtype?: FloatDType },
+  open = openSnapshot,
 ): Promise<Snapshot> {
-  let base = await openSnapshot(await locateSource(path), { check, weightsOnly: true });
+  let base = await open(await locateSource(path), { check, weightsOnly: true });
   await assertChecksPass(checksOf(base.checks, base.entries.filter(isWeight)));
   if (isQuantized(modelWeights(base, new Report()))) {
     if (!dequantize) return base;

@@ -42,6 +42,7 @@ export async function mergeLora(
   options: MergeOptions,
   report: Report,
   reading: ReadOptions,
+  open = openSnapshot,
 ): Promise<Snapshot> {
   const inside = sortWeights(modelWeights(snapshot, report), snapshot.origin);
   const isSeparate = typeof options.mergeLora === "string";
@@ -50,7 +51,7 @@ export async function mergeLora(
     throw new RestitchError("invalid", "it has an adapter of its own inside", { file: snapshot.origin, hint });
   }
   const holder = isSeparate
-    ? await openSnapshot(await locateSource(options.mergeLora as string), { check: options.check, weightsOnly: true })
+    ? await open(await locateSource(options.mergeLora as string), { check: options.check, weightsOnly: true })
     : snapshot;
   if (isSeparate) await assertChecksPass(checksOf(holder.checks, holder.entries.filter(isWeight)));
   const adapter = await adapterIn(holder, isSeparate ? snapshot : undefined);

@@ -1,6 +1,8 @@
 // transformers 5 saves rotary settings as `rope_parameters`. transformers 4, which many servers pin, ignores that key and
 // takes its defaults without a word. Both read the older keys, so a config that has both means the same to either.
+import { isDeepStrictEqual } from "node:util";
 import { readConfig } from "../models/model-files.ts";
+import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { isJsonObject, type JsonObject } from "../storage/json.ts";
 import { withEditedConfig } from "./config-text.ts";
@@ -17,8 +19,25 @@ const BASE_KEYS: readonly [RegExp, string, string?][] = [
   [/^olmo3$/, "rope_theta"],
 ];
 
-export async function withPortableConfig(snapshot: Snapshot): Promise<Snapshot> {
-  return (await readConfig(snapshot.sideFiles)) ? withEditedConfig(snapshot, withOlderKeys) : snapshot;
+export async function withPortableConfig(snapshot: Snapshot, report: Report): Promise<Snapshot> {
+  const config = await readConfig(snapshot.sideFiles);
+  if (!config) return snapshot;
+  if (isScaledUnevenly(config)) {
+    const reason = "its global and sliding layers differ in rope scaling, which transformers 4 would silently ignore";
+    report.refuseUnlessAllowed("architecture", reason, { file: snapshot.origin, hint: "Serve it with transformers 5" });
+  }
+  return withEditedConfig(snapshot, withOlderKeys);
+}
+
+/** ModernBERT's older keys have one `rope_scaling` for both kinds of layers. */
+function isScaledUnevenly({ model_type: type, rope_parameters: stated, rope_scaling: older }: JsonObject): boolean {
+  if (!/^modernbert/.test(String(type)) || !isJsonObject(stated) || older) return false;
+  const [global, sliding] = [stated.full_attention, stated.sliding_attention].map((it) => ({
+    rope_type: "default",
+    ...(isJsonObject(it) && it),
+    rope_theta: undefined,
+  }));
+  return !isDeepStrictEqual(global, sliding);
 }
 
 /** A config's text, with its settings also spelled as transformers 4 reads it. The text must be valid. */
@@ -64,9 +83,7 @@ function ropeKeys(config: JsonObject): JsonObject {
     [baseKey]: base,
     ...(slidingKey && isJsonObject(sliding) && { [slidingKey]: sliding.rope_theta }),
     [baseKey === "rotary_emb_base" ? "rotary_pct" : "partial_rotary_factor"]: share,
-    // ModernBERT applies `rope_scaling` to its sliding layers too.
-    ...((baseKey !== "global_rope_theta" || (isJsonObject(sliding) && sliding.rope_type === scaling.rope_type)) &&
-      olderScaling(scaling, String(type))),
+    ...(!isScaledUnevenly(config) && olderScaling(scaling, String(type))),
   };
   return Object.fromEntries(Object.entries(keys).filter(([, value]) => value !== undefined));
 }

@@ -97,6 +97,43 @@ test("a merged model has its base's licence, and not its model card", async () =
   expect(names.filter((name) => /^[A-Z]/.test(name))).toEqual(["LICENSE"]);
 });
 
+test("the file that the config names may be the only weights", async () => {
+  const source = await model([], "tuned.safetensors");
+  write(source, ["config.json"], '{"model_type": "toy", "transformers_weights": "tuned.safetensors"}');
+  expect(await exported(source)).toEqual(["config.json", "model.safetensors"]);
+});
+
+test("a filled model does not get its base's model card", async () => {
+  const base = write(await model(["README.md"]), ["config.json"], '{"model_type": "toy"}');
+  const trained = `${scratch()}/trained.safetensors`;
+  await saveSafetensors(trained, { w: counting([2, 2], 7) });
+  expect(await exported(trained, { fillFrom: base })).toEqual(["config.json", "model.safetensors"]);
+});
+
+test("an adapter's run folder means its newest complete step", async () => {
+  const [{ source }, run] = [fixture("hf/peft-lora"), scratch()];
+  for (const step of [9, 10]) fs.cpSync(source, `${run}/checkpoint-${step}`, { recursive: true });
+  fs.truncateSync(`${run}/checkpoint-10/adapter_model.safetensors`, 20);
+  const options = { to: "hf", mergeLora: run, dtype: "float32", sync: false };
+  const { warnings } = await convert(`${path.dirname(source)}/base`, scratch(), options);
+  expect(warnings.join()).toContain("iteration 9 was taken, since 10 is not complete");
+});
+
+test("ModernBERT's scaling is spelled for transformers 4 if all layers share it, and is otherwise refused", async () => {
+  const scaling = { rope_type: "linear", factor: 4 };
+  const config = (sliding) =>
+    JSON.stringify({
+      model_type: "modernbert",
+      rope_parameters: {
+        full_attention: { ...scaling, rope_theta: 7 },
+        sliding_attention: { ...sliding, rope_theta: 5 },
+      },
+    });
+  expect(JSON.parse(withOlderKeys(config(scaling)))).toMatchObject({ rope_scaling: scaling, local_rope_theta: 5 });
+  const source = write(await model([]), ["config.json"], config({ rope_type: "default" }));
+  expect((await refusal(exported(source, { dtype: "bfloat16" }))).reason).toContain("differ in rope scaling");
+});
+
 const YARN = { rope_type: "yarn", factor: 4 };
 test.each([
   ["qwen3", { ...YARN, rope_theta: 7 }, { rope_theta: 7, rope_scaling: YARN }],

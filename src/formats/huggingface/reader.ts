@@ -21,6 +21,12 @@ const SHARD = /^(?:model|(?:diffusion_)?pytorch_model)-\d+-of-\d+\.(?:safetensor
 export const NAMED_WEIGHTS = /(?<="transformers_weights"\s{0,9}:\s{0,9}")[^"]+/;
 const weightsNamedIn = (config: string): string | undefined => NAMED_WEIGHTS.exec(config)?.[0];
 
+/** Whether the config names one of the folder's files as the weights, which then need no usual name. */
+export async function holdsNamedWeights(folder: Place, listing: Listing): Promise<boolean> {
+  if (!listing.has(CONFIG_FILE) || ![...listing.keys()].some((name) => name.includes(".safetensors"))) return false;
+  return listing.has(weightsNamedIn(await folder.child(CONFIG_FILE).readText()) ?? "");
+}
+
 export const huggingFaceReader: FolderReader = {
   recognizes: (listing) =>
     ENTRY_POINTS.some((name) => listing.has(name)) || [...listing.keys()].some((name) => SHARD.test(name)),
