@@ -2,6 +2,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { isDamage } from "../checks/findings.ts";
 import { assertPositiveIntegers, RestitchError } from "../errors.ts";
 import { locateSource } from "../formats/locate-source.ts";
+import { CHECKPOINT_FILES } from "../formats/registry.ts";
 import type { Iteration } from "../formats/run-folder.ts";
 import { type RunFolder, readRunFolder } from "../formats/run-steps.ts";
 import { option } from "../option-names.ts";
@@ -199,8 +200,10 @@ class Watcher {
       const isOfStep = file === run.place.path || `${file}/`.startsWith(`${path}/`);
       if (isOfStep && (isDamage(error) || !(await folderOf(run, iteration).stat())))
         return { status: "damaged", reason };
-      if (code === "exists" && (await exportTime(target, await namesIn(this.#exports))) !== undefined)
-        return { status: "skipped", destination: target.path };
+      if (code === "exists") {
+        const isDone = (await exportTime(target, await namesIn(this.#exports))) !== undefined;
+        return isDone ? { status: "skipped", destination: target.path } : { status: "failed", reason };
+      }
       // Until one step has been exported, a refusal is taken to be about the options.
       if (this.#hasExport && (code === "invalid" || code === "unsupported")) return { status: "failed", reason };
       throw error;
@@ -218,6 +221,9 @@ async function exportTime(target: Place, beside: readonly string[]): Promise<num
   const info = beside.includes(target.name) && !beside.some(isStaged) ? await target.stat() : undefined;
   if (info?.kind !== "folder") return info && (info.modified ?? Number.POSITIVE_INFINITY);
   const files = await filesOfStep(target);
-  const isWhole = files.size > 0 && !(await namesIn(target)).some(isStagingName);
+  // A folder that someone made for a step's logs is no export.
+  const parts = [...files.keys()].flatMap((name) => name.split("/"));
+  const hasData = parts.some((part) => CHECKPOINT_FILES.some((pattern) => pattern.test(part)));
+  const isWhole = hasData && !(await namesIn(target)).some(isStagingName);
   return isWhole ? lastWritten(files) || Number.POSITIVE_INFINITY : undefined;
 }

@@ -230,6 +230,15 @@ describe("watch", () => {
     expect(contentOf(run)).toEqual(before);
   });
 
+  test("takes no folder of other things for an export", async () => {
+    const [run, out] = [await makeRun([1, 2]), output()];
+    fs.mkdirSync(stepAt(out, 1), { recursive: true });
+    fs.writeFileSync(path.join(stepAt(out, 1), "eval.log"), "waiting");
+    const once = async () => told(await watch(run, out, { ...OPTIONS, to: "dcp", once: true }));
+    expect(await once()).toEqual(["1 failed", "2 converted"]);
+    expect(await once()).toEqual(["1 failed", "2 skipped"]);
+  });
+
   test("waits for a Trainer to finish its very first step", async () => {
     const run = await makeTrainerRun([5]);
     const state = path.join(run, "checkpoint-5/trainer_state.json");
