@@ -70,7 +70,7 @@ function prune(program: Command): Command {
     .requiredOption("--keep <n>", "keep this many complete steps, counting back from the tracker's", parseCount)
     .option("--keep-every <n>", "also keep each step whose iteration is a multiple of this", parseCount)
     .option("--dry-run", "say what would be removed, and remove nothing")
-    .option("--no-check", "do not first check the checksums of a kept step");
+    .option("--no-check", "do not first verify a kept step");
   return withResources(command).action(async (run, flags) => (await import("./commands/prune.ts")).run(run, flags));
 }
 

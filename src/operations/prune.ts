@@ -14,7 +14,7 @@ export interface PruneOptions extends Resources {
   keep: number;
   /** Also keep each step whose iteration is a multiple of this. */
   keepEvery?: number;
-  /** Whether a kept step must pass its checksums before any other goes. The default is true. */
+  /** Whether a kept step must pass `verify` before any other goes. The default is true. */
   check?: boolean;
   /** Say what would be removed, and remove nothing. */
   dryRun?: boolean;
@@ -25,7 +25,7 @@ export interface PruneOptions extends Resources {
 }
 
 /**
- * Removes old steps of a run folder, once a kept step has passed its checksums. It spares the tracker's step and later
+ * Removes old steps of a run folder, once a kept step has passed `verify`. It spares the tracker's step and later
  * ones, `release`, and any step that is linked to, write-protected, being written, or holds a file of the user's.
  *
  * @example

@@ -92,7 +92,7 @@ async function planRemoval(run: RunFolder, options: RemovalOptions): Promise<Pla
   let plan = await planWith(verdicts, run, options);
   for (let read = options.saved; options.check !== false && plan.newest !== undefined && plan.newest !== read; ) {
     read = plan.newest;
-    await verdicts.faultOf(read, "checksums");
+    await verdicts.faultOf(read, "all-data");
     // Also after a pass, since reading can take minutes, in which someone may have added a link or a file.
     plan = await planWith(verdicts, { ...run, listing: await run.place.list() }, options);
   }

@@ -18,7 +18,7 @@ export interface VerdictOptions extends JudgeOptions {
 
 type Verdict = { readonly fault?: RestitchError; readonly content?: Content };
 
-/** Judges each step once, or twice for its checksums, and keeps no more of it than removal needs. */
+/** Judges each step once, or twice to read it in full, and keeps no more of it than removal needs. */
 export class Verdicts {
   readonly #run: RunFolder;
   readonly #options: VerdictOptions;

@@ -5,7 +5,7 @@ import { RestitchError } from "../../src/errors.ts";
 import { Checkpointer, convert, latest, prune } from "../../src/index.ts";
 import { localStorage } from "../../src/storage/local.ts";
 import { flipElement, setTimes } from "../checks/support.ts";
-import { contentOf, counting, refusal, saveDcp, saveSafetensors } from "../support/checkpoints.ts";
+import { contentOf, counting, refusal, saveDcp, saveSafetensors, tensorOf } from "../support/checkpoints.ts";
 import { copyOfFixture } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 import { iterations, loseIndex, makeRun, makeTrainerRun, stepAt } from "./support.ts";
@@ -92,6 +92,13 @@ describe("prune removes only what it can prove is not needed", () => {
     const run = await makeRun([1, 2, 3]);
     await flipElement(stepAt(run, 3));
     expect(await removedFrom(run, { check: false, dryRun: true })).toEqual([1, 2]);
+    expect(await removedFrom(run)).toEqual([1]);
+  });
+
+  test("nor does one that has diverged", async () => {
+    const run = await makeTrainerRun([1, 2, 3]);
+    await saveSafetensors(`${run}/checkpoint-3/diverged`, { w: tensorOf(Float32Array.of(1, Number.NaN), [2]) });
+    fs.renameSync(`${run}/checkpoint-3/diverged`, `${run}/checkpoint-3/model.safetensors`);
     expect(await removedFrom(run)).toEqual([1]);
   });
 
