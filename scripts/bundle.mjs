@@ -77,10 +77,10 @@ const withLibraries = await Promise.all([
 // What is bundled is redistributed, so its licences go with it.
 const inputs = withLibraries.flatMap(({ metafile }) => Object.keys(metafile.inputs));
 const packages = new Set(inputs.flatMap((file) => /.*node_modules\/(?:@[^/]+\/)?[^/]+/.exec(file) ?? []));
-const licences = [...packages].sort().flatMap((folder) =>
-  fs
-    .readdirSync(folder)
-    .filter((name) => /^licen[cs]e/i.test(name))
-    .map((name) => `# ${folder.split("node_modules/").at(-1)}\n\n${fs.readFileSync(path.join(folder, name), "utf8")}`),
-);
+const licences = [...packages].sort().map((folder) => {
+  const read = (name) => fs.readFileSync(path.join(folder, name), "utf8");
+  const { name, license, author } = JSON.parse(read("package.json"));
+  const texts = fs.readdirSync(folder).filter((file) => /^licen[cs]e/i.test(file));
+  return `# ${name}\n\n${texts.map(read).join("\n") || `${license} licence, by ${author?.name ?? author}`}`;
+});
 fs.writeFileSync("dist/bin/LICENSES.txt", licences.join("\n\n"));

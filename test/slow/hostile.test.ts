@@ -55,7 +55,7 @@ const nemo = (content) => (folder) => {
 test.each([
   ["a header of 1 GiB", file("a.safetensors", `${long(2 ** 30)}{`, 2 ** 31), /header claims 1073741824 bytes/],
   ["a header nested a million deep", safetensors(`{"a":${"[".repeat(1e6)}${"]".repeat(1e6)}}`), /nested over 1000/],
-  ["a header of 10 million lists", safetensors(`{"a":[${"[],".repeat(1e7)}1]}`), /do not fit/],
+  ["a header of 10 million lists", safetensors(`{"a":[${"[],".repeat(1e7)}1]}`), /does not fit/],
   ["a shape of 65 axes", declared(Array(65).fill(1)), /65 axes/],
   ["a shape of 2^120 elements", declared([2 ** 40, 2 ** 40, 2 ** 40]), /"w"/],
   ["a DCP index of 3 GiB", file(".metadata", "\x80\x04", 3 * 2 ** 30), /index is over/],
@@ -69,14 +69,14 @@ test.each([
   ["a tuple doubled 100 times by DUP", torch(`N${"2\x86".repeat(100)}`), /expand to over/],
   ["a tuple doubled 100 times by the memo", torch(`N${"q\0h\0\x86".repeat(100)}`), /expand to over/],
   ["a key doubled 100 times", torch(`}N${"2\x86".repeat(100)}Ns`), /expand to over/],
-  ["20 million dicts", torch(`](${"}".repeat(2e7)}e`), /do not fit/],
+  ["20 million dicts", torch(`](${"}".repeat(2e7)}e`), /does not fit/],
   ["a tensor 300 dicts down", torch(`${`}${text("a")}`.repeat(300)}${tensor([1], [1])}${"s".repeat(300)}`), /over 200/],
   ["one tensor under a million names", torch(`${tensor([1], [1])}${"2\x86".repeat(20)}`), /repeat over|expand to/],
   ["4 bytes expanded to 4 TiB", torch(tensor([2 ** 40], [0])), /repeats .* to over/],
   ["a tensor beyond its storage", torch(tensor([2 ** 40], [1])), /storage/],
   ["rules that double 30 times", rules(DOUBLING_YAML), /alias count/],
   ["rules nested 100,000 deep", rules("[".repeat(1e5) + "]".repeat(1e5)), /rules.yaml/],
-  ["rules of 5 million lists", rules(`[${"[],".repeat(5e6)}]`), /do not fit/],
+  ["rules of 5 million lists", rules(`[${"[],".repeat(5e6)}]`), /does not fit/],
   ["a NeMo config that doubles 30 times", nemo(DOUBLING_YAML), /alias count/],
 ])("%s", async (_, make, reason) => {
   const folder = scratch();
