@@ -37,11 +37,16 @@ async function readFinished(
   return { ...(await readTorchDist(folder, listing, options, others)), naming: "megatron", evidence };
 }
 
-/** Until Megatron has written its last file, only the state that its ranks share tells a step from any other DCP. */
+/** Only the state that its ranks share tells a step of Megatron-FSDP, or an unfinished step, from any other DCP. */
 const readPlainDcp: FolderReader["read"] = async (folder, listing, options) => {
   const snapshot = await dcp.folder.read(folder, listing, options);
   const isMegatron = listing.has(COMMON_FILE) || snapshot.entries.some(({ name }) => name === COMMON_OBJECT);
-  if (!isMegatron || options.raw) return snapshot;
+  if (options.raw) return snapshot;
+  if (!isMegatron) {
+    const has = (pattern: RegExp): boolean => snapshot.entries.some(({ name }) => pattern.test(name));
+    if (!has(/^checkpoint_version$/) || !has(/^model\d*\.module\./)) return snapshot;
+    return (await (await import("./read-fsdp.ts")).readFsdpDtensor(snapshot, folder, listing, options)) ?? snapshot;
+  }
   throw new RestitchError("damaged", "the file is missing, and Megatron loads no step without it", {
     file: folder.child(METADATA_FILE).path,
     hint: "It is written last, so the save did not finish, or a copy left it out. It is the same in every step of a run",

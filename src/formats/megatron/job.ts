@@ -177,6 +177,7 @@ function withModel(
   const dtype = [weights.get(embedding), ...weights.values()].find((weight) => weight && isFloat(weight.dtype))?.dtype;
   return args.with({
     ckpt_format: format,
+    ...(args.flag("use_megatron_fsdp") && { use_megatron_fsdp: false }),
     use_dist_ckpt: format === "torch_dist",
     transformer_impl: spec === "te" ? "transformer_engine" : "local",
     use_distributed_optimizer: args.get("use_distributed_optimizer") ?? true,
@@ -195,6 +196,8 @@ function withModel(
 /** Weights cast from 16 bits to another type would no longer be their masters rounded. */
 function assertSamePrecision(source: Args, args: Args): void {
   const [before, after] = [source, args].map((each) => dtypeOf(each.get("params_dtype")));
+  // Megatron-FSDP saves only the masters, whatever the job computed in.
+  if (source.get("ckpt_format") === "fsdp_dtensor" && after === "float32") return;
   if (source.get("optimizer") === undefined || !before || before === "float32" || before === after) return;
   throw new RestitchError("invalid", `the optimizer state belongs to a ${before} job, and the weights are ${after}`, {
     hint: `Leave out ${option("dtype")}, or pass ${option("weightsOnly")}`,
@@ -213,7 +216,7 @@ function modelFlags(args: Args, format: CheckpointFormat): string[] {
 /** What the source's job was started with, or any job might be, that does not fit what is written. */
 function unwantedFlags(args: Args, source: Args, format: CheckpointFormat): string[] {
   const fusions = ["moe_use_legacy_grouped_gemm", "mla_down_proj_fusion"];
-  const dropped = [...STAGE_FIELDS, "overlap_param_gather_with_optimizer_step", ...fusions].filter(
+  const dropped = [...STAGE_FIELDS, "overlap_param_gather_with_optimizer_step", "use_megatron_fsdp", ...fusions].filter(
     (field) => source.get(field) && !args.get(field),
   );
   // Such a job looks for other keys in per-rank files, and silently keeps its random experts.

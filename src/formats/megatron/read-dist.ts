@@ -94,11 +94,11 @@ function unwrap(value: PyValue): PyValue {
 
 /** NeMo keeps the names of the modules that wrap its model. */
 function withoutWrappers(key: string): string {
-  return key.replace(/^(module\.)+/, "");
+  return key.replace(/^model\.(?=(module|embedding|decoder|output_layer)\.)/, "").replace(/^(module\.)+/, "");
 }
 
 /** Stored tensors under logical names. `model` is needed where they are not the model's own. */
-function toLogical(
+export function toLogical(
   stored: ReadonlyMap<string, Tensor>,
   args: Args,
   model?: ReadonlyMap<string, Tensor>,
