@@ -1,7 +1,9 @@
 // The commands of Python's Checkpointer. A sidecar serves one, and one call at a time.
 import { LockstepGroup, type TrainerLink } from "../../comm/lockstep.ts";
+import { locate } from "../../storage/locate.ts";
 import { Checkpointer, type CheckpointerOptions, type SaveOptions } from "../../training/checkpointer.ts";
 import type { LoadOptions } from "../../training/load/options.ts";
+import type { State } from "../../training/state/leaves.ts";
 import { type Call, inheritedPath } from "../call.ts";
 import { trainerState } from "./state.ts";
 
@@ -12,7 +14,7 @@ type Request =
   | { method: "save" | "saveAsync"; options: SaveOptions };
 
 let checkpointer: Checkpointer;
-let bufferPath: string;
+let stateIn: (call: Call) => State;
 let current: Call;
 let committed: Promise<void> | undefined;
 
@@ -32,16 +34,17 @@ export async function serveCheckpointer(request: Request, call: Call): Promise<u
     case "open": {
       const group = new LockstepGroup(request.rank, request.size, link);
       checkpointer = new Checkpointer(request.path, { ...request.options, group });
-      bufferPath = inheritedPath(request.buffer);
+      const isUploaded = (await locate(request.path)).storage.uploads !== undefined;
+      stateIn = (asked) => trainerState(asked, inheritedPath(request.buffer), isUploaded);
       return undefined;
     }
     case "canResume":
       return checkpointer.canResume();
     case "load":
-      return checkpointer.load(trainerState(call, bufferPath), request.options);
+      return checkpointer.load(stateIn(call), request.options);
     case "save":
-      return checkpointer.save(trainerState(call, bufferPath), request.options);
+      return checkpointer.save(stateIn(call), request.options);
     case "saveAsync":
-      ({ committed } = await checkpointer.saveAsync(trainerState(call, bufferPath), request.options));
+      ({ committed } = await checkpointer.saveAsync(stateIn(call), request.options));
   }
 }

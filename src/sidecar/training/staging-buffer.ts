@@ -30,20 +30,21 @@ export class StagingBuffer {
     this.#call = call;
   }
 
-  /** All the trainer's bytes, fetched a few megabytes at a time, so that a blocking save needs no second copy of them. */
-  readonly trainer: ByteSource = {
-    name: NAME,
-    size: Number.MAX_SAFE_INTEGER,
-    cheapGap: 256,
-    read: (into, position) => {
-      const read = this.#turn.then(async () => {
+  /**
+   * All the trainer's bytes, fetched a few megabytes at a time, so that a blocking save needs no second copy of them.
+   * Reads take turns, so only uploads gain from more than one lane, each with its buffers.
+   */
+  trainerBytes(isUploaded: boolean): ByteSource {
+    const read: ByteSource["read"] = (into, position) => {
+      const done = this.#turn.then(async () => {
         await this.#call.ask("stage", [[position, into.length]]);
         await readFileAt(this.#address, into, 0);
       });
-      this.#turn = read.catch(nothing);
-      return read;
-    },
-  };
+      this.#turn = done.catch(nothing);
+      return done;
+    };
+    return { name: NAME, size: Number.MAX_SAFE_INTEGER, cheapGap: 256, serial: !isUploaded, read };
+  }
 
   readonly copy = async (parts: readonly MemoryRange[]): Promise<ByteRange[]> => {
     const ranges: Ranges = [];

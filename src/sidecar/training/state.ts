@@ -36,7 +36,7 @@ interface Manifest {
 const ELSEWHERE = new ArrayBuffer(0);
 const nothing = (): void => {};
 
-export function trainerState(call: Call, bufferPath: string): RemoteState {
+export function trainerState(call: Call, bufferPath: string, isUploaded: boolean): RemoteState {
   return new RemoteState(async (only, optimizers = []): Promise<Leaves> => {
     const manifest = await call.ask<Manifest>("walk", { only, optimizers: Buffer.from(JSON.stringify(optimizers)) });
     const { archive, collections, extraState } = manifest;
@@ -45,7 +45,8 @@ export function trainerState(call: Call, bufferPath: string): RemoteState {
       value: saved ? saved.get(name) : optional ? {} : null,
       assign: nothing,
     });
-    const { trainer, copy, fill } = new StagingBuffer(bufferPath, call);
+    const buffer = new StagingBuffer(bufferPath, call);
+    const trainer = buffer.trainerBytes(isUploaded);
     const tensors = parseTensors(manifest.tensors).map((tensor) => leafOf(tensor, trainer));
     const values = manifest.values.flatMap(([path, optional]): ValueLeaf[] => {
       const leaf = { name: nameOf(path), path, ...cell(nameOf(path), optional) };
@@ -60,7 +61,7 @@ export function trainerState(call: Call, bufferPath: string): RemoteState {
       collections,
       extraState: extraState ? cell(EXTRA_STATE, extraState.optional) : undefined,
       finishers: [() => call.ask("finish")],
-      remote: { copy, fill, prepare },
+      remote: { copy: buffer.copy, fill: buffer.fill, prepare },
     };
   });
 }
