@@ -9,6 +9,8 @@ export interface Format {
   readonly name: string;
   /** The names inside its folders. A folder that holds any other is never replaced or pruned. */
   readonly files?: readonly RegExp[];
+  /** In place of `files`, where names come from tensors: whether `path` is its own, among all `paths` in a folder. */
+  readonly owns?: (path: string, paths: ReadonlySet<string>) => boolean;
   /** The files that make its folder a checkpoint: looked for where there is no listing, and removed first. */
   readonly indexes?: readonly string[];
   /** Files that its trainer writes on every node, each with some facts about that node. */

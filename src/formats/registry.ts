@@ -5,6 +5,7 @@ import type { Format, Target } from "./format.ts";
 import { perRankFsdp } from "./fsdp/format.ts";
 import { huggingFace } from "./huggingface/format.ts";
 import { megatron, megatronTorch, verlMegatron } from "./megatron/format.ts";
+import { orbax } from "./orbax/format.ts";
 import { paddle } from "./paddle/format.ts";
 import { peft } from "./peft/format.ts";
 import { safetensors } from "./safetensors/format.ts";
@@ -25,6 +26,7 @@ const LISTED = [
   huggingFace,
   peft,
   shardedSafetensors,
+  orbax,
   safetensors,
   torch,
 ] as const;

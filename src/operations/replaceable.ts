@@ -1,6 +1,6 @@
 // Whether a folder is one checkpoint and nothing else, so that `overwrite` gives up no more than the user means to.
 import { RestitchError } from "../errors.ts";
-import { CHECKPOINT_FILES } from "../formats/registry.ts";
+import { CHECKPOINT_FILES, FORMATS } from "../formats/registry.ts";
 import { isModelFileAmong } from "../models/model-files.ts";
 import type { Place } from "../storage/place.ts";
 import { isStagingName } from "../storage/staging/files.ts";
@@ -16,7 +16,8 @@ const DOCUMENT = /^(LICENSE|NOTICE|README)(\.\w+)?$/;
 type Content = "a model" | "an adapter" | "training state";
 
 /** What a file is the data of, by its path in the folder. */
-function contentOf(name: string): Content | undefined {
+function contentOf(name: string, names: ReadonlySet<string>): Content | undefined {
+  if (FORMATS.some(({ owns }) => owns?.(name, names))) return "training state";
   if (WEIGHTS.test(name)) return name.startsWith("adapter_") ? "an adapter" : "a model";
   const [top] = name.split("/");
   if (name.startsWith(".import") || LIKE_WEIGHTS.test(name) || (top !== name && !name.endsWith(".pt")))
@@ -24,7 +25,10 @@ function contentOf(name: string): Content | undefined {
   return CHECKPOINT_FILES.some((pattern) => pattern.test(top)) ? "training state" : undefined;
 }
 
-const contentsOf = (names: readonly string[]): Content[] => [...new Set(names.flatMap((it) => contentOf(it) ?? []))];
+function contentsOf(names: readonly string[]): Content[] {
+  const all = new Set(names);
+  return [...new Set(names.flatMap((name) => contentOf(name, all) ?? []))];
+}
 
 function refusal({ path }: Place, holds: string): RestitchError {
   const hint = "Write somewhere else, or remove the folder yourself";
@@ -49,7 +53,7 @@ export async function examineReplaced(
   const [old, fresh] = [contentsOf(names), contentsOf(written)];
   const known = new Set([...written, ...recorded, ".import.json"]);
   const present = new Set(names);
-  const unknown = names.filter((name) => !known.has(name) && !contentOf(name));
+  const unknown = names.filter((name) => !known.has(name) && !contentOf(name, present));
   // Without weights, a config or a tokenizer is not the rest of an old output.
   const stranger = unknown.find((name) => !DOCUMENT.test(name) && !(old.length > 0 && isModelFileAmong(name, present)));
   if (stranger !== undefined) throw notReplaced(folder, stranger);

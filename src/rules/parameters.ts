@@ -95,10 +95,9 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
       if (isMemberList(entry)) addMembers(value as string[], name.replace(MEMBER_LIST, "*"), name);
       continue;
     }
-    const start = name.lastIndexOf(
-      parameter,
-      name.length - parameter.length - (isState ? (role.state?.length ?? 0) : 0),
-    );
+    // torch puts the kind of state after the parameter's name, and optax before it.
+    const after = isState && !endsInParameter(name, parameter, role.state) ? (role.state?.length ?? 0) : 0;
+    const start = name.lastIndexOf(parameter, name.length - parameter.length - after);
     const key =
       start < 0 && isState ? `state ${role.state}` : `${name.slice(0, start)}*${name.slice(start + parameter.length)}`;
     const kind = isState ? stateKind(value, role.state, shape) : "weight";
@@ -131,6 +130,10 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
     return { ...snapshot, entries: restored, optimizer: optimizer && { ...optimizer, groups } };
   };
   return { parameters: Array.from(found, ([name, fields]) => ({ name, fields })), stray, restore };
+}
+
+function endsInParameter(name: string, parameter: string, state: string | undefined): boolean {
+  return state !== "param" && name.endsWith(`.${parameter}`) && !name.endsWith(`.${state}`);
 }
 
 function inOrder<T extends { position: number }>(items: T[]): T[] {

@@ -1,6 +1,6 @@
 // Tells a step's own files from those that a user has put there, such as an export or evaluation results.
 import { extraStateRanks } from "../formats/extra-state.ts";
-import { CHECKPOINT_FILES } from "../formats/registry.ts";
+import { CHECKPOINT_FILES, FORMATS } from "../formats/registry.ts";
 import { isModelFileAmong } from "../models/model-files.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
@@ -56,6 +56,7 @@ export function contentOf({ format, entries }: Snapshot, step: Place): Content {
 export async function findForeignFile(step: StepFiles, kept: StepFiles): Promise<string | undefined> {
   const keptPatterns = new Set(kept.names.map(patternOf));
   const innerNames = new Set(step.names.map((file) => file.replace(TRAINER_FOLDER, "")));
+  const [paths, keptTops] = [new Set(step.names), new Set(kept.names.map((file) => file.split("/")[0]))];
   const isFromTrainer = step.names.some((file) => TRAINER_MARK.test(file));
   const holdsTensors = async (files: StepFiles, file: string): Promise<boolean> =>
     (await files.content())?.tensorFiles.has(patternOf(file)) === true;
@@ -69,6 +70,7 @@ export async function findForeignFile(step: StepFiles, kept: StepFiles): Promise
     if (TRAINER_FILES.some((pattern) => pattern.test(inner))) return isInKept || isFromTrainer;
     // PEFT writes a model card with every adapter.
     if (file === "README.md") return isInKept && step.names.includes("adapter_config.json");
+    if (FORMATS.some(({ owns }) => owns?.(file, paths))) return keptTops.has(top);
     if (!CHECKPOINT_FILES.some((pattern) => pattern.test(top))) return false;
     if (deeper.length > 0) return file.endsWith(".pt") && (isInKept || holdsTensors(step, file));
     if (!WEIGHTS.test(file)) return true;

@@ -12,7 +12,7 @@ export function checkOrientation(
 ): void {
   if (!transposedLinear === !to.transposedLinear) return;
   if (!entries.some((entry) => isTensorEntry(entry) && entry.value.shape.length === 2)) return;
-  const reason = "Linear weights are [in, out] in Paddle and [out, in] in torch, and nothing transposes them";
+  const reason = "Linear weights are [in, out] in Paddle and Flax, and [out, in] in torch, and nothing transposes them";
   const hint = `Name them in ${option("rules")}`;
   if (to.isPlainFile) report.warn(`${reason}. ${hint}`);
   else report.refuseUnlessAllowed("untransposed", reason, { file: origin, hint });

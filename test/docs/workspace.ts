@@ -22,6 +22,13 @@ export const INPUTS = {
   "runs/zero3": copyOf("deepspeed/trainer_zero3"),
   "runs/verl/global_step_40/actor": copyOf("per-rank/fsdp2-ws4-tied"),
   "runs/paddle": copyOf("paddle/splits"),
+  "runs/flax": (to) => copy(path.join(fixture("orbax/scanned").folder, "checkpoint"), to),
+  "configs/flax"(to) {
+    const sizes = { num_hidden_layers: 3, hidden_size: 8, num_attention_heads: 4, intermediate_size: 12 };
+    const config = { model_type: "llama", architectures: ["LlamaForCausalLM"], vocab_size: 20, ...sizes };
+    fs.mkdirSync(to, { recursive: true });
+    fs.writeFileSync(path.join(to, "config.json"), JSON.stringify(config));
+  },
   "models/llama"(to) {
     // Beside runs/llama, it is that run's base model, so that its config fits the run's weights.
     if (!fs.existsSync(path.join(to, "../../runs/llama"))) return copyOf("hf/llama-gqa")(to);
