@@ -62,7 +62,7 @@ test("convert on a full disk keeps the old output, and leaves nothing behind", a
   const disk = await smallDisk();
   const [older, newer, output] = [path.join(scratch(), "older"), scratch(), path.join(disk.root, "out")];
   const source = await saveSafetensors(path.join(newer, "a.safetensors"), { w: counting([4, MB]) });
-  await convert(source, older, { to: "dcp", dtype: "float16", sync: false });
+  await convert(source, older, { to: "dcp", dtype: "bfloat16", sync: false });
   expect(disk.node(CLI, "convert", older, output, "--to", "dcp").status).toBe(0);
   expectRefusals(disk, CLI, "convert", source, output, "--to", "dcp", "--ranks", "2", "--overwrite");
   expect(disk.node(CLI, "diff", source, output).status).toBe(0);
