@@ -82,12 +82,22 @@ async function readFile(file: Place, options: ReadOptions): Promise<Snapshot> {
   const bytes = await file.open();
   const head = await readRange(bytes, 0, Math.min(bytes.size, HEAD_BYTES));
   const reader = FORMATS.find((format) => format.file?.recognizes(head, file.name))?.file;
-  if (reader) return reader.read(bytes, options, file);
+  if (reader) return guardedIfPart(await reader.read(bytes, options, file), file);
   if (bytes.size === 0) throw new RestitchError("damaged", "the file is empty");
   throw new RestitchError(
     "unsupported",
     `it is in no known checkpoint format: it begins ${JSON.stringify(head.toString("latin1", 0, 16))}`,
   );
+}
+
+/** One rank's shards can be listed, and not taken for the tensors that they are cut from. */
+async function guardedIfPart(snapshot: Snapshot, file: Place): Promise<Snapshot> {
+  const whole = (await Promise.all(FORMATS.map(({ wholeOf }) => wholeOf?.(file)))).find(Boolean);
+  if (!whole) return snapshot;
+  const reason = "it holds one rank's shards, and not the tensors that they are cut from";
+  const failure = (): RestitchError =>
+    new RestitchError("invalid", reason, { file: file.path, hint: `Give its folder, ${whole.path}` });
+  return { ...snapshot, warnings: [reason], checks: [{ guards: snapshot.entries.map(({ name }) => name), failure }] };
 }
 
 async function readFolder(folder: Place, options: ReadOptions): Promise<Snapshot> {
@@ -152,6 +162,11 @@ async function readBelow(folder: Place, listing: Listing, options: ReadOptions):
       .list()
       .catch(() => new Map());
     if (inner.has(TRACKER_FILE) || FORMATS.some((format) => format.folder?.recognizes(inner))) found.push(name);
+  }
+  for (const { fallback } of FORMATS) {
+    const isTried = fallback?.recognizes(listing) && (found.length === 0 || fallback.isSure?.(listing));
+    const snapshot = isTried && (await fallback?.read(folder, listing, options));
+    if (snapshot) return snapshot;
   }
   const whole = [...COMPOSITE_MODELS].find(([index]) => listing.has(index))?.[1];
   if (whole && found.length > 0) {

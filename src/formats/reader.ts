@@ -25,6 +25,15 @@ export interface FolderReader {
   read(folder: Place, listing: Listing, options: ReadOptions): Promise<Snapshot>;
 }
 
+/** For a folder whose names only suggest a format. It is tried where no format recognizes the folder, or one inside it. */
+export interface FallbackReader {
+  recognizes(listing: Listing): boolean;
+  /** Whether to try it even before looking at the folders inside. */
+  isSure?(listing: Listing): boolean;
+  /** Gives nothing if the files prove to be something else. */
+  read(folder: Place, listing: Listing, options: ReadOptions): Promise<Snapshot | undefined>;
+}
+
 export interface FileReader {
   /** `head` is the file's first 64 bytes, or all of it. */
   recognizes(head: Buffer, name: string): boolean;

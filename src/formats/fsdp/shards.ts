@@ -14,7 +14,7 @@ import type { DType } from "../../tensor/dtype.ts";
 import { meshBox } from "../../tensor/layouts/mesh.ts";
 import { assemble, type Placement } from "../../tensor/primitives.ts";
 import { piecesIn, Tensor } from "../../tensor/tensor.ts";
-import { dtypeOf } from "../torch/tensors.ts";
+import { dtypeOf, unreadSubclass } from "../torch/tensors.ts";
 
 /** A tensor as all ranks hold it together. Replicas stay, so that they can be compared. */
 export interface Joined {
@@ -50,6 +50,17 @@ function wrapperOf(value: PyValue | undefined, rank: number): Wrapper | undefine
   if (!dtype || !["DTensor", "ShardedTensor"].includes(className(type))) return undefined;
   const self = new PyObject("new", type, [], state);
   return { rank, kind: className(type), dtype, shape: counts(lookup(args, 2), "its shape"), self };
+}
+
+/** Whether it is one rank's part of a DTensor or a ShardedTensor. */
+export function isShard(value: PyValue): boolean {
+  return wrapperOf(value, 0) !== undefined;
+}
+
+/** How many ranks the job had at least, by the mesh that a DTensor's own was sliced from. */
+export function leastWorldSize(shard: PyValue): number {
+  const ranks: unknown = itemsOf(lookup(wrapperOf(shard, 0)?.self, "_spec", "mesh", "_flatten_rank_map"));
+  return isShape(ranks) ? ranks.reduce((size, rank) => Math.max(size, rank + 1), 1) : 1;
 }
 
 /** Joins what the ranks hold under one key. It gives nothing if that is no kind of tensor. */
@@ -97,7 +108,7 @@ interface Placed {
 
 function localTensor(value: PyValue | undefined, rank: number): Tensor {
   if (value instanceof Tensor) return value;
-  throw new RestitchError("unsupported", `the shard of rank ${rank} is not a plain tensor`);
+  throw unreadSubclass(value) ?? new RestitchError("unsupported", `the shard of rank ${rank} is not a plain tensor`);
 }
 
 /** A ShardedTensor's state begins with its local shards, its metadata and its process group. */
@@ -126,20 +137,11 @@ function placeOnMesh(wrappers: readonly Wrapper[]): Placed {
     members.reduce((size, { coordinate }) => Math.max(size, coordinate[dimension] + 1), 0),
   );
   const cuts = cutsOf(lookup(wrappers[0].self, "_spec"), mesh);
-  const layout = {
-    mesh: cuts.map(({ dimension }) => mesh[dimension]),
-    placements: cuts.map(({ axis }) => ({ shard: axis })),
-  };
   const holders: number[] = [];
   const byCoordinate = new Map<string, Tensor>();
   const parts = members.map(({ self, shape, rank, coordinate }) => {
-    const shard = cuts.reduce((index, { dimension }) => index * mesh[dimension] + coordinate[dimension], 0);
-    const { offset, size } = meshBox(shape, { ...layout, rank: shard });
     const tensor = localTensor(lookup(self, "_local_tensor"), rank);
-    if (!sameShape(tensor.shape, size) && (tensor.count > 0 || !size.includes(0))) {
-      const reason = `rank ${rank} holds ${formatShape(tensor.shape)}, and its place in the mesh gives it ${formatShape(size)}`;
-      throw new RestitchError("damaged", reason, { hint: "Files from different saves may be mixed" });
-    }
+    const { offset, shard } = placeShard(tensor, rank, shape, { mesh, cuts, coordinate });
     const replica = byCoordinate.get(String(coordinate)) ?? tensor;
     if (differ([replica, tensor])) {
       const reason = `rank ${rank} and a lower one hold different values for the same place in their meshes`;
@@ -154,13 +156,45 @@ function placeOnMesh(wrappers: readonly Wrapper[]): Placed {
   return { parts, holders: cuts.length > 1 ? undefined : Object.values(holders) };
 }
 
-/** The mesh's dimensions that cut the tensor, each with the axis that it cuts, in the order in which they do so. */
-function cutsOf(spec: PyValue | undefined, mesh: Shape): { dimension: number; axis: number }[] {
-  const placements = itemsOf(lookup(spec, "placements")) ?? [];
-  const cuts: { dimension: number; axis: number }[] = [];
-  let isStrided = false;
+/** A dimension of a mesh that cuts a tensor, and the axis that it cuts. */
+export interface Cut {
+  readonly dimension: number;
+  readonly axis: number;
+  readonly isStrided: boolean;
+}
+
+/** Where a rank's shard lies in a tensor of `shape`, and its number among the shards. */
+export function placeShard(
+  tensor: Tensor,
+  rank: number,
+  shape: Shape,
+  { mesh, cuts, coordinate }: { mesh: Shape; cuts: readonly Cut[]; coordinate: Shape },
+): Placement & { shard: number } {
+  const shard = cuts.reduce((index, { dimension }) => index * mesh[dimension] + coordinate[dimension], 0);
+  const { offset, size } = meshBox(shape, {
+    mesh: cuts.map(({ dimension }) => mesh[dimension]),
+    placements: cuts.map(({ axis }) => ({ shard: axis })),
+    rank: shard,
+  });
+  if (sameShape(tensor.shape, size) || (tensor.count === 0 && size.includes(0))) return { tensor, offset, shard };
+  const reason = `rank ${rank} holds ${formatShape(tensor.shape)}, and its place in the mesh gives it ${formatShape(size)}`;
+  throw new RestitchError("damaged", reason, { hint: "Files from different saves may be mixed" });
+}
+
+function cutsOf(spec: PyValue | undefined, mesh: Shape): Cut[] {
+  const cuts = orderCuts(itemsOf(lookup(spec, "placements")) ?? [], mesh, className);
+  if (cuts.some(({ isStrided }) => isStrided)) return cuts;
+  const order = (itemsOf(lookup(spec, "shard_order")) ?? []).flatMap((entry) =>
+    entry instanceof PyObject ? (itemsOf(entry.args[1]) ?? []) : [],
+  );
+  return cuts.sort((a, b) => order.indexOf(a.dimension) - order.indexOf(b.dimension));
+}
+
+/** The cuts that placements make, in the order in which they make them. */
+export function orderCuts(placements: readonly PyValue[], mesh: Shape, kindOf: (placement: PyValue) => string): Cut[] {
+  const cuts: Cut[] = [];
   for (const [dimension, placement] of [...placements.entries()].reverse()) {
-    const kind = className(placement);
+    const kind = kindOf(placement);
     if (kind === "Replicate" || mesh[dimension] === 1) continue;
     const axis = numberOf(lookup(placement, "dim"));
     if (!/^(_?Strided)?Shard$/.test(kind) || axis === undefined)
@@ -175,11 +209,7 @@ function cutsOf(spec: PyValue | undefined, mesh: Shape): { dimension: number; ax
         "unsupported",
         `its shards are strided by ${factor}, which the mesh ${formatShape(mesh)} does not explain`,
       );
-    cuts.splice(position, 0, { dimension, axis });
-    isStrided ||= factor > 1;
+    cuts.splice(position, 0, { dimension, axis, isStrided: factor > 1 });
   }
-  const order = (itemsOf(lookup(spec, "shard_order")) ?? []).flatMap((entry) =>
-    entry instanceof PyObject ? (itemsOf(entry.args[1]) ?? []) : [],
-  );
-  return isStrided ? cuts : cuts.sort((a, b) => order.indexOf(a.dimension) - order.indexOf(b.dimension));
+  return cuts;
 }
