@@ -1,6 +1,7 @@
 // Whether every element is stored: files present and long enough, items well formed, pieces that tile the shape.
 import type { Slot } from "../engine/plan.ts";
 import { openContainers } from "../engine/unpack.ts";
+import { isUnreadSubclass } from "../formats/torch/tensors.ts";
 import { type Box, formatShape } from "../tensor/box.ts";
 import { findCoverFault, groupReplicas } from "../tensor/cover.ts";
 import { piecesIn, Tensor } from "../tensor/tensor.ts";
@@ -18,7 +19,8 @@ export async function checkStructure({ snapshot, views, cost }: Subject, finding
     const tensors = slots.map(({ tensor }) => tensor);
     if (cost !== "index") await openContainers(affords(cost, "checksums") ? tensors : onePieceOfEachFile(tensors));
     for (const { name, damage } of view.entries) {
-      if (damage && (isLogical || !findings.has(damage))) findings.addError("unreadable", damage, name);
+      if (damage && isUnreadSubclass(damage)) findings.unchecked.add(damage.reason);
+      else if (damage && (isLogical || !findings.has(damage))) findings.addError("unreadable", damage, name);
     }
     for (const slot of slots) {
       checkPieces(slot, findings, { onlyNew: !isLogical });
@@ -51,7 +53,8 @@ function onePieceOfEachFile(tensors: readonly Tensor[]): Tensor[] {
 export function checkPieces({ name, tensor }: Slot, findings: Findings, { onlyNew = false } = {}): void {
   for (const piece of piecesIn(tensor)) {
     const damage = damageOf(piece);
-    if (damage && !(onlyNew && findings.has(damage))) findings.addError("unreadable", damage, name, piece);
+    if (damage && isUnreadSubclass(damage)) findings.unchecked.add(damage.reason);
+    else if (damage && !(onlyNew && findings.has(damage))) findings.addError("unreadable", damage, name, piece);
   }
 }
 

@@ -118,6 +118,11 @@ export function parseIndex(bytes: Buffer): Index {
 }
 
 function indexOf(metadata: PyValue, records: Records): Index {
+  if (metadata instanceof PyObject && metadata.type.startsWith("bytecheckpoint.")) {
+    throw new RestitchError("unsupported", "it is a ByteCheckpoint save, which resembles DCP and cannot be read", {
+      hint: "Merge it into one file with ByteCheckpoint's own tool, and give that",
+    });
+  }
   const root = attributesOf(metadata);
   const [described, stored, paths] = ["state_dict_metadata", "storage_data", "planner_data"].map((field) =>
     entriesOf(root?.get(field)),

@@ -16,6 +16,7 @@ import type { ByteRange, ByteSource, PackedSource, Unpacker, View } from "../../
 import { piecesIn, Tensor } from "../../tensor/tensor.ts";
 import { readSafetensors, type Safetensors, startsAsSafetensors } from "../safetensors/read.ts";
 import { readTorchArchive, type TorchArchive } from "../torch/read.ts";
+import { unreadSubclass } from "../torch/tensors.ts";
 import { HEAD_BYTES, type ItemEnds, WINDOW_BYTES, type Window, windowsOver } from "./item-windows.ts";
 
 /** What one parsed item says about every other that has the same length and begins with the same bytes. */
@@ -142,6 +143,8 @@ export class ItemReader implements Unpacker {
 
 function viewOf(value: PyValue, { dtype, shape, position }: PackedSource): View {
   if (value instanceof Tensor && value.dtype === dtype && sameShape(value.shape, shape)) return piecesIn(value)[0];
+  const refusal = unreadSubclass(value);
+  if (refusal) throw refusal;
   const reason = `the item at byte ${position} holds ${repr(value)}, and the index says <${dtype} ${formatShape(shape)}>`;
   throw new RestitchError("damaged", reason, { hint: "The file may be from another save" });
 }

@@ -2,7 +2,9 @@
 
 import { entriesOf, itemsOf, lookup, numberOf, type PyValue } from "../../encodings/pickle/values.ts";
 import { errorsAbout, RestitchError } from "../../errors.ts";
-import { cutApart, cutTogether } from "../../tensor/layouts/zero.ts";
+import { type Shape, volume } from "../../tensor/box.ts";
+import { narrow } from "../../tensor/compose.ts";
+import { cutApart, cutTogether, partitionLength } from "../../tensor/layouts/zero.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { agreedStep, type RankFolder, rankFileNames, readAllSaved, readSaved } from "../rank-files.ts";
 import { OPTIMIZER_FILE, optimizerFile } from "./files.ts";
@@ -37,6 +39,20 @@ export async function readPartitions(source: RankFolder, expected: number, warni
 function partitionCount(file: PyValue | undefined): number | undefined {
   const stored = lookup(file, "optimizer_state_dict", "partition_count");
   return numberOf(itemsOf(stored)?.[0] ?? stored);
+}
+
+/** Muon updates entire matrices, so a rank keeps the momentum of all of each parameter that its partition touches. */
+function partitionsOfMomentum(buffers: (PyValue | undefined)[], shapes: readonly Shape[]): (PyValue | undefined)[] {
+  const bounds = [0];
+  for (const shape of shapes) bounds.push(bounds[bounds.length - 1] + volume(shape));
+  const count = bounds[shapes.length];
+  const each = partitionLength(count, buffers.length, ZERO_ALIGNMENT);
+  return buffers.map((buffer, rank) => {
+    const [start, end] = [rank, rank + 1].map((at) => Math.min(at * each, count));
+    const [first = 0, last = 0] = [bounds.findLast((at) => at <= start), bounds.find((at) => at >= end)];
+    const isEntire = buffer instanceof Tensor && buffer.shape.length === 1 && buffer.count === last - first;
+    return isEntire ? narrow(buffer, 0, start - first, end - start) : buffer;
+  });
 }
 
 /** `param_shapes` gives the order. `param_slice_mappings` is not used: under `round_robin_gradients` it is wrong. */
@@ -74,7 +90,10 @@ export async function joinPartitions(partitions: readonly PyValue[], flatGroups:
     const step = await agreedStep(ofRanks.map((state, rank) => lookup(state, "step") ?? groupStep(partitions[rank])));
     for (const [key, value] of entriesOf(ofRanks[0]) ?? []) {
       const isCut = key !== "step" && value instanceof Tensor && value.shape.length > 0;
-      const values = isCut ? join(String(key), (rank) => lookup(ofRanks[rank], String(key))) : undefined;
+      const parts = ofRanks.map((state) => lookup(state, String(key)));
+      const isMuon = !isStage3 && key === "momentum_buffer" && lookup(paramGroups, group, "use_muon") === true;
+      const own = isMuon ? partitionsOfMomentum(parts, [...shapes.values()]) : parts;
+      const values = isCut ? join(String(key), (rank) => own[rank]) : undefined;
       for (const [index, name] of names.entries()) {
         const state = states.get(name) ?? new Map<string, PyValue>(step === undefined ? [] : [["step", step]]);
         states.set(name, key === "step" ? state : state.set(String(key), values?.[index] ?? value));

@@ -5,6 +5,8 @@ import {
   call,
   entriesOf,
   itemsOf,
+  lookup,
+  objectOf,
   PyGlobal,
   type PyObject,
   PyPersistentId,
@@ -14,6 +16,7 @@ import {
 } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import { MAX_BROADCAST_BYTES, overLimit } from "../../limits.ts";
+import { option } from "../../option-names.ts";
 import { formatShape, isShape, rowMajorStrides, type Shape, volume } from "../../tensor/box.ts";
 import { type DType, isDType, itemSize } from "../../tensor/dtype.ts";
 import { type ByteRange, converted, type Source } from "../../tensor/source.ts";
@@ -43,6 +46,11 @@ const STORAGE_DTYPES = new Map<string, DType>([
   ["QInt32Storage", "int32"],
 ]);
 
+/** torchao's float8 training casts a weight as it is used, and keeps the weight itself in `_tensor`. */
+const FLOAT8_TRAINING_WEIGHT = /^(torchao|float8_experimental)\.[\w.]+\.WeightWith\w+Float8CastTensor$/;
+
+const UNREAD_SUBCLASS = "a tensor subclass that cannot be read";
+
 const ORDERED_DICT = new PyGlobal("collections", "OrderedDict");
 
 export function dtypeGlobal(dtype: DType): PyGlobal {
@@ -51,6 +59,22 @@ export function dtypeGlobal(dtype: DType): PyGlobal {
 
 export function dtypeOf(value: PyValue | undefined): DType | undefined {
   return value instanceof PyGlobal && value.module === "torch" && isDType(value.name) ? value.name : undefined;
+}
+
+/** The refusal of a tensor subclass that keeps its values in a form of its own. Nothing for any other value. */
+export function unreadSubclass(value: PyValue | undefined): RestitchError | undefined {
+  const type = objectOf(value, "torch._tensor._rebuild_from_type_v2")?.args[1];
+  if (!(type instanceof PyGlobal)) return undefined;
+  if (!/\.OptimState\w+$/.test(type.path))
+    return new RestitchError("unsupported", `${type.path} is ${UNREAD_SUBCLASS}`);
+  return new RestitchError("unsupported", `torchao's low-bit optimizer state, ${type.name}, is ${UNREAD_SUBCLASS}`, {
+    hint: `Convert the weights with ${option("weightsOnly")}`,
+  });
+}
+
+/** Such a tensor's record was read whole, so it shows no damage. */
+export function isUnreadSubclass({ reason }: RestitchError): boolean {
+  return reason.endsWith(UNREAD_SUBCLASS);
 }
 
 export function torchSize(shape: Shape): PyObject {
@@ -140,6 +164,8 @@ export function tensorHooks(find: (id: StorageId) => StorageRange, bigEndian = f
           : undefined;
       case "torch._tensor._rebuild_from_type_v2": {
         const [inner, type, innerArgs, state] = args;
+        const weight = type instanceof PyGlobal && FLOAT8_TRAINING_WEIGHT.test(type.path) && lookup(state, "_tensor");
+        if (weight instanceof Tensor) return weight;
         const isPlain = inner instanceof PyGlobal && inner.name.startsWith("_rebuild_tensor") && state !== undefined;
         const tensor = isPlain ? rebuild(inner, itemsOf(innerArgs) ?? []) : undefined;
         return (
