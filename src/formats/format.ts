@@ -1,5 +1,6 @@
 import type { Naming } from "../models/naming.ts";
-import type { FileReader, FolderReader } from "./reader.ts";
+import type { Place } from "../storage/place.ts";
+import type { FallbackReader, FileReader, FolderReader } from "./reader.ts";
 import type { RunLayout } from "./run-folder.ts";
 import type { FormatOptions, Writer } from "./writer.ts";
 
@@ -16,7 +17,10 @@ export interface Format {
   /** Files that its trainer writes on every node, each with some facts about that node. */
   readonly perNode?: readonly string[];
   readonly folder?: FolderReader;
+  readonly fallback?: FallbackReader;
   readonly file?: FileReader;
+  /** For a file that another format reads, and that holds only one rank's shards: the folder of its checkpoint. */
+  readonly wholeOf?: (file: Place) => Promise<Place | undefined>;
   readonly target?: Target;
   /** Its trainer's run folder, if that has step names or a tracker of its own. */
   readonly run?: RunLayout;

@@ -5,13 +5,16 @@ import type { Format, Target } from "./format.ts";
 import { perRankFsdp } from "./fsdp/format.ts";
 import { huggingFace } from "./huggingface/format.ts";
 import { megatron, megatronTorch, verlMegatron } from "./megatron/format.ts";
+import { nemoArchive } from "./nemo/format.ts";
 import { orbax } from "./orbax/format.ts";
 import { paddle } from "./paddle/format.ts";
 import { peft } from "./peft/format.ts";
 import { safetensors } from "./safetensors/format.ts";
 import { shardedSafetensors } from "./sharded-safetensors/format.ts";
 import { torch } from "./torch/format.ts";
+import { torchCheckpointing } from "./torch-checkpointing/format.ts";
 import { trainerFsdp } from "./trainer/format.ts";
+import { unsupported } from "./unsupported/format.ts";
 
 /** The first that recognizes a path reads it, so the more specific come first. */
 const LISTED = [
@@ -29,6 +32,9 @@ const LISTED = [
   orbax,
   safetensors,
   torch,
+  nemoArchive,
+  unsupported,
+  torchCheckpointing,
 ] as const;
 
 export const FORMATS: readonly Format[] = LISTED;
