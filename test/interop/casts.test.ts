@@ -12,7 +12,7 @@ test.each(["bfloat16", "float16", "float32", "float64"])("--dtype %s rounds bit 
   const source = path.join(folder, "source.safetensors");
   const result = path.join(folder, "result.safetensors");
   await casts.call("save_hard_values", { path: source });
-  restitch("convert", source, result, "--dtype", dtype, "--no-sync");
+  restitch("convert", source, result, "--dtype", dtype, "--no-sync", "--allow", "overflow");
   const none = { bfloat16: [], float16: [], float32: [], float64: [], int64: [] };
   expect(await casts.call("mistakes", { source, result, dtype })).toEqual(none);
 });
