@@ -43,7 +43,7 @@ class ConvertOptionsDistributed(TypedDict):
 
 class ConvertOptions(TypedDict, total=False):
     """Options of `convert`."""
-    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "paddle", "peft", "safetensors", "torch"] | None
+    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "orbax", "paddle", "peft", "safetensors", "torch"] | None
     """The format to write. A destination that ends in `.safetensors`, `.pt`, `.pdparams` or the like implies it."""
     iteration: Literal["release"] | int | None
     """Which step of a run folder. By default, the one its tracker names."""
@@ -84,7 +84,7 @@ class ConvertOptions(TypedDict, total=False):
     """For `dcp`: write a run folder whose `release` step holds the weights alone, nested under `model`."""
     config: StrPath | None
     """A Hugging Face `config.json`, or a folder with one. A tokenizer beside it comes too, if the source has none."""
-    names: Literal["hf", "megatron", "torchtitan", "transformers"] | None
+    names: Literal["hf", "megatron", "torchtitan", "torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4", "transformers"] | None
     """For formats that take any names: give a known model family's weights and optimizer state these. By default names
     are kept, except that `release` and `config` turn Megatron's into those of `transformers`."""
     max_shard_size: int | None
@@ -97,6 +97,8 @@ class ConvertOptions(TypedDict, total=False):
     """The pipeline-parallel degree."""
     vpp: int | None
     """The number of virtual stages on each pipeline rank."""
+    pipeline_layout: str | None
+    """Megatron's layout of uneven stages, such as `Et|ttL`. Without `pp` or `vpp`, each stage is a pipeline rank."""
     ep: int | None
     """The expert-parallel degree."""
     dp: int | None
@@ -144,7 +146,7 @@ class ConvertResult:
     """What `convert` wrote, or in a dry run would write."""
     from_: str
     """The source's format."""
-    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "paddle", "peft", "safetensors", "torch"]
+    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "orbax", "paddle", "peft", "safetensors", "torch"]
     """The output's format."""
     files: list[ConvertResultFile]
     """The files, by their path inside the destination; a destination that is one file has its own name."""
@@ -171,7 +173,7 @@ class ImportOptions(TypedDict, total=False):
     """Where to write. By default, a place in the import cache."""
     family: str | None
     """Whose importer to use. By default, the one for the `model_type` in the source's config."""
-    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "paddle", "peft", "safetensors", "torch"] | None
+    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "orbax", "paddle", "peft", "safetensors", "torch"] | None
     """The format to write. A destination that ends in `.safetensors`, `.pt`, `.pdparams` or the like implies it."""
     iteration: Literal["release"] | int | None
     """Which step of a run folder. By default, the one its tracker names."""
@@ -212,7 +214,7 @@ class ImportOptions(TypedDict, total=False):
     """For `dcp`: write a run folder whose `release` step holds the weights alone, nested under `model`."""
     config: StrPath | None
     """A Hugging Face `config.json`, or a folder with one. A tokenizer beside it comes too, if the source has none."""
-    names: Literal["hf", "megatron", "torchtitan", "transformers"] | None
+    names: Literal["hf", "megatron", "torchtitan", "torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4", "transformers"] | None
     """For formats that take any names: give a known model family's weights and optimizer state these. By default names
     are kept, except that `release` and `config` turn Megatron's into those of `transformers`."""
     max_shard_size: int | None
@@ -225,6 +227,8 @@ class ImportOptions(TypedDict, total=False):
     """The pipeline-parallel degree."""
     vpp: int | None
     """The number of virtual stages on each pipeline rank."""
+    pipeline_layout: str | None
+    """Megatron's layout of uneven stages, such as `Et|ttL`. Without `pp` or `vpp`, each stage is a pipeline rank."""
     ep: int | None
     """The expert-parallel degree."""
     dp: int | None
@@ -267,7 +271,7 @@ class ImportResult:
     """Whether it was there already, so that nothing was written."""
     from_: str
     """The source's format."""
-    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "paddle", "peft", "safetensors", "torch"]
+    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "orbax", "paddle", "peft", "safetensors", "torch"]
     """The output's format."""
     files: list[ImportResultFile]
     """The files, by their path inside the destination; a destination that is one file has its own name."""
@@ -491,7 +495,7 @@ class PruneOptions(_RequiredPruneOptions, total=False):
     keep_every: int | None
     """Also keep each step whose iteration is a multiple of this."""
     check: bool | None
-    """Whether a kept step must pass its checksums before any other goes. The default is True."""
+    """Whether a kept step must pass `verify` before any other goes. The default is True."""
     dry_run: bool | None
     """Say what would be removed, and remove nothing."""
     on_progress: Callable[[Progress], object] | None
@@ -641,7 +645,7 @@ class WatchOptions(TypedDict, total=False):
     """For `dcp` and `paddle`: cut each tensor as this many FSDP ranks would. By default, as many as wrote the source."""
     config: StrPath | None
     """A Hugging Face `config.json`, or a folder with one. A tokenizer beside it comes too, if the source has none."""
-    names: Literal["hf", "megatron", "torchtitan", "transformers"] | None
+    names: Literal["hf", "megatron", "torchtitan", "torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4", "transformers"] | None
     """For formats that take any names: give a known model family's weights and optimizer state these. By default names
     are kept, except that `release` and `config` turn Megatron's into those of `transformers`."""
     max_shard_size: int | None
@@ -654,6 +658,8 @@ class WatchOptions(TypedDict, total=False):
     """The pipeline-parallel degree."""
     vpp: int | None
     """The number of virtual stages on each pipeline rank."""
+    pipeline_layout: str | None
+    """Megatron's layout of uneven stages, such as `Et|ttL`. Without `pp` or `vpp`, each stage is a pipeline rank."""
     ep: int | None
     """The expert-parallel degree."""
     dp: int | None
@@ -672,7 +678,7 @@ class WatchOptions(TypedDict, total=False):
     """The most bytes of tensor data to hold at once. The default is 64 MiB."""
     threads: int | None
     """The most threads to use, the calling one included. The default is one for each core, up to 8."""
-    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "paddle", "peft", "safetensors", "torch"] | None
+    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "orbax", "paddle", "peft", "safetensors", "torch"] | None
     """The format to write. A destination that ends in `.safetensors`, `.pt`, `.pdparams` or the like implies it."""
     allow: Sequence[Literal["architecture", "misfit", "optimizer-settings", "overflow", "unloadable", "untransposed", "vocabulary-cut"]] | None
     """Lossy outputs to accept, each of which is otherwise refused."""
@@ -727,7 +733,7 @@ class AverageOptions(TypedDict, total=False):
     """How much each source counts, oldest first. They are scaled to a sum of 1."""
     ema: float | None
     """Start from the first source, and take in each later one as `ema × average + (1 - ema) × source`."""
-    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "paddle", "peft", "safetensors", "torch"] | None
+    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "orbax", "paddle", "peft", "safetensors", "torch"] | None
     """The format to write. A destination that ends in `.safetensors`, `.pt`, `.pdparams` or the like implies it."""
     iteration: Literal["release"] | int | None
     """Which step of a run folder. By default, the one its tracker names."""
@@ -768,7 +774,7 @@ class AverageOptions(TypedDict, total=False):
     """For `dcp`: write a run folder whose `release` step holds the weights alone, nested under `model`."""
     config: StrPath | None
     """A Hugging Face `config.json`, or a folder with one. A tokenizer beside it comes too, if the source has none."""
-    names: Literal["hf", "megatron", "torchtitan", "transformers"] | None
+    names: Literal["hf", "megatron", "torchtitan", "torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4", "transformers"] | None
     """For formats that take any names: give a known model family's weights and optimizer state these. By default names
     are kept, except that `release` and `config` turn Megatron's into those of `transformers`."""
     max_shard_size: int | None
@@ -781,6 +787,8 @@ class AverageOptions(TypedDict, total=False):
     """The pipeline-parallel degree."""
     vpp: int | None
     """The number of virtual stages on each pipeline rank."""
+    pipeline_layout: str | None
+    """Megatron's layout of uneven stages, such as `Et|ttL`. Without `pp` or `vpp`, each stage is a pipeline rank."""
     ep: int | None
     """The expert-parallel degree."""
     dp: int | None
@@ -821,7 +829,7 @@ class AverageResult:
     """The checkpoints that were averaged, in order."""
     from_: str
     """The source's format."""
-    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "paddle", "peft", "safetensors", "torch"]
+    to: Literal["dcp", "deepspeed", "hf", "megatron", "megatron-torch", "orbax", "paddle", "peft", "safetensors", "torch"]
     """The output's format."""
     files: list[AverageResultFile]
     """The files, by their path inside the destination; a destination that is one file has its own name."""
@@ -845,7 +853,7 @@ class ReaderOptions(TypedDict, total=False):
     """Whether to check stored checksums. The default is True."""
     config: StrPath | None
     """A Hugging Face `config.json`, or a folder with one, for a change of names where the checkpoint has none."""
-    names: Literal["hf", "megatron", "torchtitan", "transformers"] | None
+    names: Literal["hf", "megatron", "torchtitan", "torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4", "transformers"] | None
     """The names that the state gives a known model family's weights, such as `transformers` for fused experts."""
     iteration: Literal["release"] | int | None
     """Which step of the run. By default, the one its tracker names."""
