@@ -36,7 +36,7 @@ test.each(["paddle/file-protocol-2", "paddle/file-static", "paddle/splits", "hf/
 test("objects among the tensors come back", async () => {
   const { source } = fixture("paddle/file-nested");
   const output = path.join(scratch(), "state.pdparams");
-  await convert(source, output);
+  await convert(source, output, { allow: ["untransposed"] });
   expect(await paddle.call("load_file", { path: output })).toEqual(await paddle.call("load_file", { path: source }));
 });
 
@@ -72,8 +72,8 @@ test("training resumes with the same losses after a trip through DCP", async () 
   const uninterrupted = await paddle.call("train", { steps: 5 });
   await paddle.call("train", { steps: 2, save: `${folder}/saved` });
   for (const ending of ["pdparams", "pdopt"]) {
-    await convert(`${folder}/saved.${ending}`, `${folder}/${ending}`, { to: "dcp", ranks: 3 });
-    await convert(`${folder}/${ending}`, `${folder}/back.${ending}`);
+    await convert(`${folder}/saved.${ending}`, `${folder}/${ending}`, { to: "dcp", ranks: 3, allow: ["untransposed"] });
+    await convert(`${folder}/${ending}`, `${folder}/back.${ending}`, { allow: ["untransposed"] });
   }
   expect(await paddle.call("train", { steps: 3, load: `${folder}/back` })).toEqual(uninterrupted.slice(2));
 });

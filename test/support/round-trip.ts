@@ -8,7 +8,7 @@ export const STATE_TARGETS = [{ to: "torch" }, { to: "dcp", ranks: 2 }];
 
 /** The output holds every tensor and object that the fixture's framework says it has. */
 export async function expectConversionKeeps(name, options) {
-  const { source, tensors, objects } = fixture(name);
+  const { source, tensors, objects, embeddedTensors } = fixture(name);
   const [output, nested] = ["out", "out.pt"].map((file) => path.join(scratch(), file));
   const shared = { sync: false, allow: ["untransposed"] };
   await convert(source, output, { ...options, ...shared });
@@ -16,6 +16,9 @@ export async function expectConversionKeeps(name, options) {
   const found = await describeTensors(output);
   const hasTuples = options.to === "dcp" && name.startsWith("torch-save/");
   if (hasTuples) await convert(output, nested, shared);
-  expectTensors(hasTuples ? await describeTensors(nested) : found, tensors);
+  expectTensors(hasTuples ? await describeTensors(nested) : found, {
+    ...tensors,
+    ...(options.to === "torch" && embeddedTensors),
+  });
   expectObjects((await open(output)).objects, objects);
 }
