@@ -28,7 +28,7 @@ test.each(["paddle/file-protocol-2", "paddle/file-static", "paddle/splits", "hf/
   async (name) => {
     const { source, tensors } = fixture(name);
     const output = path.join(scratch(), "model.pdparams");
-    await convert(source, output);
+    await convert(source, output, { allow: ["untransposed"] });
     expect((await paddle.call("load_file", { path: output })).tensors).toEqual(tensors);
   },
 );
@@ -36,7 +36,7 @@ test.each(["paddle/file-protocol-2", "paddle/file-static", "paddle/splits", "hf/
 test("objects among the tensors come back", async () => {
   const { source } = fixture("paddle/file-nested");
   const output = path.join(scratch(), "state.pdparams");
-  await convert(source, output, { allow: ["untransposed"] });
+  await convert(source, output);
   expect(await paddle.call("load_file", { path: output })).toEqual(await paddle.call("load_file", { path: source }));
 });
 

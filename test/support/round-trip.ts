@@ -15,10 +15,11 @@ export async function expectConversionKeeps(name, options) {
   // To DCP a tuple is one object, so the tensors in one have names again only in a torch file.
   const found = await describeTensors(output);
   const hasTuples = options.to === "dcp" && name.startsWith("torch-save/");
+  const inTuples = options.to === "torch" && name.startsWith("dcp/") && embeddedTensors;
   if (hasTuples) await convert(output, nested, shared);
   expectTensors(hasTuples ? await describeTensors(nested) : found, {
     ...tensors,
-    ...(options.to === "torch" && embeddedTensors),
+    ...inTuples,
   });
   expectObjects((await open(output)).objects, objects);
 }
