@@ -19,7 +19,7 @@ const threads = require("node:worker_threads");
 const seen = { checksumsFromWorkers: 0, instances: 0 };
 const { emit } = threads.Worker.prototype;
 threads.Worker.prototype.emit = function (event, reply) {
-  if (event === "message") seen.checksumsFromWorkers += reply?.crcs?.length ?? 0;
+  if (event === "message") seen.checksumsFromWorkers += reply?.outcome?.crcs.length ?? 0;
   return emit.apply(this, arguments);
 };
 WebAssembly.Instance = class extends WebAssembly.Instance {
