@@ -2,11 +2,11 @@ import fs from "node:fs";
 import path from "node:path";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
 import { convert, importCheckpoint, open, prepareCheckpoint, registerImporter, verify } from "../../src/index.ts";
+import { filesIn, startHub } from "../hub/server.ts";
 import { refusal } from "../support/checkpoints.ts";
 import { start } from "../support/cli.ts";
 import { describeTensors, expectTensors, fixture, readJson, sha256 } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
-import { filesIn, startHub } from "./server.ts";
 
 const LLAMA = fixture("hf/llama-gqa");
 const TOKENIZER = Buffer.from('{"model": {}}');

@@ -3,11 +3,11 @@ import { describe, expect, test, vi } from "vitest";
 import { Checkpointer, convert, diff, open, verify } from "../../src/index.ts";
 import { locate } from "../../src/storage/locate.ts";
 import { Place } from "../../src/storage/place.ts";
+import { filesIn, send, startHub } from "../hub/server.ts";
 import { readConformance } from "../storage/conformance.ts";
 import { refusal } from "../support/checkpoints.ts";
 import { describeTensors, expectTensors, fixture, readJson, sha256 } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
-import { filesIn, send, startHub } from "./server.ts";
 
 const LLAMA = fixture("hf/llama-gqa");
 const FILES = filesIn(LLAMA.source);

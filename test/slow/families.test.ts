@@ -4,9 +4,9 @@ import { describe, expect, test } from "vitest";
 import { convert, open } from "../../src/index.ts";
 import { modelOfConfig } from "../../src/models/config.ts";
 import { shapesOf } from "../../src/models/translate.ts";
+import { describeTensors, fixturePath, readJson, readTensors, sourceOf, writeTensors } from "../models/support.ts";
 import { copyOfFixture } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
-import { describeTensors, fixturePath, readJson, readTensors, sourceOf, writeTensors } from "./support.ts";
 
 const PAIRS = ["gpt2", "llama", "mixtral", "qwen2", "qwen3-moe"].map((name) => `megatron/hf-pair-${name}`);
 
