@@ -68,12 +68,13 @@ test.each(Object.entries(CASES))("an adapter with %s", async (_, { config, lora,
   const { plain, adapted } = await peft.call("adapt", keywords);
   if (!vocabulary) expect(distance(plain, adapted)).toBeGreaterThan(100 * TOLERANCE);
 
-  const mergedLogits = async (source, mergeLora) =>
-    peft.call("logits", { folder: await converted(source, { to: "hf", mergeLora }), tokens });
+  const mergedLogits = async (source, mergeLora, allow = []) =>
+    peft.call("logits", { folder: await converted(source, { to: "hf", mergeLora, allow }), tokens });
   const loadedLogits = (adapter) => peft.call("adapted_logits", { base, adapter, tokens, vocabulary });
 
   // Not `adapted`, since peft leaves the biases of "lora_only" out of what it saves.
-  expect(distance(await mergedLogits(base, adapter), await loadedLogits(adapter))).toBeLessThan(TOLERANCE);
+  const allow = lora.bias === "lora_only" ? ["misfit"] : [];
+  expect(distance(await mergedLogits(base, adapter, allow), await loadedLogits(adapter))).toBeLessThan(TOLERANCE);
   expect(distance(await mergedLogits(run, true), adapted)).toBeLessThan(TOLERANCE);
   expect(distance(await loadedLogits(await converted(run, { to: "peft", config: base })), adapted)).toBeLessThan(
     TOLERANCE,

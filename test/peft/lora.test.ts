@@ -110,12 +110,13 @@ test("a saved embedding reaches the head that is tied to it, unless it is a copy
   expect([apart.config.tie_word_embeddings, apart.values["lm_head.weight"]]).toEqual([false, [1, 0, 0, 1]]);
 });
 
-test("biases that were trained and not saved are a warning", async () => {
+test("biases that were trained and not saved are refused", async () => {
   const bias = floats([2], () => 1);
   const [model, config] = [base({ "model.q.bias": bias }), { bias: "lora_only" }];
-  expect((await merge(model, adapter({}, config))).warnings.join()).toMatch(/saved without the biases/);
+  await expect(merge(model, adapter({}, config))).rejects.toThrow(/model\.q\.bias.*not saved with the adapter/s);
+  expect((await merge(model, adapter({}, config), { allow: ["misfit"] })).values["model.q.bias"]).toEqual([1, 1]);
   const saved = { "base_model.model.model.q.base_layer.bias": bias };
-  expect((await merge(model, adapter(saved, config))).warnings.join()).not.toMatch(/biases/);
+  expect((await merge(model, adapter(saved, config))).warnings.join()).not.toMatch(/bias/);
 });
 
 test("DoRA gives each row its trained length", async () => {

@@ -76,8 +76,11 @@ export function applyAdapter(
   const [onExperts, onMatrices] = [keys.filter(isOnExperts), keys.filter((key) => !isOnExperts(key))];
   const { bias = "none" } = adapter.config.json;
   const biases = onMatrices.map((module) => nameInBase(`${module}.weight`).replace(/weight$/, "bias"));
-  if (bias !== "none" && !adapter.isInside && biases.some((name) => base.has(name) && !replaced.has(name))) {
-    report.warn(`the adapter was trained with bias = "${bias}" and saved without the biases, so the base's are kept`);
+  const unsaved = biases.find((name) => base.has(name) && !replaced.has(name));
+  if (bias !== "none" && !adapter.isInside && unsaved) {
+    const reason = `it was trained (bias = "${bias}") and not saved with the adapter, so the base's would take its place`;
+    const hint = "Merge from the training checkpoint, which holds the biases";
+    report.refuseUnlessAllowed("misfit", reason, { file, tensor: unsaved, hint });
   }
 
   const type = String(model?.model_type);
