@@ -5,8 +5,8 @@ import { RestitchError } from "../errors.ts";
 import { readRunFolder } from "../formats/run-steps.ts";
 import type { Output } from "../formats/writer.ts";
 import { option } from "../option-names.ts";
+import { assertUnshared } from "../runs/in-use.ts";
 import { assertUnprotected, contains, isMountPoint } from "../storage/access.ts";
-import { localStorage } from "../storage/local.ts";
 import { underlying } from "../storage/overlay.ts";
 import { Place } from "../storage/place.ts";
 import { assertNotReadOnly } from "../storage/read-only.ts";
@@ -46,16 +46,6 @@ async function readsFrom(real: Place, plan: Plan, sources: readonly Place[]): Pr
 async function isStepOfRun({ parent, name }: Place): Promise<boolean> {
   const run = await readRunFolder(parent).catch(() => undefined);
   return [...(run?.steps.values() ?? [])].includes(name);
-}
-
-/** A step that shares files with `step` through links would silently change with it. */
-async function assertUnshared(step: Place): Promise<void> {
-  if (step.storage !== localStorage || !(await step.stat())) return;
-  const { linkFromOtherStep } = await import("../runs/in-use.ts");
-  const link = await linkFromOtherStep(await readRunFolder(step.parent), step.name);
-  if (link === undefined) return;
-  const hint = "Write somewhere else, or replace the links into it by copies";
-  throw new RestitchError("exists", `${link} links to it, so it will not be replaced`, { file: step.path, hint });
 }
 
 function isSource(reason: string, { path }: Place): RestitchError {
@@ -109,7 +99,10 @@ export async function admit(
     const hint = "Mount the folder above it, or write somewhere else";
     throw new RestitchError("exists", "it is a mount point, so it cannot be replaced", { file: replaced.path, hint });
   }
-  if (output.kind === "file") return free;
+  if (output.kind === "file") {
+    await assertUnshared(real.parent, real.name);
+    return free;
+  }
 
   const { kept, losesTrainingState } = await examineReplaced(
     replaced,
@@ -123,7 +116,7 @@ export async function admit(
     throw new RestitchError("exists", reason, { file, hint: "Write somewhere else, or remove the folder yourself" });
   }
   if (isStep && isInSource) throw isSource("is a step of the source's run", destination);
-  if (isStep || output.kind === "run") await assertUnshared(isStep ? real : replaced);
+  await assertUnshared(output.kind === "run" ? replaced : real);
   const warnings = kept.map(
     (name) => `${name} was kept from the folder that was replaced, and may describe the old model`,
   );

@@ -1,6 +1,7 @@
-// Which of the steps that are due for removal something else still needs.
+// Which of the steps that are due for removal or replacement something else still needs.
 import path from "node:path";
-import type { RunFolder } from "../formats/run-steps.ts";
+import { RestitchError } from "../errors.ts";
+import { type RunFolder, readRunFolder } from "../formats/run-steps.ts";
 import { parseJsonObject } from "../storage/json.ts";
 import { localStorage } from "../storage/local.ts";
 import { isWriteProtected, linksUnder } from "../storage/local-tree.ts";
@@ -40,11 +41,21 @@ export async function linkedSteps(run: RunFolder, due: ReadonlySet<string>): Pro
   return linked;
 }
 
-/** A link by which another step of the run reads the step `name`. */
-export async function linkFromOtherStep(run: RunFolder, name: string): Promise<string | undefined> {
-  const others = new Set([...run.steps.values()].filter((step) => step !== name));
-  const links = others.size > 0 ? await linksIn(run) : [];
-  return links.find(([link, target]) => others.has(topOf(link)) && topOf(target) === name)?.[0];
+/** Throws if another step reads `step`, or its `file`, through a link, since it would silently change with it. */
+export async function assertUnshared(step: Place, file = ""): Promise<void> {
+  if (step.storage !== localStorage || !(await step.stat())) return;
+  // A folder that cannot be listed is no run.
+  const run = await readRunFolder(step.parent).catch(() => undefined);
+  const steps = new Set(run?.steps.values());
+  if (!run || !steps.delete(step.name) || steps.size === 0) return;
+  const replaced = path.join(step.name, file, path.sep);
+  const overlaps = (target: string): boolean => replaced.startsWith(target) || target.startsWith(replaced);
+  const found = (await linksIn(run)).find(([link, target]) => steps.has(topOf(link)) && overlaps(target + path.sep));
+  if (!found) return;
+  throw new RestitchError("exists", `${found[0]} links to it, so it will not be replaced`, {
+    file: path.join(step.path, file),
+    hint: "Write somewhere else, or replace the links into it by copies",
+  });
 }
 
 const topOf = (inside: string): string => inside.split(path.sep)[0];

@@ -6,10 +6,11 @@ import type { ProcessGroup } from "../comm/process-group.ts";
 import { type Resources, threadCount } from "../engine/budget.ts";
 import { RestitchError } from "../errors.ts";
 import { locateSource } from "../formats/locate-source.ts";
-import { type Iteration, iterationOf } from "../formats/run-folder.ts";
+import { type Iteration, iterationOf, stepFolderName } from "../formats/run-folder.ts";
 import { readRunFolder } from "../formats/run-steps.ts";
 import { option } from "../option-names.ts";
 import { hasSteps } from "../runs/find-step.ts";
+import { assertUnshared } from "../runs/in-use.ts";
 import { assertRetention, type Retention, removeOldSteps } from "../runs/retention.ts";
 import { assertAllowKinds } from "../state/allow.ts";
 import { Place } from "../storage/place.ts";
@@ -202,6 +203,7 @@ export class Checkpointer implements AsyncDisposable {
     const { sync = true, memory, threads } = this.#options;
     const check = async (): Promise<void> => {
       if (!overwrite) await this.#lineage.assertFree(run, iteration, this.#format.open);
+      await assertUnshared(run.child(stepFolderName(iteration)));
     };
     const onPublish = (): void => this.#lineage.add(iteration);
     return new StepWriter(run, iteration, declare, { sync, memory, threads, background, check, onPublish });

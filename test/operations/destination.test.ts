@@ -160,6 +160,15 @@ test("in a run folder, only the step that is written is replaced", async () => {
   expect(fs.readFileSync(path.join(target, "latest_checkpointed_iteration.txt"), "utf8")).toBe("release");
 });
 
+test("a step's file that another step links to is not replaced, and its other files are", async () => {
+  const { root, source, older, target } = await setUp();
+  const job = (from, name) => convert(from, path.join(target, name), { ...FILE, overwrite: true, sync: false });
+  for (const name of ["step_1/shared", "step_1/own", "step_2/own"]) await job(older, name);
+  fs.symlinkSync("../step_1/shared", `${target}/step_2/shared`);
+  expect((await refusedHarmlessly(root, () => job(source, "step_1/shared"))).reason).toContain("step_2/shared links");
+  await job(source, "step_1/own");
+});
+
 test.each([
   [FOLDER, "iter_0000005", "iter_0000005"],
   [RUN, "release", ""],

@@ -185,6 +185,15 @@ describe("in a run folder that another job has used", () => {
     expect(await saveAfter(load, { iteration })).toEqual(["exists", "20"]);
   });
 
+  test("no job saves over a step that another step links into", async () => {
+    const run = scratch();
+    await job(1, run, async (it) => {
+      for (const iteration of [10, 20]) await it.save(state(), { iteration });
+      fs.symlinkSync("../iter_0000010/__0_0.distcp", `${run}/iter_0000020/shared`);
+      await expect(it.save(state(), { iteration: 10 })).rejects.toThrow("iter_0000020/shared links to it");
+    });
+  });
+
   test("of two new jobs that save one step at once, one wins", async () => {
     const run = scratch();
     const save = () =>
