@@ -3,6 +3,8 @@ import type { ReadOptions } from "../engine/read.ts";
 import type { Naming } from "../models/naming.ts";
 import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
+import type { Place } from "../storage/place.ts";
+import type { Tracker } from "../storage/staging/tracker.ts";
 
 /** Options that shape one format's output. */
 export interface FormatOptions {
@@ -54,9 +56,9 @@ export type Output =
       /** The folder inside the run that holds the files. */
       readonly step: string;
       readonly files: readonly OutputFile[];
-      readonly tracker: { readonly name: string; readonly text: string };
-      /** A trainer's own file that names the step, which is replaced whenever the tracker is. */
-      readonly secondTracker?: { readonly name: string; readonly bytes: Uint8Array };
+      readonly tracker: Tracker;
+      /** The step that a run's second tracker names, as the first would spell it. */
+      readSecondTracker?(file: Place): Promise<string>;
     };
 
 export type Writer = (snapshot: Snapshot, context: WriteContext) => Promise<Output>;

@@ -153,8 +153,6 @@ async function attemptCommit(
     );
     const files = [...(await writeMore(staging, copies, signal)), ...added, ...plan];
     await staging.commit(files, tracker, { replace: overwrite, indexes: INDEX_FILES });
-    const second = tracker && output.kind === "run" ? output.secondTracker : undefined;
-    if (second) await real.child(second.name).replace(second.bytes, { sync });
     return { resumedFiles, pendingRanks: [] };
   } catch (error) {
     await (keepsWork ? staging.leave() : staging.discard());

@@ -2,6 +2,7 @@
 import { bytesReadBy } from "../engine/fingerprint.ts";
 import type { Plan } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
+import type { Listing } from "../formats/reader.ts";
 import { readRunFolder } from "../formats/run-steps.ts";
 import type { Output } from "../formats/writer.ts";
 import { option } from "../option-names.ts";
@@ -121,10 +122,22 @@ export async function admit(
     (name) => `${name} was kept from the folder that was replaced, and may describe the old model`,
   );
 
-  if (output.kind !== "run" || !listing.has(output.tracker.name)) return { ...free, kept, warnings };
-  const { name, text } = output.tracker;
-  const current = (await destination.child(name).readText()).trim();
-  if (!isAhead(current, text)) return { ...free, kept, warnings };
-  const stays = `${name} stays at ${current}, so that the run goes on from there; write ${text} into it to start from ${output.step}`;
-  return { kept, warnings: [...warnings, stays] };
+  const stays = output.kind === "run" && (await whyTrackerStays(destination, listing, output));
+  return stays ? { kept, warnings: [...warnings, stays] } : { ...free, kept, warnings };
+}
+
+/** A tracker never goes back to an earlier step. */
+async function whyTrackerStays(
+  run: Place,
+  listing: Listing,
+  { tracker: { name, text, second }, step, readSecondTracker }: Extract<Output, { kind: "run" }>,
+): Promise<string | undefined> {
+  const other = second && listing.has(second.name) ? second.name : undefined;
+  const file = listing.has(name) ? name : other;
+  if (!file) return undefined;
+  const current =
+    file === name ? (await run.child(file).readText()).trim() : await readSecondTracker?.(run.child(file));
+  if (current === undefined || !isAhead(current, text)) return undefined;
+  const remedy = other ? `write ${text} into ${name} and remove ${other}` : `write ${text} into it`;
+  return `${file} stays at ${current}, so that the run goes on from there; ${remedy} to start from ${step}`;
 }

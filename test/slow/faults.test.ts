@@ -2,7 +2,12 @@
 import fs from "node:fs";
 import path from "node:path";
 import { afterAll, beforeEach, expect, test, vi } from "vitest";
-import { convert, importCheckpoint, latest, prune, repair } from "../../src/index.ts";
+import { execute } from "../../src/engine/execute.ts";
+import { copiedFile, planFiles } from "../../src/engine/plan.ts";
+import { convert, importCheckpoint, latest, open, prune, repair } from "../../src/index.ts";
+import { memoryBytes } from "../../src/storage/bytes.ts";
+import { locate } from "../../src/storage/locate.ts";
+import { Staging } from "../../src/storage/staging/staging.ts";
 import { flipElement } from "../checks/support.ts";
 import { makeTrainerRun } from "../runs/support.ts";
 import { along, counting, saveDcp } from "../support/checkpoints.ts";
@@ -21,6 +26,7 @@ vi.mock("../../src/storage/access.ts", async (original) => ({
 }));
 
 const TRACKER = "run/latest_checkpointed_iteration.txt";
+const BRIDGE_TRACKER = "run/latest_train_state.pt";
 const step = (iteration) => `run/iter_${String(iteration).padStart(7, "0")}`;
 
 /** The two have files of the same names and sizes, so that only their content tells them apart. */
@@ -69,6 +75,39 @@ function importing(options): Scenario {
     targets: ["run/release", TRACKER],
   };
 }
+
+/** Commits step 2 to a run of Megatron-Bridge, whose own tracker is then `bytes`, or gone. */
+const besideBridge = (bytes?: Buffer): Scenario => ({
+  prepare(root) {
+    fs.cpSync(older, path.join(root, step(1)), { recursive: true });
+    for (const name of [TRACKER, BRIDGE_TRACKER]) fs.writeFileSync(path.join(root, name), "1");
+  },
+  async job(root) {
+    const target = await locate(path.join(root, step(2)));
+    const staging = await Staging.begin(target, { kind: "step", key: "key", sync: true });
+    const files = fs.readdirSync(source).sort().reverse();
+    const plan = planFiles(
+      files.map((name) => copiedFile(name, memoryBytes(fs.readFileSync(path.join(source, name))))),
+    );
+    const second = { name: path.basename(BRIDGE_TRACKER), bytes };
+    try {
+      await execute(plan, (file) => staging.create(file), {});
+      await staging.commit(plan, { name: path.basename(TRACKER), text: "2", second }, { replace: true });
+    } catch (error) {
+      await staging.discard();
+      throw error;
+    }
+  },
+  targets: [step(2), TRACKER, BRIDGE_TRACKER],
+  async check(root) {
+    const [first, second = first] = [TRACKER, BRIDGE_TRACKER]
+      .map((name) => path.join(root, name))
+      .filter(fs.existsSync)
+      .map((file) => Number(fs.readFileSync(file, "utf8")));
+    expect(second, "steps before the tracker's may be pruned").toBeGreaterThanOrEqual(first);
+    await open(path.join(root, step(second)));
+  },
+});
 
 const emptyFolder = { prepare: (root) => fs.mkdirSync(path.join(root, "out")) };
 
@@ -135,6 +174,8 @@ const SCENARIOS: Record<string, Scenario> = {
     { ...RUN, overwrite: true },
     { prepare: (root) => saveSteps(root, 1), targets: ["run/release"] },
   ),
+  "convert: a step that moves Bridge's tracker": besideBridge(Buffer.from("2")),
+  "convert: a step that removes Bridge's tracker": besideBridge(),
   "resume: a new folder": conversion("out", { ...FOLDER, resume: true }),
   "resume: over a folder": conversion("out", { ...FOLDER, resume: true, overwrite: true }),
   "resume: over a folder, with no swap": conversion(

@@ -8,6 +8,7 @@ import { openSideFiles } from "../../state/side-files.ts";
 import { readRange } from "../../storage/bytes.ts";
 import { isJsonObject, type JsonObject } from "../../storage/json.ts";
 import { type Place, readText } from "../../storage/place.ts";
+import type { Tracker } from "../../storage/staging/tracker.ts";
 import type { Listing } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { dtypeOf } from "../torch/tensors.ts";
@@ -44,7 +45,7 @@ export async function readBridgeContext(step: Place, listing: Listing): Promise<
     ddp_bucket_size: ddp.bucket_size ?? null,
     data_parallel_random_init: rng.data_parallel_random_init ?? false,
     global_batch_size: train.global_batch_size ?? null,
-    ...(listing.has(TRAIN_STATE_FILE) && (await readProgress(step.child(TRAIN_STATE_FILE)))),
+    ...(listing.has(TRAIN_STATE_FILE) && (await readCounts(step.child(TRAIN_STATE_FILE), PROGRESS))),
     // Megatron has no such argument.
     bridge_code: codeOf(config.model) ?? null,
   });
@@ -63,12 +64,12 @@ function codeOf(model: JsonObject): string | undefined {
   return known.includes(activation) ? undefined : activation;
 }
 
-async function readProgress(file: Place): Promise<Record<string, PyValue>> {
+async function readCounts(file: Place, wanted: readonly string[]): Promise<Record<string, number>> {
   const state = entriesOf(await readTorchFile(await file.open(), {}));
-  const names = PROGRESS.filter((name) => state?.has(name));
+  const names = wanted.filter((name) => state?.has(name));
   const values = await readScalars(
     names.map((name) => state?.get(name) as PyValue),
-    "a count of samples",
+    "a count of samples or steps",
   );
   return Object.fromEntries(names.map((name, at) => [name, values[at] ?? 0]));
 }
@@ -84,13 +85,14 @@ export async function bridgeFiles(sideFiles: ModelFiles, args: Args, isRelease: 
   ];
 }
 
-/** Bridge's own tracker, for a step that has these files. */
-export async function bridgeTracker(
-  sideFiles: ModelFiles,
-  files: readonly OutputFile[],
-): Promise<{ name: string; bytes: Uint8Array } | undefined> {
+/** Bridge's own tracker, for a step that has these files. Where there is none, Bridge goes by Megatron's. */
+export async function bridgeTracker(sideFiles: ModelFiles, files: readonly OutputFile[]): Promise<Tracker["second"]> {
   const state = files.some(({ name }) => name === TRAIN_STATE_FILE) ? sideFiles.get(TRAIN_STATE_FILE) : undefined;
-  return state && { name: LATEST_TRAIN_STATE_FILE, bytes: await readRange(state, 0, state.size) };
+  return { name: LATEST_TRAIN_STATE_FILE, bytes: state && (await readRange(state, 0, state.size)) };
+}
+
+export async function readBridgeTracker(file: Place): Promise<string> {
+  return String((await readCounts(file, ["step"])).step);
 }
 
 /** Bridge goes by these to decide what a step holds, and whether its generators and its optimizer fit the job. */

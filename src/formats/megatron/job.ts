@@ -17,7 +17,7 @@ import { type Iteration, stepFolderName, TRACKER_FILE } from "../run-folder.ts";
 import { dtypeGlobal, dtypeOf } from "../torch/tensors.ts";
 import type { Output, WriteContext } from "../writer.ts";
 import { Args } from "./args.ts";
-import { bridgeFiles, bridgeTracker } from "./bridge.ts";
+import { bridgeFiles, bridgeTracker, readBridgeTracker } from "./bridge.ts";
 import { constantSchedule } from "./chain.ts";
 import { PARTIAL_ARGS } from "./files.ts";
 import { type JobOptimizer, takeOptimizer } from "./job-optimizer.ts";
@@ -130,8 +130,8 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
     kind: "run",
     step: stepFolderName(iteration),
     files: [...Array.from(modelFiles, ([name, bytes]) => copiedFile(name, bytes)), ...forBridge, ...files],
-    tracker: { name: TRACKER_FILE, text: String(iteration) },
-    secondTracker,
+    tracker: { name: TRACKER_FILE, text: String(iteration), second: secondTracker },
+    readSecondTracker: readBridgeTracker,
   });
   return {
     args,

@@ -160,10 +160,10 @@ export class Staging implements StagingFolder {
       throw new RestitchError("io", reason, { file: this.target.path });
     }
     assertUnprotected(this.target);
-    if (tracker) await stageTracker(this, tracker);
+    const move = tracker && (await stageTracker(this, tracker));
     try {
       await this.files.publish(files, options);
-      if (tracker) await moveTracker(this, tracker.name);
+      if (move) await moveTracker(this, move);
     } catch (error) {
       await recover(this).catch(() => {});
       throw error;
