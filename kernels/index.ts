@@ -7,3 +7,4 @@ export { crc32 } from "./crc";
 export { copyGrid } from "./grid";
 export { ARENA, LOOKUP_TABLE } from "./layout";
 export { castToFloat8, decodeMxfp4, greatestMagnitude } from "./quantized";
+export { hasFullExponent } from "./scan";

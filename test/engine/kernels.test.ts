@@ -136,6 +136,19 @@ describe.each([
     }
   });
 
+  it.each([
+    [0x7f800000, [0, 0, 0x80, 0xff], [0xff, 0xff, 0x7f, 0xff]],
+    [0x7c007c00, [0, 0x7c], [0xff, 0xfb]],
+    [0x7f7f7f7f, [0x7f], [0xfe]],
+  ])("finds a full exponent under the mask %i, in any element and only among its words", (mask, full, largest) => {
+    const [at, words] = [3, 37];
+    for (let place = 0; place < 4 * words + 8; place += full.length) {
+      Buffer.from(small.arena.buffer, small.arena.byteOffset + at, 4 * words + 8).fill(Buffer.from(largest));
+      small.arena.set(full, at + place);
+      expect(small.hasFullExponent(at, words, mask)).toBe(place < 4 * words);
+    }
+  });
+
   it("reports the one 8-bit float that can overflow", () => {
     small.arena.set(EVERY_BYTE);
     const overflows = FLOAT8_DTYPES.map((from) => [from, small.convert("cast", from, "float16", HALF, 0, 256)]);

@@ -5,7 +5,7 @@ const E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6];
 
 export type Arithmetic = Pick<
   Kernels,
-  "addProduct" | "blend" | "sumOfSquares" | "scaleBlocks" | "greatestMagnitude" | "decodeMxfp4"
+  "addProduct" | "blend" | "sumOfSquares" | "scaleBlocks" | "greatestMagnitude" | "hasFullExponent" | "decodeMxfp4"
 >;
 
 /** The arithmetic kernels in plain JavaScript. Every step is rounded to float32. */
@@ -59,6 +59,14 @@ export function plainArithmetic(view: DataView): Arithmetic {
         }
       }
       return greatest;
+    },
+
+    hasFullExponent(at, words, mask): boolean {
+      // Adding 1 to an exponent that is all ones carries into the bit above it.
+      const ones = mask & ~(mask << 1);
+      let carries = 0;
+      for (let index = 0; index < words; index++) carries |= (view.getInt32(at + 4 * index, true) & mask) + ones;
+      return (carries & ~mask) !== 0;
     },
 
     decodeMxfp4(target, codes, exponents, blocks): void {

@@ -71,6 +71,9 @@ export interface Kernels {
   /** The greatest magnitude in a float32 matrix whose rows begin `rowStride` elements apart, or NaN if it has one. */
   greatestMagnitude(at: number, rows: number, columns: number, rowStride: number): number;
 
+  /** Whether any of `words` 32-bit words has an exponent that is all ones. `mask` has the bits of each exponent in a word. */
+  hasFullExponent(at: number, words: number, mask: number): boolean;
+
   /** Writes 32 float32 values for each block: 16 bytes of E2M1 codes, the low half first, times 2^(exponent - 127). */
   decodeMxfp4(target: number, codes: number, exponents: number, blocks: number): void;
 }

@@ -120,14 +120,6 @@ const EXPONENTS: Partial<Record<DType, number>> = {
   float8_e4m3fn: 0x7f7f7f7f,
 };
 
-/** Adding 1 to an exponent that is all ones carries into the bit above it. */
-function hasFullExponent(words: Int32Array, mask: number): boolean {
-  const ones = mask & ~(mask << 1);
-  let carries = 0;
-  for (let index = 0; index < words.length; index++) carries |= ((words[index] & mask) + ones) | 0;
-  return (carries & ~mask) !== 0;
-}
-
 export const NON_FINITE_RESULTS = 6;
 
 /** For NaN, positive infinity and negative infinity in turn: how many there are, and the index of the first. */
@@ -135,8 +127,8 @@ export function measureNonFinite(kernels: Kernels, run: Run, count: number): Flo
   const found = new Float64Array(NON_FINITE_RESULTS);
   const bytes = bytesOf(kernels, run, count);
   const mask = EXPONENTS[run.dtype];
-  const words = new Int32Array(bytes.buffer, bytes.byteOffset, bytes.length >> 2);
-  const finite = mask && !hasFullExponent(words, mask) ? words.byteLength / itemSize(run.dtype) : 0;
+  const words = bytes.length >> 2;
+  const finite = mask && !kernels.hasFullExponent(run.at, words, mask) ? (4 * words) / itemSize(run.dtype) : 0;
   const at = elementReader(run.dtype, bytes);
   for (let index = finite; index < count; index++) {
     const element = at(index);

@@ -81,6 +81,10 @@ export function createWasmKernels(arenaBytes: number): Kernels {
       return exports.greatestMagnitude(base + at, rows, columns, rowStride);
     },
 
+    hasFullExponent(at, words, mask): boolean {
+      return Boolean(exports.hasFullExponent(base + at, words, mask));
+    },
+
     decodeMxfp4(target, codes, exponents, blocks): void {
       exports.decodeMxfp4(base + target, base + codes, base + exponents, blocks);
     },
