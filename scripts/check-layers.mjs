@@ -22,7 +22,7 @@ const LAYERS = [
   ["tensor"],
   ["limits.ts", "concurrency.ts"],
   ["errors.ts", "option-names.ts"],
-  ["secrets.ts", "collections.ts"],
+  ["secrets.ts", "collections.ts", "v8-flags.ts"],
 ];
 const SEE_PIECES = ["tensor", "engine"];
 

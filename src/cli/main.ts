@@ -3,6 +3,7 @@ import { createRequire } from "node:module";
 import { Command, CommanderError } from "commander";
 import { withDetails } from "../errors.ts";
 import { spellOptionsWith } from "../option-names.ts";
+import { optimizeLater } from "../v8-flags.ts";
 import { asFlag } from "./arguments.ts";
 import { COMMANDS } from "./commands.ts";
 import { addCompletion } from "./completion.ts";
@@ -11,6 +12,7 @@ import { say } from "./output.ts";
 
 const USAGE_HINT = "--help shows the usage";
 
+optimizeLater();
 spellOptionsWith(asFlag);
 
 const { version, description } = createRequire(import.meta.url)("../../package.json");
