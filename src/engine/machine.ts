@@ -80,9 +80,11 @@ class Arena {
     const crcs: number[] = [];
     let overflow: Outcome["overflow"];
     for (let from = 0, to = 0; from < program.code.length; from = to) {
-      to = await this.#ahead.fetch(program, awaited, from);
-      const endpoints = [...program.endpoints, this.#ahead.address] as ByteAddress[];
-      const stage = runProgram(program.code.subarray(from, to), endpoints, this.kernels, this.#files);
+      const stage = await this.#ahead.fetch(program, awaited, from, (end, fetched) => {
+        to = end;
+        const endpoints = [...program.endpoints, fetched] as ByteAddress[];
+        return runProgram(program.code.subarray(from, to), endpoints, this.kernels, this.#files);
+      });
       if (stage.failure) return { crcs, failure: { ...stage.failure, at: from + stage.failure.at } };
       if (stage.overflow) overflow ??= { ...stage.overflow, at: from + stage.overflow.at };
       for (const crc of stage.crcs) crcs.push(crc);

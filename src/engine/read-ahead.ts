@@ -1,9 +1,9 @@
 // Fetches what a program is about to read into a buffer: neighbouring ranges in one call, and many calls at once.
 import { mapConcurrently } from "../concurrency.ts";
 import { mergeRanges, type Span } from "../storage/bytes.ts";
-import type { Descriptors } from "../storage/descriptors.ts";
+import type { ByteAddress, Descriptors } from "../storage/descriptors.ts";
 import { callsAreSlow } from "../storage/file-calls.ts";
-import type { ByteSource, FileAddress, MemoryAddress } from "../tensor/source.ts";
+import type { ByteSource, FileAddress } from "../tensor/source.ts";
 import type { ArenaLayout } from "./budget.ts";
 import { type Program, READ, WIDTHS } from "./program.ts";
 
@@ -14,7 +14,7 @@ const SHORT_READ_BYTES = 2 ** 14;
 const FILE_SPAN_BYTES = 2 ** 20;
 
 /** A source with no address. */
-export type Awaited = Pick<ByteSource, "read" | "cheapGap" | "serial">;
+export type Awaited = Pick<ByteSource, "read" | "cheapGap" | "serial" | "stage">;
 
 /** The read instruction at `at`. */
 interface Read {
@@ -44,13 +44,16 @@ export class ReadAhead {
     this.#files = files;
   }
 
-  /** What instructions read from once they are fetched for. It is the endpoint after the program's own. */
-  get address(): MemoryAddress {
-    return { buffer: this.#buffer.buffer, byteOffset: 0 };
-  }
-
-  /** Fetches for the instructions from `from` on, as far as the buffer allows, and says where they end. */
-  async fetch({ code, endpoints }: Program, awaited: readonly (Awaited | undefined)[], from: number): Promise<number> {
+  /**
+   * Fetches for the instructions from `from` on, as far as the buffer allows. `run` is told where they end, and what
+   * they now read from, which is the endpoint after the program's own.
+   */
+  async fetch<T>(
+    { code, endpoints }: Program,
+    awaited: readonly (Awaited | undefined)[],
+    from: number,
+    run: (to: number, fetched: ByteAddress) => T,
+  ): Promise<T> {
     const longest = callsAreSlow() ? Number.POSITIVE_INFINITY : SHORT_READ_BYTES;
     const reads: Read[] = [];
     let to = from;
@@ -66,7 +69,8 @@ export class ReadAhead {
 
     const fetches = new Map<unknown, [Span<Read>, Uint8Array][]>();
     let filled = 0;
-    for (const span of this.#spansOf(reads)) {
+    const spans = this.#spansOf(reads);
+    for (const span of spans) {
       for (const { at, position } of span.members) {
         code[at + 1] = endpoints.length;
         code[at + 2] = filled + position - span.position;
@@ -78,9 +82,15 @@ export class ReadAhead {
       fetches.set(key, parts);
       filled += span.length;
     }
+    const source = spans[0]?.bytes;
+    if (source && "stage" in source && source.stage && spans.every(({ bytes }) => bytes === source)) {
+      return source
+        .stage(spans, (address) => run(to, address))
+        .catch((error) => Promise.reject(new FailedRead(error, reads[0].at)));
+    }
     const isSerial = reads.some(({ bytes }) => "serial" in bytes && bytes.serial);
     await mapConcurrently([...fetches.values()], (parts) => this.#fill(parts), isSerial ? 1 : undefined);
-    return to;
+    return run(to, { buffer: this.#buffer.buffer, byteOffset: 0 });
   }
 
   /** Merges reads, and makes room for them. */

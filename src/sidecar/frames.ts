@@ -8,12 +8,14 @@ const WORD = 8;
 
 export function encodeFrame(message: object): Uint8Array[] {
   const parts: Uint8Array[] = [];
-  const json = JSON.stringify(message, function (this: Record<string, unknown>, key, value) {
-    // `value` has been through `toJSON`, which turns a Buffer into a list.
-    const original = this[key];
-    if (original instanceof Uint8Array) return { $bytes: parts.push(original) };
+  const tagged = (value: unknown): unknown => (value instanceof Uint8Array ? { $bytes: parts.push(value) } : value);
+  const json = JSON.stringify(message, (_, value) => {
     if (typeof value === "bigint") return { $int: String(value) };
-    return typeof value === "number" && !Number.isFinite(value) ? { $float: String(value) } : value;
+    if (typeof value === "number") return Number.isFinite(value) ? value : { $float: String(value) };
+    if (typeof value !== "object" || value === null) return value;
+    // Bytes are taken out a level early, or a Buffer's `toJSON` would first make a list of them.
+    if (Array.isArray(value)) return value.map(tagged);
+    return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, tagged(item)]));
   });
   parts.unshift(Buffer.from(json));
   const lengths = BigUint64Array.from([parts.length, ...parts.map(({ length }) => length)], BigInt);

@@ -80,6 +80,11 @@ export interface Summary {
 export interface ByteSource extends ByteReader {
   /** Set where reads are cheap only one at a time and in order, as under a decompressor. */
   readonly serial?: boolean;
+  /**
+   * For bytes that arrive through a file, which the engine can then read in place: lays `ranges` end to end at its
+   * start, where they last until `use` returns.
+   */
+  stage?<T>(ranges: readonly Omit<ByteRange, "bytes">[], use: (address: FileAddress) => T): Promise<T>;
   /** For bytes that are computed: the tensors they are computed from. */
   readonly inputs?: readonly TensorFields[];
   /** Lets the engine compute them itself, on any thread. */

@@ -275,6 +275,23 @@ test("no request to a store is larger than the memory budget", async () => {
   expect(Math.max(...sizes)).toBeLessThanOrEqual(2 ** 16);
 });
 
+test("a source that stages its bytes in a file is read there, ranges that lie apart included", async () => {
+  const whole = Buffer.from(Uint32Array.from({ length: 2 ** 15 }, (_, at) => at).buffer);
+  const address = { path: path.join(scratch(), "window") };
+  const stage = vi.fn(async (ranges, use) => {
+    const parts = ranges.map(({ position, length }) => whole.subarray(position, position + length));
+    fs.writeFileSync(address.path, Buffer.concat(parts));
+    return use(address);
+  });
+  const bytes = { name: "staged", size: whole.length, serial: true, read: () => assert.fail("it was read"), stage };
+  const tensor = tensorOver({ kind: "stored", dtype: "uint8", bytes, position: 0, length: bytes.size }, [8, 2 ** 14]);
+  const rows = Array.from({ length: 8 }, (_, row) => whole.subarray(row * 2 ** 14).subarray(5, 1005));
+  assert.deepEqual(Buffer.from(await readBuffer("w", narrow(tensor, 1, 5, 1000))), Buffer.concat(rows));
+  assert.deepEqual(Buffer.from(await readBuffer("w", tensor, { memory: 2 ** 16 })), whole);
+  stage.mockRejectedValue(new RestitchError("io", "it has gone"));
+  expect(await refusal(readBuffer("w", tensor))).toMatchObject({ code: "io", reason: "it has gone", tensor: "w" });
+});
+
 test("a file that changes after it was opened is not read", async () => {
   const file = path.join(scratch(), "data");
   fs.writeFileSync(file, "abcd");

@@ -1,4 +1,5 @@
 // Tensor bytes pass between a trainer and its sidecar through one file in memory.
+import { limiter } from "../../concurrency.ts";
 import { DEFAULT_MEMORY, threadCount } from "../../engine/budget.ts";
 import { execute } from "../../engine/execute.ts";
 import { planFiles, type Slot } from "../../engine/plan.ts";
@@ -23,7 +24,7 @@ export class StagingBuffer {
   readonly #address: FileAddress;
   readonly #call: Call;
   /** The reads of a job overlap, and take turns at the buffer. */
-  #turn: Promise<unknown> = Promise.resolve();
+  readonly #inTurn = limiter(1);
 
   constructor(path: string, call: Call) {
     this.#address = { path };
@@ -35,15 +36,15 @@ export class StagingBuffer {
    * Reads take turns, so only uploads gain from more than one lane, each with its buffers.
    */
   trainerBytes(isUploaded: boolean): ByteSource {
-    const read: ByteSource["read"] = (into, position) => {
-      const done = this.#turn.then(async () => {
-        await this.#call.ask("stage", [[position, into.length]]);
-        await readFileAt(this.#address, into, 0);
+    const stage = <T>(spans: readonly Omit<ByteRange, "bytes">[], use: (address: FileAddress) => T): Promise<T> =>
+      this.#inTurn(async () => {
+        const ranges: Ranges = spans.map(({ position, length }) => [position, length]);
+        await this.#call.ask("stage", ranges);
+        return use(this.#address);
       });
-      this.#turn = done.catch(nothing);
-      return done;
-    };
-    return { name: NAME, size: Number.MAX_SAFE_INTEGER, cheapGap: 256, serial: !isUploaded, read };
+    const read: ByteSource["read"] = async (into, position) =>
+      stage([{ position, length: into.length }], (address) => readFileAt(address, into, 0));
+    return { name: NAME, size: Number.MAX_SAFE_INTEGER, cheapGap: 256, serial: !isUploaded, read, stage };
   }
 
   readonly copy = async (parts: readonly MemoryRange[]): Promise<ByteRange[]> => {
