@@ -33,6 +33,23 @@ function restricted({ onRead = () => {}, sees = () => true }) {
   };
 }
 
+test("every rank loads the step that rank 0 chose, whatever tracker it sees", async () => {
+  const [run, stale] = [scratch(), scratch()];
+  await job(2, run, async (checkpointer, group) => {
+    for (const iteration of [1, 2])
+      await checkpointer.save({ model: counting([4], "rows", group, 10 * iteration) }, { iteration });
+  });
+  fs.cpSync(run, stale, { recursive: true });
+  for (const tracker of ["1", "9"]) {
+    fs.writeFileSync(path.join(stale, "latest_checkpointed_iteration.txt"), tracker);
+    await job(2, run, async (checkpointer, group) => {
+      const model = counting([4], "rows", group);
+      await checkpointer.load({ model }, { from: [run, stale][group.rank] });
+      expect(model).toEqual(counting([4], "rows", group, 20));
+    });
+  }
+});
+
 test("any sharding loads into any other, whichever ranks read", async () => {
   const side = fc.record({ ranks: fc.integer({ min: 1, max: 5 }), cut: fc.constantFrom(...Object.keys(CUTS)) });
   const shapes = fc.array(fc.array(fc.nat(7), { maxLength: 3 }), { minLength: 1, maxLength: 3 });

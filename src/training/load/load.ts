@@ -11,7 +11,6 @@ import { findStep } from "../../runs/find-step.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import type { Place } from "../../storage/place.ts";
 import { Problems } from "../holdings.ts";
-import { onRoot } from "../root.ts";
 import { Restorer } from "../state/from-python.ts";
 import {
   type Cell,
@@ -128,7 +127,10 @@ export async function finishLoad(
   return { result, loaded };
 }
 
-/** Rank 0 alone chooses the step, so that a tracker that moves meanwhile cannot split the ranks. */
+/**
+ * Rank 0 alone chooses the step, so that a tracker that moves meanwhile cannot split the ranks. The others open the
+ * likely one while they wait.
+ */
 async function openOnReaders(group: ProcessGroup, place: Place, options: LoadOptions): Promise<Snapshot | undefined> {
   const { readers = "all", iteration, fallback } = options;
   if (!["all", "first", "any"].includes(readers)) {
@@ -138,12 +140,15 @@ async function openOnReaders(group: ProcessGroup, place: Place, options: LoadOpt
     if (!fallback) return openVisible(group, place, { iteration, judge: true });
     throw new RestitchError("invalid", 'fallback needs a rank that sees every file, so not readers: "any"');
   }
-  const snapshot = await onRoot(group, "finding the checkpoint", () =>
-    findStep(place, { ...options, mayLeaveOptimizer: true }),
-  );
+  const snapshot = await group.collectively("finding the checkpoint", () => {
+    if (group.rank === 0) return findStep(place, { ...options, mayLeaveOptimizer: true });
+    return readers === "all" ? openSnapshot(place, { iteration }).catch(() => undefined) : undefined;
+  });
   if (readers === "first") return snapshot;
   const chosen = { iteration: await group.broadcast(snapshot?.iteration) };
-  return group.collectively("opening the checkpoint", () => snapshot ?? openSnapshot(place, chosen));
+  return group.collectively("opening the checkpoint", () =>
+    snapshot && snapshot.iteration === chosen.iteration ? snapshot : openSnapshot(place, chosen),
+  );
 }
 
 async function relay(

@@ -62,7 +62,8 @@ export async function matchAll(
     for (const [outer, kind] of plain) {
       if (kind === "optional" && names.some((name) => name.startsWith(`${outer}.`))) plain.delete(outer);
     }
-    return new Map<string, WantedKind>([...types, ...plain]);
+    const kinds = Array.from(types, ([name, { dtype, shape }]) => [name, { dtype, shape }] as const);
+    return new Map<string, WantedKind>([...kinds, ...plain]);
   });
   const matched = await group.collectively("matching the state", () => snapshot && match(wanted, snapshot, options));
   const verdict = await group.broadcast(
