@@ -23,12 +23,12 @@ _LAST_MESSAGES = ("result", "error")
 class Sidecar:
     """A running engine, which any thread may call. It inherits `descriptors` under the same numbers."""
 
-    def __init__(self, descriptors: Sequence[int] = ()) -> None:
-        command = command_line("sidecar")
+    def __init__(self, descriptors: Sequence[int] = (), node_flags: Sequence[str] = ()) -> None:
+        node, bundle = command_line("sidecar")
         try:
             # In a session of its own, it is spared what a terminal or torchrun sends to the process group.
             self._process = subprocess.Popen(
-                command,
+                [node, *node_flags, bundle],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
@@ -36,7 +36,7 @@ class Sidecar:
                 start_new_session=True,
             )
         except OSError as error:
-            raise RestitchError("io", f"Node could not be started: {error.strerror}", command[0]) from error
+            raise RestitchError("io", f"Node could not be started: {error.strerror}", node) from error
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
         self._ids = itertools.count()

@@ -8,6 +8,7 @@ from jobs import network, on_ranks, sharded, train, weights, whole
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -98,6 +99,43 @@ def test_torch_loads_ours_and_we_load_torchs(tmp_path):
             assert each["scheduler"].state_dict() == state["scheduler"].state_dict()
 
     on_ranks(2, main)
+
+
+def test_fsdp1_is_refused_as_a_module_and_resumes_through_get_state_dict(tmp_path):
+    class Wrapper(FullyShardedDataParallel):
+        pass
+
+    class Job:
+        def __init__(self, seed):
+            self.model = Wrapper(network(seed), device_id=torch.device("cpu"))
+            self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.05 + seed)
+
+        def state_dict(self):
+            return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer), strict=True))
+
+        def load_state_dict(self, state):
+            model, optimizer = state["model"], state["optimizer"]
+            set_state_dict(self.model, self.optimizer, model_state_dict=model, optim_state_dict=optimizer)
+
+    def begin(_):
+        first = Job(0)
+        go_on(vars(first), 0, 2)
+        with Checkpointer(tmp_path, sync=False) as checkpointer:
+            with pytest.raises(RestitchError, match=r'"model".*\(FSDP1\).*fully_shard.*get_state_dict'):
+                checkpointer.save(vars(first), iteration=2)
+            checkpointer.save_async(first, iteration=2)
+        return go_on(vars(first))
+
+    def resume(_):
+        fsdp1, fsdp2 = Job(1), job("fsdp", 2)
+        with Checkpointer(tmp_path) as checkpointer:
+            checkpointer.load(fsdp1)
+            checkpointer.load(fsdp2)
+        for state in (vars(fsdp1), fsdp2):
+            assert go_on(state) == pytest.approx(wanted, abs=1e-5)
+
+    wanted = on_ranks(2, begin)[0]
+    on_ranks(3, resume)
 
 
 def test_several_optimizers_and_rank_0_reading_for_all(tmp_path):

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,17 @@ from .staging import StagingBuffer
 from .transfer import Loading, Saving
 
 Iteration = int | Literal["release"]
-State = Mapping[str, Any]
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+State = Mapping[str, Any] | Stateful
+
+_NODE_FLAGS = ("--optimize-for-size", "--max-inlined-bytecode-size-cumulative=150")
+"""Every rank keeps a sidecar, so its heap stays small. A call is too short to repay the compiler for deep inlining."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class _Resources:
         self.pending: PendingSave | None = None
         self._owner = os.getpid()
         try:
-            self.sidecar = Sidecar([self.buffer.descriptor])
+            self.sidecar = Sidecar([self.buffer.descriptor], _NODE_FLAGS)
         except BaseException:
             self.buffer.close()
             raise

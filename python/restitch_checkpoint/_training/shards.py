@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor
 
 from .._errors import RestitchError
@@ -39,6 +40,9 @@ def boxes_of(value: Any, name: str) -> tuple[torch.dtype, Sequence[int], list[Bo
     """The dtype, the global shape, and this rank's boxes. Call it under `no_grad`."""
     if isinstance(value, DTensor):
         return value.dtype, value.shape, _dtensor_boxes(value, name)
+    if isinstance(value, ShardedTensor):
+        boxes = [(tuple(it.metadata.shard_offsets), _with_memory(it.tensor, name)) for it in value.local_shards()]
+        return value.metadata().tensor_properties.dtype, value.metadata().size, boxes
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, [((0,) * value.ndim, _with_memory(value, name))]
     shards = value if isinstance(value, list) else [value]

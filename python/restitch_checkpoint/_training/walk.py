@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import RestitchError
@@ -109,9 +110,12 @@ class Walk:
     def _module(self, module: nn.Module, path: Path) -> None:
         prefixes = []
         for name, part in module.named_modules(remove_duplicate=False):
-            if type(part).__name__ == "FullyShardedDataParallel":
-                hint = "Use `fully_shard`"
-                raise RestitchError("unsupported", "FSDP1 hides its parameters", tensor=name_of(path), hint=hint)
+            if isinstance(part, FullyShardedDataParallel):
+                reason = "it is wrapped in FullyShardedDataParallel (FSDP1), which flattens its parameters"
+                hint = (
+                    "Shard it with `fully_shard`, or pass an object whose `state_dict` calls torch's `get_state_dict`"
+                )
+                raise RestitchError("unsupported", reason, tensor=name_of(path), hint=hint)
             if isinstance(part, DistributedDataParallel):
                 prefixes.append(_WRAPPER.sub("", f"{name}.".lstrip(".")))
         state = module.state_dict(keep_vars=True)
