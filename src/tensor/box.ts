@@ -44,14 +44,12 @@ export function fitsIn({ offset, size }: Box, shape: Shape): boolean {
 
 /** The elements that both boxes hold, if there are any. */
 export function intersect(a: Box, b: Box): Box | undefined {
-  const offset: number[] = [];
-  const size: number[] = [];
-  for (let axis = 0; axis < a.offset.length; axis++) {
-    const start = Math.max(a.offset[axis], b.offset[axis]);
-    const end = Math.min(a.offset[axis] + a.size[axis], b.offset[axis] + b.size[axis]);
-    if (end <= start) return undefined;
-    offset.push(start);
-    size.push(end - start);
+  const offset = new Array<number>(a.offset.length);
+  const size = new Array<number>(a.offset.length);
+  for (let axis = 0; axis < offset.length; axis++) {
+    offset[axis] = Math.max(a.offset[axis], b.offset[axis]);
+    size[axis] = Math.min(a.offset[axis] + a.size[axis], b.offset[axis] + b.size[axis]) - offset[axis];
+    if (size[axis] <= 0) return undefined;
   }
   return { offset, size };
 }

@@ -23,7 +23,7 @@ export function exactCover(tensor: Tensor, name?: string, file?: string): Piece[
     const root = rootOf(piece.source);
     if (root.kind === "damaged") throw root.error;
   }
-  const fault = findCoverFault(tensor.shape, pieces);
+  const fault = areShardsInOrder(tensor.shape, pieces) ? undefined : findCoverFault(tensor.shape, pieces);
   if (!fault) return pieces;
   const region = `${formatBox(fault.region)} of shape ${formatShape(tensor.shape)}`;
   const [reason, hint] =
@@ -46,11 +46,14 @@ export function tilesExactly(shape: Shape, boxes: readonly Box[]): boolean {
 
 /** The usual case: they are cut along one axis, and each begins where the last one ends. */
 function areShardsInOrder(shape: Shape, boxes: readonly Box[]): boolean {
-  const cut = shape.findIndex((length, axis) => boxes[0].size[axis] !== length);
+  const differs = shape.findIndex((length, axis) => boxes[0]?.size[axis] !== length);
+  const cut = Math.max(differs, 0);
   let end = 0;
   for (const { offset, size } of boxes) {
-    for (let axis = 0; axis < shape.length; axis++) if (axis !== cut && size[axis] !== shape[axis]) return false;
-    if (cut < 0 || offset[cut] !== end) return false;
+    for (let axis = 0; axis < shape.length; axis++) {
+      if (axis !== cut && (offset[axis] !== 0 || size[axis] !== shape[axis])) return false;
+    }
+    if (offset[cut] !== end) return false;
     end += size[cut];
   }
   return end === shape[cut];

@@ -1,6 +1,6 @@
 // The five structural transforms. They rewrite pieces and move no bytes; every layout and mapping is made of them.
 import { RestitchError } from "../errors.ts";
-import { type Box, fitsIn, formatBox, formatShape, intersect, type Shape } from "./box.ts";
+import { type Box, fitsIn, formatBox, formatShape, intersect, type Shape, sameShape } from "./box.ts";
 import type { DType } from "./dtype.ts";
 import { crop, cropAxis, type Piece, Tensor } from "./tensor.ts";
 
@@ -12,7 +12,10 @@ export function slice(tensor: Tensor, box: Box): Tensor {
   const pieces: Piece[] = [];
   for (const piece of tensor.pieces) {
     const shared = intersect(piece, box);
-    if (shared) pieces.push({ ...crop(piece, shared), offset: shared.offset.map((at, axis) => at - box.offset[axis]) });
+    if (!shared) continue;
+    const { source, start, strides } = crop(piece, shared);
+    const offset = shared.offset.map((at, axis) => at - box.offset[axis]);
+    pieces.push({ offset, size: sameShape(shared.size, box.size) ? box.size : shared.size, source, start, strides });
   }
   return new Tensor(tensor.dtype, box.size, pieces);
 }

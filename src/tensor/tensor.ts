@@ -29,7 +29,8 @@ export class Tensor implements TensorFields {
     if (shape.length > MAX_AXES) throw overLimit(`a tensor has ${shape.length} axes, and the most is ${MAX_AXES}`);
     this.dtype = dtype;
     this.shape = shape;
-    this.listed = pieces instanceof DeferredPieces ? [] : pieces;
+    // Copied, since an array that grew by `push` has room for 17, and most tensors have one piece.
+    this.listed = pieces instanceof DeferredPieces ? [] : pieces.slice();
     this.deferred = pieces instanceof DeferredPieces ? pieces : undefined;
     countObjects(1 + this.listed.length);
   }

@@ -1,7 +1,7 @@
 import { RestitchError } from "../../errors.ts";
 import { assertHeapLeft, MAX_RANKS } from "../../limits.ts";
 import { split } from "../compose.ts";
-import { exactCover } from "../cover.ts";
+import { assertCovered } from "../cover.ts";
 import type { Placement } from "../primitives.ts";
 import { Tensor } from "../tensor.ts";
 
@@ -23,7 +23,7 @@ export function assertRankCount(ranks: number): void {
 /** Each rank's rows, as FSDP cuts them. What has no rows goes to rank 0. `name` and `origin` are for errors. */
 export function rowShards(tensor: Tensor, ranks: number, name: string, origin: string): Placement[] {
   // Proved first, so that an error gives the region in the global tensor and not in a shard.
-  exactCover(tensor, name, origin);
+  assertCovered(tensor, name, origin);
   const { dtype, shape, count, pieces } = tensor;
   const lengths = count > 0 ? shardLengths(shape[0] ?? 0, ranks) : [];
   // A copy, since tied tensors are one object, and writers name each shard by its identity.
