@@ -3,6 +3,7 @@
 import { float } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
 import { Args } from "../formats/megatron/args.ts";
+import { LANGUAGE_MODEL } from "../formats/megatron/names.ts";
 import type { Architecture } from "../models/architecture.ts";
 import { EMBEDDING } from "../models/blocks/decoder.ts";
 import { asStored, familyOf, type Model, modelOfConfig, tryRules } from "../models/config.ts";
@@ -97,7 +98,12 @@ async function fromMegatron(
   context: RewriteContext,
 ): Promise<Snapshot> {
   const [{ args }, { report }] = [renaming, context];
-  const embedding = modelWeights(snapshot, new Report()).get(EMBEDDING)?.value;
+  const weights = modelWeights(snapshot, new Report());
+  if (weights.has(LANGUAGE_MODEL + EMBEDDING)) {
+    const reason = `its ${LANGUAGE_MODEL}* is part of a multimodal model, and no known family is one`;
+    throw new RestitchError("unsupported", reason, { hint: tryRules() });
+  }
+  const embedding = weights.get(EMBEDDING)?.value;
   if (!embedding) {
     const reason = "Megatron-Core's GPT model needs it, and it is missing";
     throw new RestitchError("not-found", reason, { tensor: EMBEDDING, hint: tryRules() });
