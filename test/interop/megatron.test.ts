@@ -35,10 +35,10 @@ async function original(name, seed) {
 async function convertAndLoad(source, flags, options, more = {}) {
   const checkpoint = path.join(scratch(), "run");
   const { warnings } = await convert(source, checkpoint, { ...options, sync: false });
-  // The judge imitates Transformer Engine's names, and cannot run it.
+  // The judge imitates Transformer Engine's names, and cannot run it. No shell removes the quotes.
   const printed = /^load it in Megatron with (.*)/m
     .exec(warnings.join("\n"))[1]
-    .replace(/--transformer-impl \S+|\(.*?\)/g, "");
+    .replace(/--transformer-impl \S+|\(.*?\)|'/g, "");
   const keywords = { checkpoint, flags: `${flags} ${printed}`, layout: {}, ...more };
   return { checkpoint, ...(await megatron.call("resume", keywords, ranksOf(options))) };
 }
@@ -57,6 +57,8 @@ describe("resumes", () => {
     ["torch-pp2-vpp2-tied", 13, { to: "megatron-torch", tp: 2, pp: 1, dp: 1 }],
     ["torch-gpt2-tp2-plain-adam", 14, { to: "megatron", tp: 1, pp: 2, dp: 1 }],
     ["torch-gpt2-tp2-plain-adam", 14, { to: "megatron-torch", tp: 1, pp: 2, dp: 1 }],
+    ["torch-tp2-pp2-dp2", 10, { to: "megatron-torch", tp: 1, pp: 2, dp: 1, pipelineLayout: "Et|t|tt|L" }],
+    ["torch-tp2-pp2-dp2", 10, { to: "megatron", tp: 1, pp: 2, dp: 1, pipelineLayout: "Et*3|tL" }],
     ["dist-moe-ep2", 6, { to: "megatron", ep: 1, dp: 1 }],
     ["dist-moe-ep2", 6, { to: "megatron-torch", ep: 4, dp: 4 }],
     ["torch-moe-ep2", 15, { to: "megatron", ep: 4, dp: 4 }],
@@ -104,6 +106,19 @@ test("a float32 run goes on to 1e-4, but not with zeroed moments, and goes on in
   const mixed = await convertAndLoad(source, flags, { to: "megatron-torch", tp: 1, pp: 1, dtype: "bfloat16" });
   expectResumed(mixed, { ...run, tensors: pick(run.tensors, (name) => name.startsWith("optimizer.")) });
 });
+
+test.each([{ tp: 2 }, { to: "megatron-torch", dtype: "bfloat16" }])(
+  "a bfloat16 run of Megatron-FSDP has every master and moment in Megatron's own optimizer, as %j",
+  async (options) => {
+    const { source, tensors } = fixture("megatron-fsdp/dp2");
+    const flags = `${SMALL} ${ZERO} --num-layers 1 --num-attention-heads 2 --vocab-size 14 --swiglu --te-names
+      --untie-embeddings-and-output-weights`;
+    const loaded = await convertAndLoad(source, flags, { to: "megatron", dp: 1, ...options }, { steps: 1 });
+    const isState = (name) => name.startsWith("optimizer.state.");
+    expect(pick(loaded.tensors, isState)).toEqual(pick(tensors, isState));
+    expect(loaded).toMatchObject({ iteration: 2, samples: 24 });
+  },
+);
 
 test("loads weights alone as a release", async () => {
   const { folder, source, tensors } = fixture("megatron/nemo2-llama");

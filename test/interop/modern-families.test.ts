@@ -95,6 +95,7 @@ describe("a run that Megatron saved, and that is then resharded,", () => {
   test.each([
     ["deepseek_v3", { ...perRank, pp: 2 }, { tp: 2, pp: 1 }],
     ["deepseek_v3", { dtype: "bfloat16", tp: 2 }, { to: "megatron-torch", tp: 1, pp: 2 }],
+    ["deepseek_v3", { ...perRank, tp: 2 }, { to: "megatron-torch", tp: 1, pipelineLayout: "Ett|mL" }],
     ["nemotron_h", { dtype: "bfloat16", pp: 2 }, { to: "megatron-torch", tp: 2, pp: 1 }],
     ["nemotron_h", { ...perRank, tp: 2 }, { tp: 1, pp: 2 }],
   ])("has every master and moment: %s from %j to %j", async (type, from, to) => {

@@ -111,6 +111,19 @@ describe("Megatron-Bridge", () => {
   });
 });
 
+test("a vision-language model is refused both ways, with the cause", async () => {
+  const [published, trained] = [scratch(), path.join(scratch(), "weights.safetensors")];
+  fs.writeFileSync(path.join(published, "config.json"), JSON.stringify({ model_type: "qwen3_vl" }));
+  writeTensors(path.join(published, "model.safetensors"), { "model.visual.pos_embed.weight": [[4, 4]] });
+  await expect(converted(published, { to: "megatron" })).rejects.toThrow(/"qwen3_vl" is none of the known families/);
+  writeTensors(trained, {
+    "language_model.embedding.word_embeddings.weight": [[8, 4]],
+    "vision_model.pos_embed.weight": [[4, 4]],
+  });
+  const run = await converted(trained, { to: "megatron" });
+  await expect(converted(run, { to: "hf" })).rejects.toThrow(/multimodal model, and no known family/);
+});
+
 test("verl's actor exports, and goes to Megatron with its optimizer and scheduler", async () => {
   const actor = saved("verl/actor");
   expectTensors(await describeTensors(await converted(actor, { to: "hf" })), published("verl"));
@@ -136,6 +149,18 @@ describe("uneven pipelines", () => {
     await expect(converted(model, { to: "megatron", pp: 3, pipelineLayout: "Ett|tmL" })).rejects.toThrow(
       /2 stages do not fit/,
     );
+  });
+
+  test.each([
+    [1, "Et|t|m|L", 1],
+    [1, "E|tt|mL", 1],
+    [0, "Et|t|L", 2],
+  ])("with %i layers for multi-token prediction, %s has the final norm on rank %i", async (count, layout, rank) => {
+    const model = modelFolder({ ...CONFIGS.deepseek_v3, num_nextn_predict_layers: count });
+    const output = await converted(model, { to: "megatron-torch", pipelineLayout: layout });
+    const held = await describeTensors(path.join(output, `release/mp_rank_00_00${rank}/model_optim_rng.pt`));
+    expect(Object.keys(held).join()).toContain("decoder.final_layernorm.weight");
+    expectTensorsAmong(await describeTensors(await converted(output, { to: "hf" })), await describeTensors(model));
   });
 
   test("every suggestion is one that Megatron takes", () => {

@@ -140,9 +140,13 @@ export class Modules {
     return STACKS.find(({ name, copiesEmbedding }) => copiesEmbedding && this.stacks.has(name));
   }
 
-  stageOf(name: string): Stack["stage"] | undefined {
+  stageOf(name: string): Stack["stage"] | "last-layer" | undefined {
     const { layer, stack, description } = this.#find(name);
-    return layer ? stack?.stage : description && MODEL_PARTS[description.order[0]].stage;
+    if (layer || !description) return stack?.stage;
+    const part = MODEL_PARTS[description.order[0]];
+    // Megatron asks only whether the count is set, so 0 counts too.
+    const hasMtp = this.embeddingCopier !== undefined || this.#args.number("mtp_num_layers") === 0;
+    return hasMtp && "precedesMtp" in part && part.precedesMtp ? "last-layer" : part.stage;
   }
 
   /** The modules that save an `_extra_state`. `mayHaveTe` counts those that do so if Transformer Engine is installed. */

@@ -77,6 +77,7 @@ export function shardModel(weights: ReadonlyMap<string, Tensor>, args: Args): (r
     if (!stage)
       throw new RestitchError("unsupported", "it is not known which pipeline stage holds it", { tensor: name });
     if (stage === "split") stages[stageOfLayer[layerOf(name)?.index ?? 0]].push(name);
+    else if (stage === "last-layer") stages[stageOfLayer.at(-1) ?? 0].push(name);
     else stages[stage === "first" ? 0 : lastStageOf(parseName(name).stack)].push(name);
   }
   const copier = modules.embeddingCopier;

@@ -53,6 +53,8 @@ export interface Stack {
 /** A module that is in no layer. */
 export interface OuterModule extends Module {
   readonly stage: "first" | "last";
+  /** Whether a job with multi-token prediction keeps it on the stage of the decoder's last layer instead. */
+  readonly precedesMtp?: boolean;
   shapes(model: Architecture): Shapes;
 }
 

@@ -36,12 +36,14 @@ export const finalNorm: OuterModule = {
   ...norm("decoder.final_layernorm"),
   extraState: "te-installed",
   stage: "last",
+  precedesMtp: true,
   shapes: (model) => (model.hybrid ? {} : normShapes(finalNorm.name, model)),
 };
 
 export const hybridFinalNorm: OuterModule = {
   ...finalNorm,
   name: "decoder.final_norm",
+  precedesMtp: false,
   shapes: (model) => (model.hybrid ? normShapes(hybridFinalNorm.name, model) : {}),
 };
 
