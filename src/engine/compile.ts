@@ -3,6 +3,7 @@ import { getOrInsert } from "../collections.ts";
 import { memoryBytes } from "../storage/bytes.ts";
 import { type Box, intersect, rowMajorStrides, volume } from "../tensor/box.ts";
 import { itemSize } from "../tensor/dtype.ts";
+import { rootOf, type StoredSource } from "../tensor/source.ts";
 import type { Piece, Tensor } from "../tensor/tensor.ts";
 import { Batch } from "./batch.ts";
 import { Tally } from "./checksums.ts";
@@ -54,7 +55,10 @@ export function* compileFile(file: PlannedFile, context: CompileContext, size: B
     for (const tile of tiles(tensor, Math.ceil(limit / itemSize(tensor.dtype)))) {
       const length = volume(tile.size) * itemSize(tensor.dtype);
       if (filled + length > tileBytes) flush();
-      const endsEarly = batch.code.length >= MAX_CODE_LENGTH || (batch.isDense && batch.length >= tileBytes);
+      const endsEarly =
+        batch.code.length >= MAX_CODE_LENGTH ||
+        (batch.isDense && batch.length >= tileBytes) ||
+        startsStream(tile, batch, tileBytes);
       if (batch.length >= size.usual || (batch.length >= size.least && endsEarly)) {
         flush();
         yield batch;
@@ -71,6 +75,12 @@ export function* compileFile(file: PlannedFile, context: CompileContext, size: B
   }
   flush();
   yield batch;
+}
+
+/** Whether `tile` turns to a long serial source. In a batch of its own, it need not wait for the source before it. */
+function startsStream({ pieces }: Tile, batch: Batch, tileBytes: number): boolean {
+  const { bytes } = rootOf(pieces[0].source) as StoredSource;
+  return bytes.serial === true && bytes.size > tileBytes && batch.length > 0 && !batch.sources.includes(bytes);
 }
 
 export function compileTile(batch: Batch, context: GatherContext, tile: Tile, elementBytes: number, at: number): void {

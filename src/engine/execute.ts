@@ -1,7 +1,7 @@
 import { RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import type { ByteSink } from "../storage/storage.ts";
-import { rootOf, type StoredSource } from "../tensor/source.ts";
+import { type ByteSource, rootOf, type StoredSource } from "../tensor/source.ts";
 import type { Tensor } from "../tensor/tensor.ts";
 import type { Batch } from "./batch.ts";
 import { type Resources, threadCount } from "./budget.ts";
@@ -267,14 +267,15 @@ function examinedBytes(probes: readonly Probe[], checks: Iterable<CrcCheck>): nu
   return bytes;
 }
 
-function sourceTraits(tensors: Iterable<Tensor>): { remote: boolean; serial: boolean } {
-  const traits = { remote: false, serial: false };
+function sourceTraits(tensors: Iterable<Tensor>): { remote: boolean; serial: number } {
+  const serial = new Set<ByteSource>();
+  let remote = false;
   for (const { pieces } of tensors) {
     for (const piece of pieces) {
       const { bytes } = rootOf(piece.source) as StoredSource;
-      if (bytes.serial) traits.serial = true;
-      else if (!bytes.address && !bytes.formula) traits.remote = true;
+      if (bytes.serial) serial.add(bytes);
+      else if (!bytes.address && !bytes.formula) remote = true;
     }
   }
-  return traits;
+  return { remote, serial: serial.size };
 }

@@ -40,8 +40,8 @@ export class FileWriter {
     return this.#upcoming.done === true;
   }
 
-  /** The next batch. `partBuffer` lends memory, if the batch is built there. */
-  take(partBuffer: (length: number) => Uint8Array): Assignment {
+  /** The next batch. `partBuffer` lends memory, if the batch is built there. Without it, a sink that has seek is written in place. */
+  take(partBuffer?: (length: number) => Uint8Array): Assignment {
     const batch = this.#upcoming.value as Batch;
     this.#upcoming = this.#batches.next();
     const index = this.#issued++;
@@ -52,13 +52,13 @@ export class FileWriter {
     });
     const turn = Promise.all([this.#retired, running]);
 
-    if ("address" in sink && !("path" in sink.address && batch.isDense)) {
+    if ("address" in sink && !(partBuffer && "path" in sink.address && batch.isDense)) {
       // Only the late bytes are kept, so that a slow batch does not hold on to every one after it.
       const { late } = batch;
       this.#follow(turn.then(() => this.#retireInPlace(late, sink.address)));
       return { batch, output: sink.address, done: async () => ran(), fail };
     }
-    const part = partBuffer(batch.length);
+    const part = partBuffer?.(batch.length) ?? new Uint8Array(batch.length);
     const output = { buffer: part.buffer, byteOffset: part.byteOffset - batch.start };
     const retired = turn.then(() => {
       if (!("address" in sink)) return { upload: this.#retirePart(batch, sink, index, part) };

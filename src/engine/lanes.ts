@@ -8,6 +8,7 @@ import type { Assignment } from "./file-writer.ts";
 import { Machine, type Task } from "./machine.ts";
 import type { Outcome } from "./program.ts";
 import { FailedRead } from "./read-ahead.ts";
+import { SerialQueue } from "./serial-queue.ts";
 import type { Thread } from "./threads.ts";
 
 /** Long enough that handing a batch over costs nothing, short enough that threads end together. */
@@ -16,9 +17,11 @@ const BATCH_TILES = 8;
 const QUEUE_DEPTH = 3;
 /** A lane that waits on the network needs about this much memory to be worth having. */
 const WAITING_LANE_BYTES = 2 ** 22;
+/** Decoders run on Node's thread pool, which has this many threads. */
+const MAX_DECODING_LANES = 4;
 
 /** Gives a lane its next batch, or nothing once there is none left. The lanes of one thread share a `runner` index. */
-export type Supply = (runner: number, partBuffer: (length: number) => Uint8Array) => Promise<Assignment | undefined>;
+export type Supply = (runner: number, partBuffer?: (length: number) => Uint8Array) => Promise<Assignment | undefined>;
 
 interface Lane {
   readonly runner: number;
@@ -36,15 +39,15 @@ export interface LaneOptions extends Resources {
 export interface JobTraits {
   /** Some source is asynchronous, and gains from overlapping reads. */
   readonly remote: boolean;
-  /** Some source must be read in order. */
-  readonly serial: boolean;
+  /** How many sources must be read in order. */
+  readonly serial: number;
   readonly formulas: FormulaNeeds;
   readonly sink?: ByteSink;
 }
 
 /**
  * The lanes that run a job. A lane takes a batch, runs it and reports, over and over. Local jobs have lanes for each
- * thread; jobs that wait on a network have many, each with an arena of its own.
+ * thread; jobs that wait on a network have many, each with an arena of its own; jobs that wait on decoders have a few.
  */
 export class Lanes {
   readonly layout: ArenaLayout;
@@ -56,6 +59,7 @@ export class Lanes {
   readonly #settle: (batch: Batch, outcome: Outcome) => void;
   /** How many more batches may fail with repeated requests before the job stops trying them. A small job never does. */
   #missesLeft: number;
+  readonly #decodesSideBySide: boolean = false;
 
   constructor(
     threads: Thread[],
@@ -71,7 +75,10 @@ export class Lanes {
     this.#missesLeft = threads.length > 0 ? REQUESTS_IN_FLIGHT : 0;
     if (traits.remote || traits.serial || partSize !== undefined) {
       const affordable = Math.floor(memory / (WAITING_LANE_BYTES + (partSize ?? 0)));
-      const count = traits.serial ? 1 : Math.max(1, Math.min(REQUESTS_IN_FLIGHT, affordable));
+      // Parts leave in order, so a lane that ran ahead would have to hold all that it decoded.
+      const decoders = partSize === undefined ? Math.min(traits.serial, 2 * threads.length + 1, MAX_DECODING_LANES) : 1;
+      const count = Math.max(1, Math.min(traits.serial ? decoders : REQUESTS_IN_FLIGHT, affordable));
+      this.#decodesSideBySide = traits.serial > 0 && count > 1;
       // Sending parts is the calling thread's work, and most of such a job.
       const helpers = traits.serial || partSize !== undefined ? [] : threads;
       const hosts = background && helpers.length > 0 ? helpers : [undefined, ...helpers];
@@ -102,6 +109,7 @@ export class Lanes {
   async work(supply: Supply): Promise<void> {
     const machine = new Machine(this.layout);
     const failures: unknown[] = [];
+    const queue = this.#decodesSideBySide ? new SerialQueue(() => supply(0)) : undefined;
     let drain = (): void => {};
     const drained = new Promise<false>((resolve) => {
       drain = () => resolve(false);
@@ -119,7 +127,7 @@ export class Lanes {
       try {
         while (failures.length === 0) {
           this.#signal?.throwIfAborted();
-          assignment = await supply(runner, partBuffer);
+          assignment = await (queue ? queue.take() : supply(runner, partBuffer));
           if (!assignment) break;
           this.#settle(assignment.batch, await this.#run(assignment, machine, arena, usable));
           await assignment.done();
@@ -127,6 +135,7 @@ export class Lanes {
       } catch (error) {
         failures.push(error);
         assignment?.fail(error);
+        queue?.fail(error);
       }
       drain();
     };

@@ -13,6 +13,9 @@ const SHORT_READ_BYTES = 2 ** 14;
 /** A file gains more from several calls in flight than from longer ones. */
 const FILE_SPAN_BYTES = 2 ** 20;
 
+/** Each holds a decoder's buffers while it is read. */
+const SERIAL_SOURCES_AT_ONCE = 4;
+
 /** A source with no address. */
 export type Awaited = Pick<ByteSource, "read" | "cheapGap" | "serial" | "stage">;
 
@@ -75,8 +78,8 @@ export class ReadAhead {
         code[at + 1] = endpoints.length;
         code[at + 2] = filled + position - span.position;
       }
-      // A file's spans share its descriptor.
-      const key = "path" in span.bytes ? span.bytes : span;
+      // A file's spans share its descriptor, and those of a serial source take turns.
+      const key = "path" in span.bytes || span.bytes.serial ? span.bytes : span;
       const parts = fetches.get(key) ?? [];
       parts.push([span, this.#buffer.subarray(filled, filled + span.length)]);
       fetches.set(key, parts);
@@ -88,8 +91,8 @@ export class ReadAhead {
         .stage(spans, (address) => run(to, address))
         .catch((error) => Promise.reject(new FailedRead(error, reads[0].at)));
     }
-    const isSerial = reads.some(({ bytes }) => "serial" in bytes && bytes.serial);
-    await mapConcurrently([...fetches.values()], (parts) => this.#fill(parts), isSerial ? 1 : undefined);
+    const atOnce = reads.some(({ bytes }) => "serial" in bytes && bytes.serial) ? SERIAL_SOURCES_AT_ONCE : undefined;
+    await mapConcurrently([...fetches.values()], (parts) => this.#fill(parts), atOnce);
     return run(to, { buffer: this.#buffer.buffer, byteOffset: 0 });
   }
 
@@ -109,7 +112,7 @@ export class ReadAhead {
   async #fill(parts: [Span<Read>, Uint8Array][]): Promise<void> {
     const [[{ bytes, members }]] = parts;
     const readFrom = (source: Awaited): Promise<unknown> =>
-      mapConcurrently(parts, ([{ position }, into]) => source.read(into, position));
+      mapConcurrently(parts, ([{ position }, into]) => source.read(into, position), source.serial ? 1 : undefined);
     try {
       await ("path" in bytes ? this.#files.lend(bytes, readFrom) : readFrom(bytes));
     } catch (error) {

@@ -1,30 +1,50 @@
 // Random access to compressed ranges, in fixed memory.
+import type { Transform } from "node:stream";
+import { promisify } from "node:util";
 import { RestitchError } from "../errors.ts";
 import { overLimit } from "../limits.ts";
 import type { ByteRange, ByteSource } from "../tensor/source.ts";
-import { readRange, withHeldRanges } from "./bytes.ts";
+import { cutShort, withHeldRanges } from "./bytes.ts";
 
 /** `latin1` is bytes that were taken for Latin-1 text and stored as UTF-8, as in pickles of protocol 2. */
 export type Codec = "zstd" | "deflate" | "latin1";
 
-const INPUT_BYTES = 2 ** 16;
+/** What a decoder takes in, and gives out, at a time. Each step is a trip to Node's thread pool. */
+const [MIN_STEP_BYTES, MAX_STEP_BYTES] = [2 ** 16, 2 ** 19];
+/** Each read of remote bytes is a request. */
+const MIN_REMOTE_INPUT_BYTES = 2 ** 20;
 /** Each decoder holds a window of a few megabytes. One that is put away starts again from the beginning. */
 const MAX_LIVE_DECODERS = 16;
 /** More are kept of those that were put away and then needed again, as the column shards of one tensor are. */
-const MAX_RECALLED_DECODERS = 128;
+const MAX_RECALLED_DECODERS = 1024;
 const TRAILER_BYTES = 2 ** 12;
 
-async function* chunksOf({ bytes, position, length }: ByteRange): AsyncGenerator<Buffer> {
-  for (let done = 0; done < length; done += INPUT_BYTES) {
-    yield await readRange(bytes, position + done, Math.min(INPUT_BYTES, length - done));
+/** Each chunk overwrites the one before it. */
+async function* chunksOf({ bytes, position, length }: ByteRange, step: number): AsyncGenerator<Buffer> {
+  if (position + length > bytes.size) throw cutShort(bytes.name, position + length, bytes.size);
+  const buffer = Buffer.allocUnsafe(Math.min(length, bytes.address ? step : MIN_REMOTE_INPUT_BYTES));
+  for (let done = 0; done < length; done += buffer.length) {
+    const chunk = buffer.subarray(0, length - done);
+    await bytes.read(chunk, position + done);
+    yield chunk;
   }
 }
 
-async function* decodeWithFzstd(range: ByteRange): AsyncGenerator<Uint8Array> {
+function decodeWithZlib(input: AsyncIterable<Buffer>, decoder: Transform): AsyncIterable<Uint8Array> {
+  const write = promisify<Buffer, void>(decoder.write.bind(decoder));
+  const feed = async (): Promise<void> => {
+    for await (const chunk of input) await write(chunk);
+    decoder.end();
+  };
+  feed().catch((error) => decoder.destroy(error));
+  return decoder;
+}
+
+async function* decodeWithFzstd(input: AsyncIterable<Buffer>): AsyncGenerator<Uint8Array> {
   const { Decompress } = await import("fzstd");
   const ready: Uint8Array[] = [];
   const decoder = new Decompress((chunk) => ready.push(chunk.slice()));
-  for await (const chunk of chunksOf(range)) {
+  for await (const chunk of input) {
     // Small pushes bound what one of them can expand to.
     for (let at = 0; at < chunk.length; at += 1024) {
       decoder.push(new Uint8Array(chunk.subarray(at, at + 1024)));
@@ -35,16 +55,17 @@ async function* decodeWithFzstd(range: ByteRange): AsyncGenerator<Uint8Array> {
   yield* ready.splice(0);
 }
 
-async function* decodeLatin1(range: ByteRange): AsyncGenerator<Uint8Array> {
+async function* decodeLatin1(input: AsyncIterable<Buffer>, range: ByteRange): AsyncGenerator<Uint8Array> {
   let carry = 0;
-  for await (const chunk of chunksOf(range)) {
+  for await (const chunk of input) {
+    const decoded = Buffer.allocUnsafe(chunk.length);
     // A byte from 0x80 is stored as 0xc2 and itself, or as 0xc3 and itself less 0x40. The data is random, so no branches.
     let length = 0;
     let faults = 0;
     for (let at = 0; at < chunk.length; at++) {
       const byte = chunk[at];
       const isLead = (byte + 0x40) >> 8;
-      chunk[length] = byte | carry;
+      decoded[length] = byte | carry;
       length += 1 - isLead;
       carry = (isLead & byte) << 6;
       faults |= byte + 0x3c;
@@ -53,17 +74,18 @@ async function* decodeLatin1(range: ByteRange): AsyncGenerator<Uint8Array> {
       throw new RestitchError("damaged", `the text at byte ${range.position} is not Latin-1`, {
         file: range.bytes.name,
       });
-    yield chunk.subarray(0, length);
+    yield decoded.subarray(0, length);
   }
 }
 
-async function* decode(range: ByteRange, codec: Codec): AsyncGenerator<Uint8Array> {
-  if (codec === "latin1") return yield* decodeLatin1(range);
-  const [zlib, { pipeline }] = await Promise.all([import("node:zlib"), import("node:stream")]);
+async function* decode(range: ByteRange, codec: Codec, step = MIN_STEP_BYTES): AsyncGenerator<Uint8Array> {
+  const input = chunksOf(range, step);
+  if (codec === "latin1") return yield* decodeLatin1(input, range);
+  const zlib = await import("node:zlib");
   const { createZstdDecompress } = zlib as { createZstdDecompress?: typeof zlib.createInflateRaw };
   const create = codec === "deflate" ? zlib.createInflateRaw : createZstdDecompress;
   try {
-    yield* create ? pipeline(chunksOf(range), create({ chunkSize: INPUT_BYTES }), () => {}) : decodeWithFzstd(range);
+    yield* create ? decodeWithZlib(input, create({ chunkSize: step })) : decodeWithFzstd(input);
   } catch (cause) {
     if (cause instanceof RestitchError) throw cause;
     const reason = `the ${codec} data at byte ${range.position} cannot be decoded (${(cause as Error).message})`;
@@ -96,9 +118,25 @@ function keepCursor(source: ByteSource, cursor: Cursor): void {
   const isRecalled = putAway.has(source) && source.size - cursor.start - cursor.chunk.length > TRAILER_BYTES;
   const [pool, limit] = isRecalled ? [recalledCursors, MAX_RECALLED_DECODERS] : [cursors, MAX_LIVE_DECODERS];
   if (pool.set(source, cursor).size <= limit) return;
-  const [oldest] = pool.keys();
+  const [[oldest, { chunks }]] = pool;
+  void chunks.return(undefined);
   pool.delete(oldest);
   putAway.add(oldest);
+}
+
+/**
+ * Frees a decoder's buffer once its last chunk is used, where Node can (from 21 on). The collector would let 64 MB of
+ * them gather first. A buffer no larger than Node's pool may have other users.
+ */
+function release({ buffer, byteOffset, length }: Uint8Array): void {
+  if (buffer.byteLength > Buffer.poolSize && byteOffset + length === buffer.byteLength)
+    (buffer as { transfer?(length: number): ArrayBuffer }).transfer?.(0);
+}
+
+/** Running a decoder to its end also checks a frame's checksum, if it has one, and frees the window. */
+async function hasMore({ chunks }: Cursor): Promise<boolean> {
+  for await (const chunk of chunks) if (chunk.length > 0) return true;
+  return false;
 }
 
 /** The `size` bytes that `range` decodes to. Reading forwards is cheap; going back decodes from the start. */
@@ -110,8 +148,12 @@ export function decodedBytes(range: ByteRange, codec: Codec, size: number): Byte
     serial: true,
     async read(into, position) {
       let cursor = takeCursor(source);
-      if (!cursor || cursor.start > position)
-        cursor = { chunks: decode(range, codec), chunk: new Uint8Array(0), start: 0 };
+      if (!cursor || cursor.start > position) {
+        void cursor?.chunks.return(undefined);
+        // Where reads are short, many sources take turns, and each holds a few steps.
+        const step = Math.max(MIN_STEP_BYTES, Math.min(into.length >>> 2, MAX_STEP_BYTES));
+        cursor = { chunks: decode(range, codec, step), chunk: new Uint8Array(0), start: 0 };
+      }
       for (let done = 0; done < into.length; ) {
         const skip = position + done - cursor.start;
         const part = cursor.chunk.subarray(skip, skip + into.length - done);
@@ -121,11 +163,13 @@ export function decodedBytes(range: ByteRange, codec: Codec, size: number): Byte
         const next = await cursor.chunks.next();
         if (next.done) throw new RestitchError("damaged", `the ${codec} data ends early`, { file: source.name });
         cursor.start += cursor.chunk.length;
+        release(cursor.chunk);
         cursor.chunk = next.value;
       }
-      if (cursor.start + cursor.chunk.length > size)
+      const isLast = position + into.length >= size;
+      if (cursor.start + cursor.chunk.length > size || (isLast && (await hasMore(cursor))))
         throw new RestitchError("damaged", `the ${codec} data is longer than ${size} bytes`, { file: source.name });
-      if (position + into.length < size) keepCursor(source, cursor);
+      if (!isLast) keepCursor(source, cursor);
     },
   };
   return source;

@@ -219,6 +219,65 @@ describe.each(KINDS)("to a %s sink", (sinkKind) => {
   });
 });
 
+describe("serial sources", () => {
+  const [SOURCES, SIZE] = [24, 5 * 2 ** 18];
+  const content = seeded(0).bytes(SIZE + SOURCES);
+
+  /** Each file has the second half of one source and the first half of the next, so that files wait for each other. */
+  function job(step = () => {}, signal = undefined) {
+    const seen = { running: 0, most: 0, endings: [] };
+    const halves = Array.from({ length: SOURCES }, (_, index) => {
+      let next = 0;
+      const read = async (into, position) => {
+        assert.equal(position, next);
+        seen.most = Math.max(seen.most, ++seen.running);
+        for (let turns = index % 5; turns >= 0; turns--) await setImmediate();
+        seen.running--;
+        step();
+        into.set(content.subarray(index + position, index + position + into.length));
+        next += into.length;
+      };
+      const bytes = { name: `${index}`, size: SIZE, serial: true, read };
+      const tensor = tensorOver({ kind: "stored", dtype: "uint8", bytes, position: 0, length: SIZE }, [SIZE]);
+      return split(tensor, 0, [SIZE / 2, SIZE / 2]).map((half) => ({ name: "w", tensor: half, checksum: true }));
+    }).flat();
+    const files = Array.from({ length: SOURCES + 1 }, (_, index) => ({
+      name: `${index}`,
+      segments: halves.slice(Math.max(0, 2 * index - 1), 2 * index + 1),
+    }));
+    const createSink = async ({ size }) => {
+      const index = seen.endings.push(0) - 1;
+      const end = async () => void seen.endings[index]++;
+      return { address: { buffer: new ArrayBuffer(size), byteOffset: 0 }, finish: end, abort: end };
+    };
+    return { seen, halves, done: execute(planFiles(files), createSink, { threads: 3, signal }) };
+  }
+
+  test("are read side by side, and each in order", async () => {
+    const { seen, halves, done } = job();
+    const crcs = await done;
+    const startOf = (index) => (index >> 1) + (index % 2) * (SIZE / 2);
+    expect(halves.map((slot) => crcs.get(slot))).toEqual(
+      halves.map((_, index) => crc32(content.subarray(startOf(index), startOf(index) + SIZE / 2))),
+    );
+    expect(seen.most).toBeGreaterThan(1);
+  });
+
+  test.each([1, 2, 7, 30])("end the job, and each sink once, on a failure or a cancellation at read %i", async (at) => {
+    for (const cancels of [false, true]) {
+      const [failure, controller] = [new RestitchError("io", "broken"), new AbortController()];
+      let reads = 0;
+      const { seen, done } = job(() => {
+        if (++reads !== at) return;
+        if (!cancels) throw failure;
+        controller.abort(failure);
+      }, controller.signal);
+      expect((await refusal(done)).reason).toBe("broken");
+      expect([seen.running, new Set(seen.endings)]).toEqual([0, new Set([1])]);
+    }
+  });
+});
+
 test("a flipped bit anywhere in a stored item is caught, however the item is read", async () => {
   const folder = scratch();
   await forSeeds(150, async (random, seed) => {

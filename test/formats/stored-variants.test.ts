@@ -86,6 +86,14 @@ test("many compressed items that are read in turn are not decoded again and agai
   expect(fetched / (items.length * stored.size)).toBeLessThan(5);
 });
 
+test.each([
+  [50_000, /longer than 50000 bytes/],
+  [100_001, /ends early/],
+])("compressed data that should have %i bytes, and has not, is damaged", async (size, message) => {
+  const item = decodedBytes(wholeRange(memoryBytes(zstdFrame(Buffer.alloc(100_000)))), "zstd", size);
+  expect((await refusal(item.read(Buffer.alloc(size), 0))).message).toMatch(message);
+});
+
 test("an unknown transform is refused by name", async () => {
   const folder = await saveDcp(scratch(), { w: counting([2]) });
   await rewriteItems(folder, (item) => item, ["stream.rot13/1"]);

@@ -1,4 +1,5 @@
 // Old releases keep small leaves in one msgpack file, with Flax's extension types for arrays.
+// They are decoded here because the msgpack libraries take `1.0` for `1`, and cannot be held to our limits.
 import { float, PyTuple, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import { countObjects, MAX_PICKLE_BYTES, MAX_STATE_DEPTH, overLimit } from "../../limits.ts";
