@@ -113,9 +113,9 @@ function takeCursor(source: ByteSource): Cursor | undefined {
   return cursor;
 }
 
-function keepCursor(source: ByteSource, cursor: Cursor): void {
+function keepCursor(source: ByteSource, cursor: Cursor, position: number): void {
   // Nobody reads a container's last bytes, so a cursor near them is as good as finished.
-  const isRecalled = putAway.has(source) && source.size - cursor.start - cursor.chunk.length > TRAILER_BYTES;
+  const isRecalled = putAway.has(source) && source.size - position > TRAILER_BYTES;
   const [pool, limit] = isRecalled ? [recalledCursors, MAX_RECALLED_DECODERS] : [cursors, MAX_LIVE_DECODERS];
   if (pool.set(source, cursor).size <= limit) return;
   const [[oldest, { chunks }]] = pool;
@@ -169,7 +169,7 @@ export function decodedBytes(range: ByteRange, codec: Codec, size: number): Byte
       const isLast = position + into.length >= size;
       if (cursor.start + cursor.chunk.length > size || (isLast && (await hasMore(cursor))))
         throw new RestitchError("damaged", `the ${codec} data is longer than ${size} bytes`, { file: source.name });
-      if (!isLast) keepCursor(source, cursor);
+      if (!isLast) keepCursor(source, cursor, position + into.length);
     },
   };
   return source;

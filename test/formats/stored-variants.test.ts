@@ -76,14 +76,14 @@ test("many compressed items that are read in turn are not decoded again and agai
     return stored.read(into, position);
   };
   const items = Array.from({ length: 24 }, () => decodedBytes(wholeRange({ ...stored, read }), "zstd", plain.length));
-  const rows = Buffer.alloc(2 ** 15);
+  const rows = Buffer.alloc(2 ** 13);
   for (let at = 0; at < plain.length; at += rows.length) {
     for (const item of items) {
       await item.read(rows, at);
       expect(rows.equals(plain.subarray(at, at + rows.length))).toBe(true);
     }
   }
-  expect(fetched / (items.length * stored.size)).toBeLessThan(5);
+  expect(fetched / (items.length * stored.size)).toBeLessThanOrEqual(2);
 });
 
 test.each([
