@@ -1,4 +1,4 @@
-// The long fuzzing run: npm run fuzz -- [--seconds 120] [--seed 0] [--count N]
+// The long fuzzing run: npm run fuzz -- [--seconds 120] [--seed 0] [--count N] [--only REGEX]
 // Trials run in a child process with a small heap, so that a hang or a crash is a finding like any other.
 import { fork } from "node:child_process";
 import { once } from "node:events";
@@ -16,12 +16,13 @@ const { values: flags } = parseArgs({
     seconds: { type: "string", default: "120" },
     seed: { type: "string", default: "0" },
     count: { type: "string", default: "Infinity" },
+    only: { type: "string", default: "." },
     folder: { type: "string" },
   },
 });
 
 async function work(folder) {
-  const trial = (await import("./trial.ts")).trialsIn(folder);
+  const trial = (await import("./trial.ts")).trialsIn(folder, new RegExp(flags.only));
   process.on("message", (seed) =>
     trial(seed).then(
       (outcome) => process.send({ outcome }),
@@ -34,7 +35,10 @@ async function work(folder) {
 async function startWorker() {
   const folder = fs.mkdtempSync(path.join(os.tmpdir(), "restitch-fuzz-"));
   const execArgv = [...process.execArgv, `--max-old-space-size=${HEAP_MB}`];
-  const child = fork(fileURLToPath(import.meta.url), ["--folder", folder], { execArgv, stdio: "ignore" });
+  const child = fork(fileURLToPath(import.meta.url), ["--folder", folder, "--only", flags.only], {
+    execArgv,
+    stdio: "ignore",
+  });
   let answer;
   child.on("message", (message) => answer(message));
   child.on("exit", (_, signal) => {

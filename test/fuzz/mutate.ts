@@ -4,8 +4,8 @@ import { instructionEnd, Op, survey } from "../../src/encodings/pickle/opcodes.t
 import { plainZip, unzip } from "../support/zip.ts";
 
 const latin1 = (text) => Buffer.from(text, "latin1");
-const word = (value) => Buffer.from(Uint32Array.of(value).buffer);
-const splice = (bytes, start, end, part) => Buffer.concat([bytes.subarray(0, start), part, bytes.subarray(end)]);
+export const word = (value) => Buffer.from(Uint32Array.of(value).buffer);
+export const splice = (bytes, start, end, part) => Buffer.concat([bytes.subarray(0, start), part, bytes.subarray(end)]);
 
 const WORDS = [0, 1, 2, 3, 7, 255, 2 ** 16, 2 ** 24, 2 ** 31 - 1, 2 ** 31, 2 ** 32 - 1];
 const NAMES = ["", "__proto__", "constructor", "toString", "../outside", "/outside", "a.b", "0", "\0"];
@@ -23,13 +23,13 @@ const JSON_VALUES = [
 /** Instructions that push one value and pop none. */
 const PUSHES = new Set([...latin1("KMJGNXchj)]}\x88\x89\x8a\x8c")]);
 
-function positionsOf(bytes, text) {
+export function positionsOf(bytes, text) {
   const found = [];
   for (let at = bytes.indexOf(text, 0, "latin1"); at >= 0; at = bytes.indexOf(text, at + 1, "latin1")) found.push(at);
   return found;
 }
 
-function mutateBytes(bytes, random) {
+export function mutateBytes(bytes, random) {
   const near = random.pick([0, 0, Math.max(0, bytes.length - 100), ...positionsOf(bytes, "PK").slice(-12)]);
   const at = Math.min(bytes.length, near + random.int(0, random.pick([12, 60, 2000])));
   return random.pick([
@@ -58,7 +58,7 @@ function mutatePickle(bytes, random, keepLength = false) {
   return splice(bytes, start, start + victim.length, Buffer.concat([part, padding]));
 }
 
-function mutateJson(bytes, random) {
+export function mutateJson(bytes, random) {
   const text = bytes.toString("latin1");
   const tokens = [...text.matchAll(/"(?:[^"\\]|\\.)*"|[\w.+-]+/g), ...text.matchAll(/\[[^[\]]*\]|\{[^{}]*\}/g)];
   const { 0: token, index } = random.pick(tokens);
@@ -83,10 +83,35 @@ async function mutateArchive(bytes, random) {
   return plainZip(members.set(name, mutatePickle(members.get(name), random)), { deflate: random.chance(0.1) });
 }
 
+/** Changes a field of one header, or the records of a pax header, and mends the checksum. */
+function mutateTar(bytes, random) {
+  const start = random.pick(positionsOf(bytes, "ustar")) - 257;
+  const result = Buffer.from(bytes);
+  const put = (at, length, text) => result.fill(0, start + at, start + at + length).write(text, start + at, "latin1");
+  random.pick([
+    () => put(random.pick([0, 345]), 100, random.pick([...NAMES, "model_weights", "model_weights.ckpt"])),
+    () => put(124, 12, random.pick([...WORDS.map((value) => value.toString(8)), "-1", "x", "\xff".repeat(12)])),
+    () => put(156, 1, random.pick([..."0125gxLK\0"])),
+    () => put(512, 40, `30 ${random.pick(["path", "size"])}=${random.pick([...NAMES, ...JSON_VALUES])}\n`),
+  ])();
+  const header = result.subarray(start, start + 512).fill(" ", 148, 156);
+  header.write(`${header.reduce((sum, byte) => sum + byte, 0).toString(8)}\0`, 148);
+  return result;
+}
+
+/** Any byte is a tag, and those from 0xc0 to 0xdf are followed by a length or a number. */
+function mutateMsgpack(bytes, random) {
+  const at = random.int(0, bytes.length - 1);
+  const tag = Buffer.of(random.pick([random.int(0, 255), random.int(0xc0, 0xdf)]));
+  return splice(bytes, at, at + 1, random.chance(0.5) ? tag : Buffer.concat([tag, word(random.pick(WORDS)).reverse()]));
+}
+
 /** A damaged copy of a sound file. */
 export async function mutate(name, bytes, random) {
   if (random.chance(0.25)) return mutateBytes(bytes, random);
-  if (name.endsWith(".json")) return mutateJson(bytes, random);
+  if (name.endsWith(".json") || name.endsWith("_METADATA")) return mutateJson(bytes, random);
+  if (name.endsWith(".nemo")) return mutateTar(bytes, random);
+  if (name.endsWith("/checkpoint")) return mutateMsgpack(bytes, random);
   if (bytes[8] === 0x7b && bytes.readUInt32LE(4) === 0) {
     const end = 8 + bytes.readUInt32LE(0);
     const header = mutateJson(bytes.subarray(8, end), random);

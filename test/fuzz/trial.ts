@@ -11,10 +11,16 @@ import { repr } from "../../src/state/repr.ts";
 import { locate } from "../../src/storage/locate.ts";
 import { seeded } from "../support/random.ts";
 import { mutate } from "./mutate.ts";
+import { mutateOcdbt } from "./ocdbt.ts";
 
 const FIXTURES = fileURLToPath(new URL("../fixtures", import.meta.url));
 /** A changed stride can make a sound tensor of gigabytes, and reading that is slow for a good reason. */
 const MOST_BYTES_READ = 2 ** 24;
+
+/** Checkpoints that have no expected.json. */
+const VARIANTS = ["nemo-1/model.nemo", "float8/checkpoint", "low-bit/checkpoint", "muon/checkpoint"];
+const INDEX =
+  /(metadata|common\.pt|\/config\.json|\.index\.json|metadata\.pkl|_METADATA|\.ocdbt|\/checkpoint)$|model_states|\/d\//;
 
 const filesUnder = (folder) =>
   fs
@@ -55,31 +61,41 @@ async function runJobs(source, original, output, random) {
   return outcome;
 }
 
-/** Gives the function that runs the trial of a seed, on copies of the fixtures that it makes in `folder`. */
-export function trialsIn(folder) {
-  const cases = filesUnder(FIXTURES).filter((name) => path.basename(name) === "expected.json");
+/** The path of every checkpoint among the fixtures. */
+function checkpoints() {
+  const listed = filesUnder(FIXTURES)
+    .filter((name) => path.basename(name) === "expected.json")
+    .map((name) => path.join(name, "..", JSON.parse(fs.readFileSync(path.join(FIXTURES, name), "utf8")).path));
+  return [...listed, ...VARIANTS.map((name) => `variants/${name}`)];
+}
+
+/** Gives the function that runs the trial of a seed, on copies that it makes in `folder` of the fixtures that match. */
+export function trialsIn(folder, only = /./) {
+  const cases = checkpoints().filter((name) => only.test(name));
   const clean = prototypes();
   return async (seed) => {
     const random = seeded(seed);
-    const name = path.dirname(random.pick(cases));
-    const copy = path.join(folder, name);
-    if (!fs.existsSync(copy)) fs.cpSync(path.join(FIXTURES, name), copy, { recursive: true });
-    const source = path.join(copy, JSON.parse(fs.readFileSync(`${copy}/expected.json`, "utf8")).path);
+    const name = random.pick(cases);
+    const source = path.join(folder, name);
+    const [from, copy] = [FIXTURES, folder].map((root) => path.join(root, ...name.split("/").slice(0, 2)));
+    if (!fs.existsSync(copy)) fs.cpSync(from, copy, { recursive: true });
     const files = fs.statSync(source).isFile() ? [source] : filesUnder(source).map((it) => path.join(source, it));
-    const isIndex = (file) => /metadata$|common\.pt$|model_states|[/\\]config\.json$|\.index\.json$/.test(file);
+    // Each process's own OCDBT is not read, but for its chunks.
+    const isIndex = (file) => INDEX.test(file) && !file.includes("ocdbt.process_");
     const file = random.pick([...files, ...files.filter(isIndex).flatMap((it) => [it, it, it])]);
     const sound = fs.readFileSync(file);
+    const inOcdbt = isIndex(file) && random.chance(0.9) ? mutateOcdbt(file, sound, random) : undefined;
+    const changes = inOcdbt ?? new Map([[file, await mutate(file, sound, random)]]);
     try {
-      fs.writeFileSync(file, await mutate(file, sound, random));
-      const original = path.join(FIXTURES, path.relative(folder, source));
-      const outcome = await runJobs(source, original, path.join(folder, "output"), random);
+      for (const [changed, bytes] of changes) fs.writeFileSync(changed, bytes);
+      const outcome = await runJobs(source, path.join(FIXTURES, name), path.join(folder, "output"), random);
       if (prototypes() !== clean) throw new Error("a prototype was changed");
       return outcome;
     } catch (error) {
       error.message = `seed ${seed}, ${path.relative(folder, file)}: ${error.message}`;
       throw error;
     } finally {
-      fs.writeFileSync(file, sound);
+      for (const changed of changes.keys()) fs.copyFileSync(path.join(from, path.relative(copy, changed)), changed);
     }
   };
 }

@@ -2,7 +2,9 @@
 import fs from "node:fs";
 import path from "node:path";
 import { describe, expect, test } from "vitest";
+import { openSnapshot } from "../../src/formats/open.ts";
 import { convert, verify } from "../../src/index.ts";
+import { locate } from "../../src/storage/locate.ts";
 import { itemSize } from "../../src/tensor/dtype.ts";
 import { convertRefusal, findElement, flipElement, inScratch, kindsFound } from "../checks/support.ts";
 import { flipBit } from "../support/checkpoints.ts";
@@ -37,6 +39,8 @@ const WITH_CHECKSUMS = [
     "deepspeed/zero3_fp32_dp3",
     "deepspeed/universal_from_zero2",
     "per-rank/fsdp2-ws4-tied",
+    "megatron-fsdp/dp2",
+    "torch-checkpointing/no-metadata",
   ),
   ["our safetensors", () => written("a.safetensors", {})],
   ["our torch", () => written("a.pt", {})],
@@ -49,7 +53,16 @@ const WITH_CHECKSUMS = [
   ["our peft", () => written("a", { to: "peft" }, "hf/peft-lora")],
   ["our deepspeed", () => written("a", { to: "deepspeed" }, "deepspeed/zero1_fp32_dp2")],
 ];
-const WITHOUT_CHECKSUMS = copies("hf/llama-sharded", "torch-save/legacy", "paddle/splits", "dcp/safetensors-items");
+const WITHOUT_CHECKSUMS = [
+  ...copies(
+    "hf/llama-sharded",
+    "torch-save/legacy",
+    "paddle/splits",
+    "dcp/safetensors-items",
+    "torch-checkpointing/safetensors",
+  ),
+  ["our orbax", () => written("a", { to: "orbax", allow: ["untransposed"] })],
+];
 
 test.each(WITH_CHECKSUMS)("a flipped bit in %s is named with its tensor, region and file", async (_, make) => {
   const source = await make();
@@ -103,6 +116,50 @@ test("every missing or damaged shard is reported, though the model does not open
   flipBit(shards[2], fs.statSync(shards[2]).size - 1);
   const { findings } = await verify(source);
   expect(new Set(findings.map(({ file }) => file))).toEqual(new Set(shards.slice(0, 3)));
+});
+
+describe("Orbax's OCDBT", () => {
+  const NODE = "d/ce13f6a6a3486e96927a60dcd4f2d9c1";
+  const cut = (file) => fs.truncateSync(file, 40);
+  const flip = (file) => flipBit(file, 60);
+
+  async function expectNamed(source, file) {
+    expect(JSON.stringify((await verify(source)).findings)).toContain(path.basename(file));
+    expect((await convertRefusal(source)).code).toBe("damaged");
+  }
+
+  test.each([
+    ["_METADATA", "cut short", cut],
+    ...["manifest.ocdbt", NODE].flatMap((name) => [
+      [name, "cut short", cut],
+      [name, "changed", flip],
+      [name, "missing", fs.rmSync],
+    ]),
+  ])("with %s %s", async (name, _, damage) => {
+    const source = copyOfFixture("orbax/scanned");
+    damage(path.join(source, name));
+    await expectNamed(source, name);
+  });
+
+  /** The file of a chunk, and where its zstd frame and the index after that lie. */
+  async function findShard(source) {
+    const { entries } = await openSnapshot(await locate(source));
+    const shards = entries.flatMap(({ value }) => value?.pieces?.map((piece) => piece.source) ?? []);
+    const { bytes, position, length } = shards.find((shard) => shard.bytes.address.path);
+    return { file: bytes.name, position, end: position + length };
+  }
+
+  test.each([
+    ["a data file cut short", ({ file, position }) => fs.truncateSync(file, position)],
+    ["a data file missing", ({ file }) => fs.rmSync(file)],
+    ["a zstd frame that cannot be decoded", ({ file, position }) => flipBit(file, position)],
+    ["a shard's index changed", ({ file, end }) => flipBit(file, end - 10)],
+  ])("with %s", async (_, damage) => {
+    const source = copyOfFixture("orbax/release-0.4.8-zarr3");
+    const shard = await findShard(source);
+    damage(shard);
+    await expectNamed(source, shard.file);
+  });
 });
 
 describe("Megatron", () => {
