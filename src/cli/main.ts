@@ -21,6 +21,7 @@ const program = new Command("restitch")
   .description(description)
   .version(version)
   .exitOverride()
+  .configureHelp({ subcommandTerm: (command) => `${command.name()} ${command.usage()}` })
   .configureOutput({ outputError: (message) => say(message.trimEnd()) })
   .showHelpAfterError(`(${USAGE_HINT})`);
 
