@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from families_hf import _random_model, logits, release_logits  # noqa: F401  (the tests call them)
+from families_hf import _random_model, begin_fsdp, logits, release_logits  # noqa: F401  (the tests call them)
 
 # Imported here, so that each call's fork has them already.
 _FAMILIES = "DeepseekV3 Glm4Moe Qwen2Moe Phi3 GptOss Qwen3Next Qwen3_5 Qwen3_5Moe NemotronH Gemma3 Olmoe"
