@@ -10,7 +10,7 @@ import { cutShort, withHeldRanges } from "./bytes.ts";
 export type Codec = "zstd" | "deflate" | "latin1";
 
 /** What a decoder takes in, and gives out, at a time. Each step is a trip to Node's thread pool. */
-const [MIN_STEP_BYTES, MAX_STEP_BYTES] = [2 ** 16, 2 ** 19];
+const [MIN_STEP_BYTES, MAX_STEP_BYTES] = [2 ** 16, 2 ** 20];
 /** Each read of remote bytes is a request. */
 const MIN_REMOTE_INPUT_BYTES = 2 ** 20;
 /** Each decoder holds a window of a few megabytes. One that is put away starts again from the beginning. */
@@ -151,7 +151,7 @@ export function decodedBytes(range: ByteRange, codec: Codec, size: number): Byte
       if (!cursor || cursor.start > position) {
         void cursor?.chunks.return(undefined);
         // Where reads are short, many sources take turns, and each holds a few steps.
-        const step = Math.max(MIN_STEP_BYTES, Math.min(into.length >>> 2, MAX_STEP_BYTES));
+        const step = Math.max(MIN_STEP_BYTES, Math.min(into.length, MAX_STEP_BYTES));
         cursor = { chunks: decode(range, codec, step), chunk: new Uint8Array(0), start: 0 };
       }
       for (let done = 0; done < into.length; ) {
