@@ -28,3 +28,8 @@ export function consecutiveRuns(values: readonly number[]): number[][] {
 export function abridged(items: readonly (string | number)[], most = 8): string {
   return items.slice(0, most).join(", ") + (items.length > most ? ", ..." : "");
 }
+
+/** `a, b, c and 4 more` */
+export function examples(items: readonly (string | number)[], most = 3): string {
+  return items.slice(0, most).join(", ") + (items.length > most ? ` and ${items.length - most} more` : "");
+}

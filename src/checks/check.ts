@@ -5,8 +5,8 @@ import type { Snapshot } from "../state/snapshot.ts";
 import type { Place } from "../storage/place.ts";
 import type { Findings } from "./findings.ts";
 
-/** How much a check reads, cheapest first. "checksums" reads all that has one, and looks at no large tensor's values. */
-export const COSTS = ["index", "small-reads", "checksums", "all-data"] as const;
+/** How much a check reads, cheapest first. */
+export const COSTS = ["index", "small-reads", "all-data"] as const;
 export type Cost = (typeof COSTS)[number];
 
 /** The most that a small read takes of a tensor or a file. Norms, biases and routers are under this. */
@@ -35,8 +35,4 @@ export interface Check {
   /** Set if a job that reads the entries meets this damage itself, or is not concerned by it. */
   readonly skipInJobs?: boolean;
   run(subject: Subject, findings: Findings): void | Promise<void>;
-}
-
-export function affords(limit: Cost, cost: Cost): boolean {
-  return COSTS.indexOf(cost) <= COSTS.indexOf(limit);
 }

@@ -1,9 +1,10 @@
+import { examples } from "../collections.ts";
 import type { Slot } from "../engine/plan.ts";
 import type { RestitchError } from "../errors.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import type { ByteSource, StoredSource } from "../tensor/source.ts";
 import { piecesIn, tensorOver } from "../tensor/tensor.ts";
-import { examples, type Findings } from "./findings.ts";
+import type { Findings } from "./findings.ts";
 import { contentOf } from "./pieces.ts";
 
 function isInMemory({ bytes }: StoredSource): boolean {
@@ -32,10 +33,8 @@ export class StoredRanges {
         if (!isInMemory(source)) this.#bareFiles.add(source.bytes.name);
       } else {
         this.#checkedBytes += source.length;
-        this.slots.push({
-          name: slot.name,
-          tensor: tensorOver(source, [Math.ceil(source.length / itemSize(source.dtype))]),
-        });
+        const length = Math.ceil(source.length / itemSize(source.dtype));
+        this.slots.push({ name: slot.name, tensor: tensorOver(source, [length]) });
       }
     }
   }

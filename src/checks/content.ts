@@ -2,39 +2,36 @@
 import { examine } from "../engine/execute.ts";
 import { openContainers } from "../engine/unpack.ts";
 import { isTensorEntry, type TensorEntry } from "../state/entry.ts";
-import type { Snapshot } from "../state/snapshot.ts";
-import type { Tensor } from "../tensor/tensor.ts";
+import { hasSurplus, type Tensor } from "../tensor/tensor.ts";
 import { SMALL_BYTES, type Subject } from "./check.ts";
 import { StoredRanges } from "./checksums.ts";
 import type { Findings } from "./findings.ts";
 import { learnedTest } from "./learned.ts";
 import { isMaster, MasterCheck } from "./masters.ts";
 import { readableEntries, slotsOf } from "./pieces.ts";
-import { hasReplicas, ReplicaCheck } from "./replicas.ts";
+import { ReplicaCheck } from "./replicas.ts";
 import { NonFiniteCheck } from "./values.ts";
 
-/** One pass of the engine. Below "all-data" it checks only the stored checksums. Containers must be open. */
+/** One pass of the engine. Containers must be open. */
 export async function checkAllContent(subject: Subject, findings: Findings): Promise<void> {
-  const { snapshot, views, cost, values, reading } = subject;
+  const { snapshot, views, values, reading } = subject;
   const ranges = new StoredRanges();
   for (const { entries } of [snapshot, ...views]) for (const slot of slotsOf(entries)) ranges.add(slot);
 
-  const { entries, checks = [] }: Pick<Snapshot, "entries" | "checks"> =
-    cost === "all-data" ? snapshot : { entries: [] };
+  const { entries, checks = [] } = snapshot;
   await openContainers(checks.flatMap(({ equal }) => equal ?? []));
-  const apart = values && cost === "all-data" ? optimizerStateInSideFiles(subject) : [];
+  const apart = values ? optimizerStateInSideFiles(subject) : [];
   const tensors = entries.filter(isTensorEntry);
   const readable = values || tensors.some(isMaster) ? readableEntries(tensors) : [];
   const replicas = new ReplicaCheck(tensors);
   const masters = new MasterCheck(readable, checks);
   const scans = new NonFiniteCheck([...(values ? readable : []), ...readableEntries(apart)]);
   const probes = [...replicas.probes, ...masters.probes, ...scans.probes];
-  await examine({ ...reading, probes, alsoCheck: ranges.slots, checkShare: 0, onDamage: ranges.onDamage }).catch(
-    (error) => {
-      findings.catch(error);
-      findings.unchecked.add(`reading stopped at damage in ${error.file}, so there may be more`);
-    },
-  );
+  const job = { ...reading, probes, alsoCheck: ranges.slots, checkShare: 0, onDamage: ranges.onDamage };
+  await examine(job).catch((error) => {
+    findings.catch(error);
+    findings.unchecked.add(`reading stopped at damage in ${error.file}, so there may be more`);
+  });
 
   const isLearned = learnedTest(entries);
   ranges.report(findings);
@@ -52,14 +49,12 @@ function optimizerStateInSideFiles({ snapshot, views }: Subject): TensorEntry[] 
 }
 
 /** What replicas' recorded CRCs and small tensors show. At "all-data", `checkAllContent` has compared them all. */
-export async function compareSmallTensors(
-  { snapshot, wanted, cost, reading }: Subject,
-  findings: Findings,
-): Promise<void> {
+export async function compareSmallTensors(subject: Subject, findings: Findings): Promise<void> {
+  const { snapshot, wanted, cost, reading } = subject;
   if (cost === "all-data") return;
   const isSmall = ({ byteLength }: Tensor): boolean => byteLength <= SMALL_BYTES;
   const tensors = (wanted ?? snapshot.entries).filter(isTensorEntry);
-  const replicated = tensors.filter(hasReplicas);
+  const replicated = tensors.filter(({ value }) => hasSurplus(value));
   const small = !snapshot.checks && tensors.some(isMaster) ? tensors.filter(({ value }) => isSmall(value)) : [];
   // A job runs the reader's own checks itself, whatever their size.
   const checks = wanted ? [] : (snapshot.checks ?? []).filter(({ equal }) => equal?.every(isSmall));

@@ -1,5 +1,6 @@
 // The files of a checkpoint, each on its own. They hold more than the logical view shows: per-rank state, replicas, configs.
 
+import { examples } from "../collections.ts";
 import { mapConcurrently } from "../concurrency.ts";
 import { RestitchError } from "../errors.ts";
 import { isFromTorch } from "../formats/dcp/index-file.ts";
@@ -9,12 +10,12 @@ import { isModelFile } from "../models/model-files.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import { withSideFiles } from "../state/side-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import { isJsonObject, parseJsonObject } from "../storage/json.ts";
-import { Place, readText } from "../storage/place.ts";
+import { isJsonObject, readJsonObject } from "../storage/json.ts";
+import { Place } from "../storage/place.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { filesOf } from "../tensor/tensor.ts";
-import { affords, type StoredView, type Subject } from "./check.ts";
-import { examples, Findings } from "./findings.ts";
+import type { StoredView, Subject } from "./check.ts";
+import { Findings } from "./findings.ts";
 import { openOrExplain } from "./opening.ts";
 
 const STATE_FILE = /\.(pt|pth|safetensors)$|(^|\/)(pytorch_model[^/]*|adapter_model|training_args)\.bin$/;
@@ -27,10 +28,7 @@ export function isRankFile(path: string): boolean {
 }
 
 export function usedFiles({ entries }: Snapshot): Set<string> {
-  const files = new Set<string>();
-  for (const { value } of entries.filter(isTensorEntry)) {
-    for (const { name } of filesOf(value)) files.add(name);
-  }
+  const files = new Set(entries.filter(isTensorEntry).flatMap(({ value }) => filesOf(value).map(({ name }) => name)));
   files.delete("");
   return files;
 }
@@ -42,8 +40,7 @@ function needsRankState({ snapshot, wanted = snapshot.entries }: Omit<Subject, "
 
 /** Adds the ranks' extra state to the side files, where the format's reader does not know of it. */
 export async function withExtraState(snapshot: Snapshot, folder: Place): Promise<Snapshot> {
-  if (extraStateRanks(snapshot.sideFiles.keys()).length > 0 || (await folder.stat())?.kind !== "folder")
-    return snapshot;
+  if (extraStateRanks(snapshot.sideFiles.keys()).length > 0 || !(await folder.isFolder())) return snapshot;
   return withSideFiles(snapshot, folder, await folder.list(), () => false, [EXTRA_STATE_FOLDER]);
 }
 
@@ -51,7 +48,7 @@ export async function withExtraState(snapshot: Snapshot, folder: Place): Promise
 export async function openViews(subject: Omit<Subject, "views">, findings: Findings): Promise<StoredView[]> {
   const { snapshot, place, cost, wanted } = subject;
   if (cost === "index") return [];
-  const readsAll = affords(cost, "checksums");
+  const readsAll = cost === "all-data";
   const sideFiles = Array.from(snapshot.sideFiles.values(), ({ name }) => name).filter(
     (name) => STATE_FILE.test(name) && (!wanted || isRankFile(name)),
   );
@@ -77,7 +74,7 @@ async function openView(file: Place, findings: Findings): Promise<StoredView[]> 
 /** The files with tensors or objects in the folders that a checkpoint's data lies in. */
 async function companionFiles(snapshot: Snapshot, folder: Place): Promise<string[]> {
   // The other forms of a model's weights may never have been downloaded in full.
-  if (snapshot.evidence?.otherCopies || (await folder.stat())?.kind !== "folder") return [];
+  if (snapshot.evidence?.otherCopies || !(await folder.isFolder())) return [];
   const inside = [...usedFiles(snapshot)].filter((name) => name.startsWith(`${folder.path}/`));
   const paths = new Set([folder.path, ...inside.map((name) => name.slice(0, name.lastIndexOf("/")))]);
   const lists = await mapConcurrently([...paths], async (path) => {
@@ -116,9 +113,7 @@ export async function checkConfigs({ snapshot: { sideFiles } }: Subject, finding
     if (!STATE_FILE.test(name)) unverified.push(name);
     const isNeeded = isModelFile(name) || name === "trainer_state.json";
     if (!isNeeded || !name.endsWith(".json") || bytes.size > MAX_JSON_BYTES) continue;
-    await readText(bytes)
-      .then((text) => parseJsonObject(text, bytes.name))
-      .catch((error) => findings.catch(error));
+    await readJsonObject(bytes).catch((error) => findings.catch(error));
   }
   if (unverified.length > 0) findings.unchecked.add(`side files have no checksums (${examples(unverified)})`);
 }
@@ -127,16 +122,12 @@ export async function checkConfigs({ snapshot: { sideFiles } }: Subject, finding
 export async function checkShardIndexes(folder: Place, findings: Findings): Promise<void> {
   const listing = await folder.list();
   for (const index of [...listing.keys()].filter((name) => name.endsWith(".index.json"))) {
-    const { weight_map: weightMap } = parseJsonObject(await folder.child(index).readText(), folder.child(index).path);
+    const { weight_map: weightMap } = await readJsonObject(folder.child(index));
     for (const [tensor, shard] of Object.entries(isJsonObject(weightMap) ? weightMap : {})) {
       const file = folder.child(String(shard));
       if (listing.has(String(shard)) || (await file.stat())) continue;
-      findings.add({
-        kind: "unreadable",
-        reason: "the index names this file, and it is missing",
-        file: file.path,
-        tensor,
-      });
+      const reason = "the index names this file, and it is missing";
+      findings.add({ kind: "unreadable", reason, file: file.path, tensor });
     }
   }
 }

@@ -63,14 +63,8 @@ export class Findings {
   }
 
   add({ kind, reason, file = this.#origin, tensor, region, hint }: Omit<Finding, "file"> & { file?: string }): void {
-    const finding = {
-      kind,
-      reason,
-      file,
-      tensor,
-      region: region && { offset: region.offset, size: region.size },
-      hint,
-    };
+    const box = region && { offset: region.offset, size: region.size };
+    const finding = { kind, reason, file, tensor, region: box, hint };
     const key = JSON.stringify(finding);
     if (!this.#seen.has(key)) this.found.push(finding);
     this.#seen.add(key);
@@ -96,21 +90,10 @@ export class Findings {
 
 /** For a job that stops at the damage. */
 export function findingAsError({ reason, region, file, tensor, hint }: Finding, advice?: string): RestitchError {
-  return new RestitchError("damaged", region?.size.length ? `in ${formatBox(region)}, ${reason}` : reason, {
-    file,
-    tensor,
-    hint: [hint, advice].filter(Boolean).join(". "),
-  });
+  const placed = region?.size.length ? `in ${formatBox(region)}, ${reason}` : reason;
+  return new RestitchError("damaged", placed, { file, tensor, hint: [hint, advice].filter(Boolean).join(". ") });
 }
 
 export function isDamage(error: unknown): error is RestitchError {
   return error instanceof RestitchError && (error.code === "damaged" || error.code === "not-found");
-}
-
-const MAX_EXAMPLES = 3;
-
-/** `a, b, c and 4 more` */
-export function examples(names: readonly string[]): string {
-  const rest = names.length - MAX_EXAMPLES;
-  return names.slice(0, MAX_EXAMPLES).join(", ") + (rest > 0 ? ` and ${rest} more` : "");
 }

@@ -30,8 +30,7 @@ export type Judgement =
 
 /** A step of reinforcement learning holds a checkpoint for each of its models. Most steps have no parts. */
 export async function partsOfStep(step: Place): Promise<string[]> {
-  const hasCritic = (await step.stat())?.kind === "folder" && (await step.child("critic").stat())?.kind === "folder";
-  return hasCritic ? ["actor", "critic"] : [];
+  return (await step.isFolder()) && (await step.child("critic").isFolder()) ? ["actor", "critic"] : [];
 }
 
 /** Whether a run could resume from a step. A failing storage or an unknown format says nothing of that, and is thrown. */
@@ -66,10 +65,8 @@ export async function refuseDamage(
 ): Promise<string[]> {
   const { found, warnings } = await firstFindings(snapshot, storage, options, wanted);
   if (found.length === 0) return [...warnings];
-  throw findingAsError(
-    found[0],
-    `\`restitch verify\` lists all damage, and ${option("check", false)} goes on regardless`,
-  );
+  const advice = `\`restitch verify\` lists all damage, and ${option("check", false)} goes on regardless`;
+  throw findingAsError(found[0], advice);
 }
 
 async function firstFindings(
@@ -81,8 +78,7 @@ async function firstFindings(
   const { origin } = snapshot;
   const findings = new Findings(origin);
   const reading = { signal, memory, threads, origin, onProgress: wanted ? undefined : onProgress };
-  await runChecks({ snapshot, place: new Place(storage, origin), cost, wanted, values, reading }, findings, {
-    stopEarly: true,
-  });
+  const subject = { snapshot, place: new Place(storage, origin), cost, wanted, values, reading };
+  await runChecks(subject, findings, { stopEarly: true });
   return findings;
 }

@@ -1,5 +1,5 @@
 // The one list of checks. A command chooses only how much they may read.
-import { affords, type Check, COSTS, type Subject } from "./check.ts";
+import { type Check, COSTS, type Subject } from "./check.ts";
 import { checkAllContent, compareSmallTensors } from "./content.ts";
 import { checkConfigs, checkExtraState, openViews, withExtraState } from "./files.ts";
 import type { Findings } from "./findings.ts";
@@ -13,7 +13,7 @@ import { checkStructure } from "./structure.ts";
 /** In the order in which `verify` reports. */
 const CHECKS: readonly Check[] = [
   { cost: "index", run: checkStructure, skipInJobs: true },
-  { cost: "checksums", run: checkAllContent },
+  { cost: "all-data", run: checkAllContent },
   { cost: "index", run: checkPlaceholders },
   { cost: "index", run: checkParamGroups },
   { cost: "small-reads", run: checkMixedSteps },
@@ -36,7 +36,7 @@ export async function runChecks(
   const subject = { ...withFiles, views: await openViews(withFiles, findings) };
   for (const { cost, skipInJobs, run } of stopEarly ? CHEAPEST_FIRST : CHECKS) {
     if (stopEarly && findings.found.length > 0) return;
-    if (!affords(subject.cost, cost) || (skipInJobs && subject.wanted)) continue;
+    if (COSTS.indexOf(cost) > COSTS.indexOf(subject.cost) || (skipInJobs && subject.wanted)) continue;
     try {
       await run(subject, findings);
     } catch (error) {

@@ -2,9 +2,9 @@
 import { bytesAsTensor, type Slot } from "../engine/plan.ts";
 import { hashTensors } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
-import { isJsonObject, type JsonObject, parseJsonObject } from "../storage/json.ts";
+import { isJsonObject, type JsonObject, readJsonObject } from "../storage/json.ts";
 import type { Place } from "../storage/place.ts";
-import { affords, SMALL_BYTES, type Subject } from "./check.ts";
+import { SMALL_BYTES, type Subject } from "./check.ts";
 import type { Findings } from "./findings.ts";
 
 export async function checkManifest({ snapshot, place, cost, reading }: Subject, findings: Findings): Promise<void> {
@@ -13,13 +13,12 @@ export async function checkManifest({ snapshot, place, cost, reading }: Subject,
   if (index !== undefined && !(index in files))
     findings.unchecked.add(`${index} has no checksum, so a changed name in it goes unnoticed`);
   const slots: (Slot & { recorded: unknown })[] = [];
-  const readsAll = affords(cost, "checksums");
   for (const [name, recorded] of Object.entries(files)) {
     const file = place.child(name);
     const info = await file.stat();
     if (!info)
       findings.add({ kind: "unreadable", reason: `${manifest} lists this file, and it is missing`, file: file.path });
-    else if (readsAll || info.size <= SMALL_BYTES)
+    else if (cost === "all-data" || info.size <= SMALL_BYTES)
       slots.push({ name: file.path, tensor: bytesAsTensor(await file.open(info)), recorded });
   }
   if (slots.length === 0) return;
@@ -32,7 +31,7 @@ export async function checkManifest({ snapshot, place, cost, reading }: Subject,
 }
 
 async function readHashes(manifest: Place, findings: Findings): Promise<JsonObject> {
-  const { algorithm = "sha256", files } = parseJsonObject(await manifest.readText(), manifest.path);
+  const { algorithm = "sha256", files } = await readJsonObject(manifest);
   if (!isJsonObject(files)) throw new RestitchError("damaged", "it has no list of files", { file: manifest.path });
   if (algorithm === "sha256") return files;
   findings.unchecked.add(`${manifest.name} uses ${JSON.stringify(algorithm)}, and only sha256 is known`);

@@ -1,24 +1,20 @@
 // A save over an old step that only some ranks finished passes every checksum. What gives it away is that the ranks
 // disagree on how far training had come.
 
-import { getOrInsert } from "../collections.ts";
+import { examples, getOrInsert } from "../collections.ts";
 import { itemsOf, numberOf, type PyValue } from "../encodings/pickle/values.ts";
 import { isDcpDataFile, rankFilesOf } from "../formats/dcp/read.ts";
 import { mixedSteps } from "../formats/mixed-steps.ts";
 import type { StoredView, Subject } from "./check.ts";
 import { findCopiedFiles } from "./copied-files.ts";
 import { isRankFile, usedFiles } from "./files.ts";
-import { examples, type Findings } from "./findings.ts";
+import type { Findings } from "./findings.ts";
 import { type Count, readCounts, splitOfCounts } from "./step-counts.ts";
 
 /** What every rank's file records about how far training had come. */
 const STEP_KEY = /^(iteration|global_steps?|lr_scheduler\.last_epoch)$/;
 /** The clocks of different nodes may be this far apart. */
 const LATE_MS = 5000;
-
-function addMix(findings: Findings, evidence: string, file: string, tensor: string): void {
-  findings.addError("mixed-steps", mixedSteps(evidence, { file, tensor }));
-}
 
 /** Files whose names differ only in their numbers are those of different ranks, which must be at one step. */
 function checkRankSteps(files: readonly StoredView[], findings: Findings): void {
@@ -29,7 +25,8 @@ function checkRankSteps(files: readonly StoredView[], findings: Findings): void 
       const key = `${file.replace(/\d+/g, "#")}\0${name}`;
       const other = getOrInsert(first, key, () => ({ file, value }));
       if (other.value === value) continue;
-      addMix(findings, `it is ${value} here, and ${other.value} in ${other.file}`, file, name);
+      const evidence = `it is ${value} here, and ${other.value} in ${other.file}`;
+      findings.addError("mixed-steps", mixedSteps(evidence, { file, tensor: name }));
       break;
     }
   }
@@ -61,7 +58,7 @@ export async function checkMixedSteps(subject: Subject, findings: Findings): Pro
   const evidence = split?.evidence ?? outOfStepWithScheduler(counts, [snapshot, ...views]);
   if (evidence) {
     const { file, name } = split?.odd ?? counts[0];
-    return addMix(findings, evidence, file.name, name);
+    return findings.addError("mixed-steps", mixedSteps(evidence, { file: file.name, tensor: name }));
   }
   await findCopiedFiles(snapshot, place, findings);
   if (values.length > 1) {

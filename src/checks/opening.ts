@@ -28,7 +28,7 @@ export async function openOrExplain(place: Place, options: ReadOptions): Promise
 
 /** A model's folder in which nothing could be the weights, as an unfinished download leaves it. */
 async function lostWeights(folder: Place): Promise<RestitchError | undefined> {
-  const names = (await folder.stat())?.kind === "folder" ? [...(await folder.list()).keys()] : [];
+  const names = [...(await folder.listIfFolder()).keys()];
   const isSmallFile = (name: string): boolean => isModelFile(name) || /^\.|^LICENSE|\.md$/.test(name);
   const config = names.find((name) => /^(adapter_)?config\.json$/.test(name));
   if (!config || !names.every(isSmallFile)) return undefined;

@@ -1,8 +1,9 @@
 // DCP keeps one rank's value of an object. Pipeline stages that save their optimizers under one key so lose all
 // `param_groups` but one stage's, and torch cannot resume the others.
+import { examples } from "../collections.ts";
 import { itemsOf } from "../encodings/pickle/values.ts";
 import type { Subject } from "./check.ts";
-import { examples, type Findings } from "./findings.ts";
+import type { Findings } from "./findings.ts";
 
 /** For a group's list of parameters, the name of its optimizer, with the dot. */
 function prefixOf(name: string): string | undefined {

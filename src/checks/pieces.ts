@@ -37,11 +37,16 @@ export function firstFileOf(tensor: Tensor, box?: Box): string | undefined {
   return piece && fileOf(piece)?.name;
 }
 
+/** The readable pieces, grouped by the elements that they hold. */
+export function readableReplicas(tensor: Tensor): Piece[][] {
+  const readable = piecesIn(tensor).filter((piece) => !damageOf(piece));
+  return groupReplicas(tensor.shape, readable);
+}
+
 /** The tensor with one readable piece for each element, if it has that. */
 export function readableCover(tensor: Tensor): Tensor | undefined {
   const { dtype, shape } = tensor;
-  const readable = piecesIn(tensor).filter((piece) => !damageOf(piece));
-  const distinct = groupReplicas(shape, readable).map(([first]) => first);
+  const distinct = readableReplicas(tensor).map(([first]) => first);
   return findCoverFault(shape, distinct) ? undefined : new Tensor(dtype, shape, distinct);
 }
 

@@ -10,10 +10,8 @@ const WEIGHT_NAME = /(^|[._])weight\d*$|(^|\.)lora_/;
  * Under ZeRO-3 and FSDP a parameter that was not gathered has shape [0]. Empty tensors are fine as such: a layer with
  * no width keeps its other axes, and an absent bias may be stored as one.
  */
-export function checkPlaceholders(
-  { snapshot, wanted }: Pick<Subject, "snapshot" | "wanted">,
-  findings: Findings,
-): void {
+export function checkPlaceholders(subject: Pick<Subject, "snapshot" | "wanted">, findings: Findings): void {
+  const { snapshot, wanted } = subject;
   if (snapshot.evidence?.storesPlaceholders) return;
   if (!wanted && snapshot.entries.length === 0 && snapshot.naming === "hf")
     findings.add({ kind: "placeholder", reason: "it is an empty placeholder: the model holds no weights" });

@@ -1,16 +1,13 @@
+import { examples } from "../collections.ts";
 import { Comparison } from "../engine/probes.ts";
+import { pieceAsTensor } from "../state/checks.ts";
 import type { Entry, TensorEntry } from "../state/entry.ts";
 import { sameShape, volume } from "../tensor/box.ts";
-import { groupReplicas } from "../tensor/cover.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import { rootOf } from "../tensor/source.ts";
-import { hasSurplus, type Piece, piecesIn, Tensor } from "../tensor/tensor.ts";
-import { examples, type Findings } from "./findings.ts";
-import { contentOf, damageOf, fileOf } from "./pieces.ts";
-
-export function hasReplicas({ value }: TensorEntry): boolean {
-  return hasSurplus(value);
-}
+import { hasSurplus, type Piece } from "../tensor/tensor.ts";
+import type { Findings } from "./findings.ts";
+import { contentOf, fileOf, readableReplicas } from "./pieces.ts";
 
 /** The recorded CRC of a piece that fills its stored range, with the order of its elements there. */
 function signature(piece: Piece): { crc: number; order: string } | undefined {
@@ -39,19 +36,14 @@ export class ReplicaCheck {
 
   /** Containers must be open. Pieces over `maxBytes` are not compared by value. */
   constructor(entries: readonly TensorEntry[], maxBytes = Number.POSITIVE_INFINITY) {
-    for (const entry of entries.filter(hasReplicas)) {
-      const { dtype, shape } = entry.value;
-      const readable = piecesIn(entry.value).filter((piece) => !damageOf(piece));
-      for (const [first, ...others] of groupReplicas(shape, readable)) {
-        const fits = volume(first.size) * itemSize(dtype) <= maxBytes;
+    for (const entry of entries.filter(({ value }) => hasSurplus(value))) {
+      for (const [first, ...others] of readableReplicas(entry.value)) {
+        const fits = volume(first.size) * itemSize(entry.value.dtype) <= maxBytes;
         for (const other of others) {
           const [one, two] = [signature(first), signature(other)];
           const isDecided = one !== undefined && one.order === two?.order;
           if (isDecided ? one.crc === two.crc : !fits || isSameView(first, other)) continue;
-          const [a, b] = [first, other].map((piece) => ({
-            name: entry.name,
-            tensor: new Tensor(dtype, piece.size, [{ ...piece, offset: shape.map(() => 0) }]),
-          }));
+          const [a, b] = [first, other].map((piece) => ({ name: entry.name, tensor: pieceAsTensor(piece) }));
           this.#pairs.push({ entry, copies: [first, other], comparison: fits ? new Comparison(a, b) : undefined });
         }
       }

@@ -5,7 +5,7 @@ import { Comparison } from "../engine/probes.ts";
 import { RestitchError } from "../errors.ts";
 import { type Entry, isTensorEntry } from "../state/entry.ts";
 import { READ_ONLY } from "../storage/read-only.ts";
-import { sameShape } from "../tensor/box.ts";
+import { sameShape, wholeBox } from "../tensor/box.ts";
 import { isFloat } from "../tensor/dtype.ts";
 import { slice } from "../tensor/primitives.ts";
 import type { Tensor } from "../tensor/tensor.ts";
@@ -21,13 +21,11 @@ function firstRows(tensor: Tensor): Tensor {
   const { shape, byteLength } = tensor;
   if (byteLength <= SAMPLE_BYTES) return tensor;
   const rows = Math.ceil((shape[0] * SAMPLE_BYTES) / byteLength);
-  return slice(tensor, { offset: shape.map(() => 0), size: shape.with(0, rows) });
+  return slice(tensor, wholeBox(shape.with(0, rows)));
 }
 
-export async function checkOtherCopies(
-  { snapshot, place, wanted, cost, reading }: Subject,
-  findings: Findings,
-): Promise<void> {
+export async function checkOtherCopies(subject: Subject, findings: Findings): Promise<void> {
+  const { snapshot, place, wanted, cost, reading } = subject;
   const copies = snapshot.evidence?.otherCopies ?? [];
   // A download takes only the form that is read.
   if (copies.length === 0 || (cost !== "all-data" && place.storage.create === READ_ONLY.create)) return;

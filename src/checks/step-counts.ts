@@ -1,6 +1,6 @@
 // The optimizer's step counts, which DCP spreads over the ranks. Parameters can have different counts for good reasons,
 // so a difference is damage only where it follows the ranks or the files, beyond chance.
-import { groupBy } from "../collections.ts";
+import { examples, groupBy } from "../collections.ts";
 import { type ReadOptions, readInto } from "../engine/read.ts";
 import { openContainers } from "../engine/unpack.ts";
 import { rankFilesOf } from "../formats/dcp/read.ts";
@@ -11,7 +11,6 @@ import { itemSize } from "../tensor/dtype.ts";
 import { elementReader } from "../tensor/elements.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { piecesIn } from "../tensor/tensor.ts";
-import { examples } from "./findings.ts";
 import { fileOf, readableCover } from "./pieces.ts";
 
 /** The greatest chance of a coincidence that counts as proof: alone, and when the files' times tell the same story. */
@@ -67,10 +66,8 @@ function groupByStepCount(counts: readonly Count[], writerOf: Writer): Count[][]
 function chanceOf(groups: readonly Count[][], writerOf: Writer): number {
   const total = groups.reduce((sum, { length }) => sum + length, 0);
   return groups.reduce((chance, group) => {
-    const [writers, values] = [
-      new Set(group.map(({ file }) => writerOf(file))),
-      new Set(group.map(({ value }) => value)),
-    ];
+    const writers = new Set(group.map(({ file }) => writerOf(file)));
+    const values = new Set(group.map(({ value }) => value));
     return chance * (group.length / total) ** (group.length - Math.max(writers.size, values.size));
   }, 1);
 }
@@ -92,12 +89,7 @@ function shareAParameter(groups: readonly Count[][], writerOf: Writer, entries: 
 }
 
 /** Whether some sides were written after the index, which a save writes last, and the others were not. */
-async function straddleTheIndex(
-  groups: readonly Count[][],
-  folder: Place,
-  index: string | undefined,
-): Promise<boolean> {
-  if (index === undefined) return false;
+async function straddleTheIndex(groups: readonly Count[][], folder: Place, index: string): Promise<boolean> {
   const times = new Map(Array.from(await folder.list(), ([name, info]) => [folder.child(name).path, info.modified]));
   const indexTime = times.get(folder.child(index).path) ?? Number.POSITIVE_INFINITY;
   const later = groups.map((group) => new Set(group.map(({ file }) => (times.get(file.name) ?? 0) > indexTime)));
@@ -121,7 +113,9 @@ export async function splitOfCounts(
     const chance = chanceOf(groups, writerOf);
     const isProved =
       (chance <= PROOF && shareAParameter(groups, writerOf, entries)) ||
-      (chance < PROOF_WITH_TIMES && (await straddleTheIndex(groups, folder, evidence?.index)));
+      (chance < PROOF_WITH_TIMES &&
+        evidence?.index !== undefined &&
+        (await straddleTheIndex(groups, folder, evidence.index)));
     const sides = groups.map((group) => describe(group, writerOf));
     if (isProved) return { evidence: `the optimizer's counters read ${sides.join(", and ")}`, odd: groups[0][0] };
   }

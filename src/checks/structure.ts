@@ -5,7 +5,7 @@ import { isUnreadSubclass } from "../formats/torch/tensors.ts";
 import { type Box, formatShape } from "../tensor/box.ts";
 import { findCoverFault, groupReplicas } from "../tensor/cover.ts";
 import { piecesIn, Tensor } from "../tensor/tensor.ts";
-import { affords, type Subject } from "./check.ts";
+import type { Subject } from "./check.ts";
 import { type Findings, isDamage } from "./findings.ts";
 import { damageOf, fileOf, slotsOf } from "./pieces.ts";
 
@@ -17,7 +17,7 @@ export async function checkStructure({ snapshot, views, cost }: Subject, finding
     const isLogical = view === snapshot;
     const slots = slotsOf(view.entries);
     const tensors = slots.map(({ tensor }) => tensor);
-    if (cost !== "index") await openContainers(affords(cost, "checksums") ? tensors : onePieceOfEachFile(tensors));
+    if (cost !== "index") await openContainers(cost === "all-data" ? tensors : onePieceOfEachFile(tensors));
     for (const { name, damage } of view.entries) {
       if (damage && isUnreadSubclass(damage)) findings.unchecked.add(damage.reason);
       else if (damage && (isLogical || !findings.has(damage))) findings.addError("unreadable", damage, name);

@@ -1,8 +1,9 @@
+import { examples } from "../collections.ts";
 import { RestitchError } from "../errors.ts";
 import { type Iteration, TRACKER_FILE } from "../formats/run-folder.ts";
 import { readRunFolder } from "../formats/run-steps.ts";
 import type { Place } from "../storage/place.ts";
-import { examples, type Findings } from "./findings.ts";
+import type { Findings } from "./findings.ts";
 import { type Judgement, judgeStep } from "./judge.ts";
 
 const order = (iteration: Iteration): number => (iteration === "release" ? -1 : iteration);

@@ -1,29 +1,24 @@
+import { examples } from "../collections.ts";
 import { NonFiniteScan } from "../engine/probes.ts";
 import type { Entry, TensorEntry } from "../state/entry.ts";
 import { isComplex } from "../tensor/dtype.ts";
-import { examples, type Findings } from "./findings.ts";
+import type { Findings } from "./findings.ts";
 import { locateElement } from "./pieces.ts";
 
 /** Looks for NaN and infinity in readable tensors. A buffer may hold infinity by design, as a mask or a running minimum does. */
 export class NonFiniteCheck {
-  readonly #entries = new Map<NonFiniteScan, Entry>();
+  readonly probes: NonFiniteScan[];
+  readonly #entries: TensorEntry[];
 
   constructor(entries: readonly TensorEntry[]) {
-    for (const entry of entries) {
-      const { dtype } = entry.value;
-      const canHoldThem = isComplex(dtype) || /^b?float(?!4)/.test(dtype);
-      if (canHoldThem) this.#entries.set(new NonFiniteScan({ name: entry.name, tensor: entry.value }), entry);
-    }
-  }
-
-  get probes(): NonFiniteScan[] {
-    return [...this.#entries.keys()];
+    this.#entries = entries.filter(({ value }) => isComplex(value.dtype) || /^b?float(?!4)/.test(value.dtype));
+    this.probes = this.#entries.map(({ name, value }) => new NonFiniteScan({ name, tensor: value }));
   }
 
   report(findings: Findings, isLearned: (entry: Entry) => boolean): void {
     const excused: string[] = [];
-    for (const [{ slots, nan, positive, negative }, entry] of this.#entries) {
-      const [{ name, tensor }] = slots;
+    for (const [index, entry] of this.#entries.entries()) {
+      const [{ name, value: tensor }, { nan, positive, negative }] = [entry, this.probes[index]];
       if (nan.count + positive.count + negative.count === 0) continue;
       const isMetric = entry.role?.kind === "other" && tensor.count === 1;
       if (isMetric || (nan.count === 0 && !isLearned(entry))) {

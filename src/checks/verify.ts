@@ -2,7 +2,7 @@ import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";
 import { RestitchError } from "../errors.ts";
 import { openSnapshot } from "../formats/open.ts";
-import { TRACKER_FILE } from "../formats/run-folder.ts";
+import { type Iteration, TRACKER_FILE } from "../formats/run-folder.ts";
 import { option } from "../option-names.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
@@ -88,34 +88,24 @@ async function openParts(place: Place, iteration: VerifyOptions["iteration"]): P
   const [first] = await Promise.allSettled([open(place, iteration)]);
   const outcome = first.status === "fulfilled" ? first.value : first.reason;
   // Opening ends in the step, or in one of its parts.
-  const reached = new Place(
-    place.storage,
-    (outcome instanceof RestitchError ? outcome.file : outcome.origin) ?? place.path,
-  );
+  const path = outcome instanceof RestitchError ? outcome.file : outcome.origin;
+  const reached = new Place(place.storage, path ?? place.path);
   for (const step of [reached, reached.parent].filter(({ path }) => path.length >= place.path.length)) {
     const parts: Part[] = [];
     for (const name of await partsOfStep(step)) {
       const given = step.child(name);
-      parts.push({
-        given,
-        opened: await open(given).catch((error) => (isDamage(error) ? error : Promise.reject(error))),
-      });
+      const opened = await open(given).catch((error) => (isDamage(error) ? error : Promise.reject(error)));
+      parts.push({ given, opened });
     }
     if (parts.length > 0) return { step, parts };
   }
   if (first.status === "rejected") throw first.reason;
-  return {
-    step: first.value instanceof RestitchError ? place : reached,
-    parts: [{ given: place, opened: first.value }],
-  };
+  const step = first.value instanceof RestitchError ? place : reached;
+  return { step, parts: [{ given: place, opened: first.value }] };
 }
 
 /** Placeholders can keep a reader from working out the layout. They are then the cause to name, in the stored keys. */
-async function rawIfPlaceholders(
-  place: Place,
-  iteration: VerifyOptions["iteration"],
-  error: unknown,
-): Promise<Snapshot> {
+async function rawIfPlaceholders(place: Place, iteration: Iteration | undefined, error: unknown): Promise<Snapshot> {
   if (!(error instanceof RestitchError) || error.code !== "unsupported") throw error;
   const raw = await openSnapshot(place, { iteration, raw: true }).catch(() => undefined);
   const findings = new Findings(place.path);
@@ -135,13 +125,10 @@ async function reportUnopened(error: RestitchError, place: Place, findings: Find
   return { format: "", origin: (folder ?? place).path, entries: [], sideFiles: new Map(), evidence: { readStored } };
 }
 
-async function asFolder(place: Place): Promise<Place | undefined> {
-  return (await place.stat())?.kind === "folder" ? place : undefined;
-}
-
 /** The folder in which opening failed, unless the checkpoint is a single file. */
 async function folderAround({ file }: RestitchError, place: Place): Promise<Place | undefined> {
-  if (!(await asFolder(place))) return undefined;
+  if (!(await place.isFolder())) return undefined;
   const culprit = new Place(place.storage, file?.startsWith(`${place.path}/`) ? file : place.path);
-  return (await asFolder(culprit)) ?? asFolder(culprit.parent);
+  for (const folder of [culprit, culprit.parent]) if (await folder.isFolder()) return folder;
+  return undefined;
 }

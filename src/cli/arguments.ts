@@ -1,4 +1,4 @@
-import { InvalidArgumentError, Option } from "commander";
+import { type Command, InvalidArgumentError, Option } from "commander";
 import type { Spelling } from "../option-names.ts";
 import { FLOAT_DTYPES, type FloatDType, isFloat } from "../tensor/dtype.ts";
 
@@ -56,10 +56,17 @@ export function iterationOption(): Option {
 export const asFlag: Spelling = (name, value) => {
   const flag = name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`);
   if (value === false) return `--no-${flag}`;
-  return value === undefined || value === true
-    ? `--${flag}`
-    : [value]
-        .flat()
-        .map((it) => `--${flag} ${it}`)
-        .join(" ");
+  if (value === undefined || value === true) return `--${flag}`;
+  return Array.from([value].flat(), (it) => `--${flag} ${it}`).join(" ");
 };
+
+export function withResources(command: Command): Command {
+  return command
+    .option("--memory <size>", "the most tensor data to hold at once (default: 64MiB)", parseSize)
+    .option("--threads <n>", "the most threads (default: one for each core, up to 8)", parseCount);
+}
+
+/** An action whose code loads only when it runs. */
+export function lazily<Args extends unknown[]>(load: () => Promise<{ run(...args: Args): Promise<void> }>) {
+  return async (...args: Args): Promise<void> => (await load()).run(...args);
+}

@@ -30,9 +30,8 @@ export function reportFailure(error: unknown, { json, verbose }: CommonFlags = {
   const message = error instanceof Error ? error.message : String(error);
   const known = error instanceof RestitchError ? error : undefined;
   const code = error instanceof Interrupted ? "interrupted" : (known?.code ?? "internal");
-  say(
-    `restitch: ${printable(message)}${code !== "internal" || verbose ? "" : ". This may be a bug; --verbose shows where"}`,
-  );
+  const advice = code === "internal" && !verbose ? ". This may be a bug; --verbose shows where" : "";
+  say(`restitch: ${printable(message)}${advice}`);
   for (let cause = error; verbose && cause instanceof Error; cause = cause.cause)
     say((cause.stack ?? "").replace(cause.message, printable));
   if (json) printErrorJson(code, message, known);

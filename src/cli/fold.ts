@@ -10,7 +10,7 @@ export interface Fold<T> {
 const NUMBER = /(?<=^|[._])\d+(?=$|[._/])/g;
 
 /** Folds repeated layers and experts into one line each. Only items of the same `kind` go together. */
-export function fold<T extends { name: string }>(items: readonly T[], kind: (item: T) => string): Fold<T>[] {
+export function fold<T extends { name: string }>(items: readonly T[], kind = (_item: T) => ""): Fold<T>[] {
   const groups = groupBy(items, (item) => `${item.name.replace(NUMBER, "\0")}\0${kind(item)}`);
   return Array.from(groups.values(), (group) => {
     const numbers = group.map(({ name }) => (name.match(NUMBER) ?? []).map(Number));

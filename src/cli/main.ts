@@ -5,7 +5,8 @@ import { withDetails } from "../errors.ts";
 import { spellOptionsWith } from "../option-names.ts";
 import { optimizeLater } from "../v8-flags.ts";
 import { asFlag } from "./arguments.ts";
-import { COMMANDS } from "./commands.ts";
+import { defineCareCommands } from "./care-commands.ts";
+import { defineCommands } from "./commands.ts";
 import { addCompletion } from "./completion.ts";
 import { EXIT_FAILED, printErrorJson, reportFailure } from "./exit.ts";
 import { say } from "./output.ts";
@@ -25,8 +26,8 @@ const program = new Command("restitch")
   .configureOutput({ outputError: (message) => say(message.trimEnd()) })
   .showHelpAfterError(`(${USAGE_HINT})`);
 
-for (const define of COMMANDS) {
-  define(program)
+for (const command of [...defineCommands(program), ...defineCareCommands(program)]) {
+  command
     .option("--json", "print the result as JSON")
     .option("--verbose", "print everything that was left out, and stack traces");
 }

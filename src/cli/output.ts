@@ -9,8 +9,8 @@ function defused(text: string): string {
   return text.replace(STEERING, (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
 
-export function print(text: string): void {
-  process.stdout.write(defused(text));
+export function print(lines: string | readonly string[]): void {
+  process.stdout.write(defused([lines].flat().join("\n")));
   // Node ignores a write to a file that a full disk cuts short. This second one then fails.
   process.stdout.write("\n");
 }
@@ -28,9 +28,7 @@ export function printable(text: string): string {
   return defused(text).replaceAll("\n", "\\n");
 }
 
-export function formatBytes(bytes: number): string {
-  return prettyBytes(bytes);
-}
+export const formatBytes: (bytes: number) => string = prettyBytes;
 
 /** As in "34.9K" and "8.03B". */
 export function formatCount(count: number): string {

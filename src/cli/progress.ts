@@ -1,6 +1,7 @@
 import type { SingleBar } from "cli-progress";
 import prettyMs from "pretty-ms";
 import type { Progress } from "../engine/execute.ts";
+import { interruptSignal } from "./exit.ts";
 import { formatBytes } from "./output.ts";
 
 const TERMINAL_INTERVAL_MS = 100;
@@ -37,4 +38,9 @@ export async function withProgress<T>(job: (onProgress: (progress: Progress) => 
   } finally {
     (await bar)?.stop();
   }
+}
+
+/** Runs a job of the library with a progress bar, so that Ctrl-C stops it cleanly. */
+export function runJob<Flags, T>(flags: Flags, job: (options: Flags) => Promise<T>): Promise<T> {
+  return withProgress((onProgress) => job({ ...flags, signal: interruptSignal(), onProgress }));
 }

@@ -1,9 +1,10 @@
 // Writes the page of `inspect --html`.
+import { getOrInsert } from "../collections.ts";
 import { type Inspection, shardsOf } from "../operations/inspect.ts";
 import { repr } from "../state/repr.ts";
 import { formatBytes, formatCount, printable } from "./output.ts";
 import { pageAt } from "./page-file.ts";
-import type { PackedCut, ReportData, ReportFile } from "./report-data.ts";
+import type { ReportData, ReportFile } from "./report-data.ts";
 
 const MAX_VALUE_LENGTH = 400;
 /** In the names of DCP's and Paddle's files, then of DeepSpeed's and per-rank FSDP's. */
@@ -14,19 +15,18 @@ export async function writeReport(inspection: Inspection, path: string): Promise
 }
 
 function reportData({ snapshot, step, parameters, tensors, objects }: Inspection): ReportData {
-  const files = new Numbering<ReportFile>();
-  const cuts = new Numbering<PackedCut>();
+  const [files, cuts] = [new Map<string, number>(), new Map<string, number>()];
   const described = tensors.map(({ name, value, role, sha256 }) => {
     const cut: number[] = [];
     for (const { file = "", offset, size } of shardsOf(value, snapshot.origin))
-      cut.push(files.numberOf(file, describeFile), ...offset, ...size);
+      cut.push(numberIn(files, file), ...offset, ...size);
     return {
       name: printable(name),
       dtype: value.dtype,
       shape: value.shape,
       bytes: value.byteLength,
       group: role?.kind ?? "other",
-      cut: cuts.numberOf(cut.join(), () => cut),
+      cut: numberIn(cuts, JSON.stringify(cut)),
       sha256,
     };
   });
@@ -43,8 +43,8 @@ function reportData({ snapshot, step, parameters, tensors, objects }: Inspection
     warnings: (snapshot.warnings ?? []).map(printable),
     tensors: described,
     objects: objects.map(({ name, value }) => ({ name: printable(name), text: shortened(repr(value)) })),
-    files: files.items,
-    cuts: cuts.items,
+    files: Array.from(files.keys(), describeFile),
+    cuts: Array.from(cuts.keys(), (cut) => JSON.parse(cut)),
   };
 }
 
@@ -57,14 +57,7 @@ function shortened(text: string): string {
   return printable(text.length > MAX_VALUE_LENGTH ? `${text.slice(0, MAX_VALUE_LENGTH)}…` : text);
 }
 
-/** Numbers things in the order that their keys are first met. */
-class Numbering<T> {
-  readonly items: T[] = [];
-  readonly #numbers = new Map<string, number>();
-
-  numberOf(key: string, make: (key: string) => T): number {
-    const number = this.#numbers.get(key) ?? this.items.push(make(key)) - 1;
-    this.#numbers.set(key, number);
-    return number;
-  }
+/** Numbers keys in the order that they are first met. */
+function numberIn(numbers: Map<string, number>, key: string): number {
+  return getOrInsert(numbers, key, () => numbers.size);
 }

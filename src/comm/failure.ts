@@ -1,3 +1,4 @@
+import { examples } from "../collections.ts";
 import { type ErrorRecord, RestitchError, toErrorRecord, withDetails } from "../errors.ts";
 
 /** What the calls on a broken group throw. Often another rank's own error is the real cause. */
@@ -7,8 +8,6 @@ export class BrokenGroupError extends RestitchError {
   }
 }
 
-const RANKS_NAMED = 8;
-
 /** Any thrown value as plain data. */
 export function recordOf(error: unknown): ErrorRecord {
   return toErrorRecord(withDetails(error, {}));
@@ -17,9 +16,7 @@ export function recordOf(error: unknown): ErrorRecord {
 /** Says that `what` failed on `ranks`, and keeps the code, file and tensor of `first`, the first rank's error. */
 export function failedOn(what: string, ranks: readonly number[], first: ErrorRecord): ErrorRecord {
   if (ranks.length === 1) return { ...first, reason: `${what} failed on rank ${ranks[0]}: ${first.reason}` };
-  const more = ranks.length > RANKS_NAMED ? ` and ${ranks.length - RANKS_NAMED} more` : "";
-  const named = ranks.slice(0, RANKS_NAMED).join(", ") + more;
-  return { ...first, reason: `${what} failed on ranks ${named}; on rank ${ranks[0]}: ${first.reason}` };
+  return { ...first, reason: `${what} failed on ranks ${examples(ranks, 8)}; on rank ${ranks[0]}: ${first.reason}` };
 }
 
 /** Two ranks, each with the call it made, that disagree. Worded the same whichever of them notices. */

@@ -1,10 +1,11 @@
 // Signs that weights are not those of the config beside them. transformers loads what fits, and makes up the rest.
 
+import { examples } from "../collections.ts";
 import { RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import type { JsonObject } from "../storage/json.ts";
 import { formatShape } from "../tensor/box.ts";
-import { textConfigOf } from "./model-files.ts";
+import { statedTie, textConfigOf } from "./model-files.ts";
 import { type Fault, faultsOf, predictingLayers } from "./transformers/faults.ts";
 import { weightsIn } from "./transformers/names.ts";
 import type { TransformersModel } from "./transformers/structure.ts";
@@ -33,11 +34,10 @@ export function plainMisfit(weights: Weights, config: JsonObject): Misfit | unde
 
 /** For a model whose weights are not all known: the config gives it a head of its own, and no weight could be that. */
 export function lackingHead(weights: Weights, config: JsonObject): Misfit | undefined {
-  const isUntied = (config.tie_word_embeddings ?? textConfigOf(config).tie_word_embeddings) === false;
   const couldBeHead = (name: string): boolean =>
     /head|output|_out\b|logit|unembed|predictions/.test(name.replace(/\.\d+\..*/, ""));
   const hasHead = /ForCausalLM|LMHead|ForConditionalGeneration/.test(String(config.architectures));
-  return isUntied && hasHead && ![...weights.keys()].some(couldBeHead) ? noHead() : undefined;
+  return statedTie(config) === false && hasHead && ![...weights.keys()].some(couldBeHead) ? noHead() : undefined;
 }
 
 function noHead(): Misfit {
@@ -58,7 +58,10 @@ export function faultsOfWeights(model: TransformersModel, weights: Weights): Fau
 }
 
 export function listed(faults: readonly { name: string }[]): string {
-  return JSON.stringify(faults[0].name) + (faults.length > 1 ? ` and ${faults.length - 1} more` : "");
+  return examples(
+    Array.from(faults, ({ name }) => JSON.stringify(name)),
+    1,
+  );
 }
 
 /** Tensors that the model ignores are no misfit by themselves, and are left to the caller. */
@@ -86,16 +89,13 @@ export function misfitOf({ className }: TransformersModel, faults: readonly Faul
     return { reason, hint: ownConfigHint() };
   }
   if (missing.length === 1 && /(^|\.)lm_head\.weight$/.test(missing[0].name)) return noHead();
-  if (missing.length > 0)
-    return {
-      reason: `the config's ${className} needs ${listed(missing)}, which transformers would make up`,
-      hint: fillHint(),
-    };
+  if (missing.length > 0) {
+    const reason = `the config's ${className} needs ${listed(missing)}, which transformers would make up`;
+    return { reason, hint: fillHint() };
+  }
   if (beyond.length === 0) return undefined;
-  return {
-    reason: `the config has too few layers, so transformers would ignore ${listed(beyond)}`,
-    hint: ownConfigHint(),
-  };
+  const reason = `the config has too few layers, so transformers would ignore ${listed(beyond)}`;
+  return { reason, hint: ownConfigHint() };
 }
 
 export function fieldsIn(size: Size): string[] {

@@ -2,7 +2,7 @@
 
 import type { Report } from "../state/report.ts";
 import { isModelSubfolder } from "../state/side-files.ts";
-import { isJsonObject, type JsonObject, parseJsonObject } from "../storage/json.ts";
+import { isJsonObject, type JsonObject, readJsonObject } from "../storage/json.ts";
 import { readText } from "../storage/place.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { findModelCode } from "./model-code.ts";
@@ -80,12 +80,17 @@ export async function keepModelFiles(files: ModelFiles, report: Report): Promise
 
 export async function readConfig(files: ModelFiles): Promise<JsonObject | undefined> {
   const bytes = files.get(CONFIG_FILE);
-  return bytes && parseJsonObject(await readText(bytes), bytes.name);
+  return bytes && readJsonObject(bytes);
 }
 
 /** The language model's settings, which a multimodal model's config nests. */
 export function textConfigOf(config: JsonObject = {}): JsonObject {
   return isJsonObject(config.text_config) ? config.text_config : config;
+}
+
+/** What a config says of tying the head to the embedding, if anything. */
+export function statedTie(config: JsonObject = {}): unknown {
+  return config.tie_word_embeddings ?? textConfigOf(config).tie_word_embeddings;
 }
 
 /** Sets the dtype in a config's text, if it has one. Parsing and printing it again would turn `10000.0` into an integer. */

@@ -7,7 +7,7 @@ import { option } from "../option-names.ts";
 import type { TensorEntry } from "../state/entry.ts";
 import type { Report } from "../state/report.ts";
 import type { JsonObject } from "../storage/json.ts";
-import { textConfigOf } from "./model-files.ts";
+import { statedTie } from "./model-files.ts";
 import { findModel } from "./transformers/model.ts";
 import { place, publishedName } from "./transformers/names.ts";
 import type { TransformersModel } from "./transformers/structure.ts";
@@ -42,10 +42,6 @@ function findTies(weights: Weights, config: JsonObject | undefined, model: Trans
     const owner = spelled.find((name) => weights.has(name)) as string;
     return { owner: weights.get(owner) as TensorEntry, aliases: spelled.filter((name) => name !== owner), tying };
   });
-}
-
-function statedTie(config: JsonObject): unknown {
-  return config.tie_word_embeddings ?? textConfigOf(config).tie_word_embeddings;
 }
 
 function isTied(config: JsonObject): boolean {

@@ -1,5 +1,6 @@
-import { examples, type Finding, Findings } from "../checks/findings.ts";
+import { type Finding, Findings } from "../checks/findings.ts";
 import { openOrExplain } from "../checks/opening.ts";
+import { examples } from "../collections.ts";
 import { entriesOf } from "../encodings/pickle/values.ts";
 import type { Resources } from "../engine/budget.ts";
 import type { Progress } from "../engine/execute.ts";

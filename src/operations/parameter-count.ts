@@ -1,5 +1,5 @@
 import { type ReadOptions, readBuffer } from "../engine/read.ts";
-import { readConfig, textConfigOf } from "../models/model-files.ts";
+import { readConfig, statedTie } from "../models/model-files.ts";
 import { AliasMap } from "../state/aliases.ts";
 import type { TensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
@@ -26,8 +26,7 @@ export async function countParameters(
     Buffer.from(await readBuffer(name, slice(value, wholeBox([1, value.shape[1]])), reading));
   const isCopy = async (entry: TensorEntry, owner: TensorEntry): Promise<boolean> => {
     if (!sameShape(entry.value.shape, owner.value.shape)) return false;
-    const config = await readConfig(sideFiles);
-    if ((config?.tie_word_embeddings ?? textConfigOf(config).tie_word_embeddings) === false) return false;
+    if (statedTie(await readConfig(sideFiles)) === false) return false;
     return (await firstRow(entry)).equals(await firstRow(owner));
   };
   for (const head of heads) {

@@ -6,7 +6,7 @@ import type { RestitchError } from "../errors.ts";
 import { type Box, formatShape, unravel } from "../tensor/box.ts";
 import { exactCover } from "../tensor/cover.ts";
 import { overlaps } from "../tensor/overlaps.ts";
-import { crop, type Piece, Tensor } from "../tensor/tensor.ts";
+import { crop, type Piece, type Tensor, tensorOver } from "../tensor/tensor.ts";
 
 export interface ValueCheck {
   /** The names of the entries that cannot be trusted until it has passed. */
@@ -22,11 +22,8 @@ export interface ValueCheck {
 const passed = new WeakSet<ValueCheck>();
 
 /** The checks that guard any of these entries. */
-export function checksOf(
-  checks: readonly ValueCheck[] | undefined,
-  entries: readonly { name: string }[],
-): ValueCheck[] {
-  if (!checks) return [];
+export function checksOf(checks: readonly ValueCheck[] = [], entries: readonly { name: string }[]): ValueCheck[] {
+  if (checks.length === 0) return [];
   const names = new Set(entries.map(({ name }) => name));
   const shared = [...new Set(checks.map(({ alsoGuards }) => alsoGuards))];
   const needed = new Set(shared.filter((set) => set && entries.some(({ name }) => set.has(name))));
@@ -55,10 +52,12 @@ function comparisonsOf({ guards: [name], equal }: ValueCheck, origin?: string): 
   if (!equal) return [];
   const [left, right] = equal.map((tensor) => exactCover(tensor, name, origin));
   return overlaps(left, right).map(([a, b, box]) => {
-    const slot = (piece: Piece): { name: string; tensor: Tensor } => {
-      const part = { ...crop(piece, box), offset: box.offset.map(() => 0) };
-      return { name, tensor: new Tensor(piece.source.dtype, box.size, [part]) };
-    };
-    return { box, probe: new Comparison(slot(a), slot(b)) };
+    const [one, other] = [a, b].map((piece) => ({ name, tensor: pieceAsTensor(crop(piece, box)) }));
+    return { box, probe: new Comparison(one, other) };
   });
+}
+
+/** A piece on its own, as a tensor of its size. */
+export function pieceAsTensor({ source, size, start, strides }: Piece): Tensor {
+  return tensorOver(source, size, start, strides);
 }

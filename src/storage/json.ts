@@ -1,6 +1,8 @@
 import { RestitchError } from "../errors.ts";
 import { assertHeapLeft, MAX_NESTING, overLimit } from "../limits.ts";
+import type { ByteSource } from "../tensor/source.ts";
 import { lfsPointerIn } from "./lfs.ts";
+import { Place, readText } from "./place.ts";
 
 export type JsonObject = Record<string, unknown>;
 
@@ -27,6 +29,11 @@ export function parseJsonObject(text: string, file: string): JsonObject {
   if (!isJsonObject(value)) throw new RestitchError("damaged", "it does not hold a JSON object", { file });
   if (isDeeperThan(MAX_NESTING, value)) throw overLimit(`it is nested over ${MAX_NESTING} deep`, file);
   return value;
+}
+
+export async function readJsonObject(file: Place | ByteSource): Promise<JsonObject> {
+  const bytes = file instanceof Place ? await file.openAsIs() : file;
+  return parseJsonObject(await readText(bytes), bytes.name);
 }
 
 function isDeeperThan(depth: number, value: unknown): boolean {

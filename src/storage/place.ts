@@ -45,6 +45,15 @@ export class Place {
     return new Map([...(await this.storage.list(this.path))].sort(([a], [b]) => (a < b ? -1 : 1)));
   }
 
+  async isFolder(): Promise<boolean> {
+    return (await this.stat())?.kind === "folder";
+  }
+
+  /** Empty for a file, or where nothing is there. */
+  async listIfFolder(): Promise<Map<string, FileInfo>> {
+    return (await this.isFolder()) ? this.list() : new Map();
+  }
+
   /** Refuses a Git LFS pointer, so that no reader takes one for damage. Pass `known` to save a lookup. */
   async open(known?: FileInfo): Promise<ByteSource> {
     const bytes = await this.openAsIs(known);

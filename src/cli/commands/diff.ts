@@ -3,11 +3,11 @@ import { type DiffOptions, diff } from "../../operations/diff.ts";
 import { withoutSecrets } from "../../secrets.ts";
 import { formatShape } from "../../tensor/box.ts";
 import type { CommonFlags } from "../arguments.ts";
-import { EXIT_FOUND, interruptSignal } from "../exit.ts";
+import { EXIT_FOUND } from "../exit.ts";
 import { describeFindings } from "../findings.ts";
 import { printJson } from "../json.ts";
 import { plural, print, printable, table, warn } from "../output.ts";
-import { withProgress } from "../progress.ts";
+import { runJob } from "../progress.ts";
 
 /** Of each list, unless `--verbose` asks for all. */
 const MAX_LINES = 200;
@@ -20,21 +20,14 @@ function row(difference: Difference): string[] {
   const { name, kind } = difference;
   if (kind !== "values") return [kind, name, `${difference.a} vs ${difference.b}`];
   const { count, total, absolute, relative } = difference;
-  return [
-    kind,
-    name,
-    `${count} of ${total} differ; ${greatest("max abs", absolute)}, ${greatest("max rel", relative)}`,
-  ];
+  const peaks = `${greatest("max abs", absolute)}, ${greatest("max rel", relative)}`;
+  return [kind, name, `${count} of ${total} differ; ${peaks}`];
 }
 
 export async function run(a: string, b: string, include: string[], flags: CommonFlags & DiffOptions): Promise<void> {
-  const signal = interruptSignal();
-  const result = await withProgress((onProgress) => diff(a, b, { ...flags, include, signal, onProgress }));
+  const result = await runJob(flags, (options) => diff(a, b, { ...options, include }));
   if (!result.equal) process.exitCode = EXIT_FOUND;
-  if (flags.json) {
-    printJson(result);
-    return;
-  }
+  if (flags.json) return printJson(result);
   warn(result.warnings);
   const { differences, onlyInA, onlyInB, findings, compared } = result;
   const lists = [
@@ -53,14 +46,7 @@ export async function run(a: string, b: string, include: string[], flags: Common
     onlyInB.length > 0 && `${onlyInB.length} only in B (${withoutSecrets(b)})`,
     findings.length > 0 && `${plural(findings.length, "finding")} of damage`,
   ].filter(Boolean);
-  const verdict = result.equal
-    ? flags.atol || flags.rtol
-      ? "Equal within the tolerance"
-      : "Equal"
-    : counts.join(", ");
-  print(
-    [...table(rows), ...describeFindings(findings), printable(`${verdict}; ${plural(compared, "name")} compared`)].join(
-      "\n",
-    ),
-  );
+  const equal = flags.atol || flags.rtol ? "Equal within the tolerance" : "Equal";
+  const verdict = `${result.equal ? equal : counts.join(", ")}; ${plural(compared, "name")} compared`;
+  print([...table(rows), ...describeFindings(findings), printable(verdict)]);
 }

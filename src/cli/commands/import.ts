@@ -1,15 +1,13 @@
 import type { ImportOptions } from "../../operations/import/options.ts";
 import { importCheckpoint } from "../../operations/import.ts";
 import type { CommonFlags } from "../arguments.ts";
-import { interruptSignal } from "../exit.ts";
 import { printJson } from "../json.ts";
 import { formatBytes, plural, print, say } from "../output.ts";
-import { withProgress } from "../progress.ts";
+import { runJob } from "../progress.ts";
 import { onceDone, sayRemarks } from "./convert.ts";
 
 export async function run(source: string, flags: CommonFlags & ImportOptions): Promise<void> {
-  const signal = interruptSignal();
-  const result = await withProgress((onProgress) => importCheckpoint(source, { ...flags, signal, onProgress }));
+  const result = await runJob(flags, (options) => importCheckpoint(source, options));
   const { to, files, bytes, cached, pendingRanks } = result;
   sayRemarks(result, flags);
   const verb = cached ? "already imported" : flags.dryRun ? "would import" : "imported";

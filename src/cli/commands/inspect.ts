@@ -2,7 +2,7 @@ import { locateSource } from "../../formats/locate-source.ts";
 import type { ReadOptions } from "../../formats/reader.ts";
 import { type Inspection, inspect, shardsOf } from "../../operations/inspect.ts";
 import { openCheckpoint } from "../../runs/choose-step.ts";
-import type { TensorEntry } from "../../state/entry.ts";
+import type { Entry, TensorEntry } from "../../state/entry.ts";
 import { repr } from "../../state/repr.ts";
 import { formatBox, formatShape } from "../../tensor/box.ts";
 import type { CommonFlags } from "../arguments.ts";
@@ -29,14 +29,11 @@ export async function run(path: string, patterns: string[], flags: Flags): Promi
   warn(snapshot.warnings);
   if (flags.html !== undefined) await (await import("../report.ts")).writeReport(inspection, flags.html);
   if (flags.json) printJson(asJson(inspection, flags));
-  else print(asText(inspection, flags, patterns.length > 0).join("\n"));
+  else print(asText(inspection, flags, patterns.length > 0));
 }
 
 /** Nested keys can join to the same name; later ones are numbered, so that none is hidden. */
-function byName<T extends { name: string }>(
-  entries: readonly T[],
-  describe: (entry: T) => unknown,
-): Map<string, unknown> {
+function byName<T extends Entry>(entries: readonly T[], describe: (entry: T) => unknown): Map<string, unknown> {
   const result = new Map<string, unknown>();
   for (const entry of entries) {
     let key = entry.name;
@@ -90,10 +87,8 @@ function summary({ snapshot, step, parameters, tensors, objects }: Inspection): 
       ? []
       : [[label, formatBytes(bytesOf(members)), plural(members.length, "tensor"), described]];
   });
-  const files = fold(
-    Array.from(snapshot.sideFiles.keys(), (name) => ({ name })),
-    () => "",
-  ).map(({ name }) => name);
+  const sideFiles = Array.from(snapshot.sideFiles.keys(), (name) => ({ name }));
+  const files = fold(sideFiles).map(({ name }) => name);
   const rest = [
     objects.length > 0 && plural(objects.length, "object"),
     files.length > 0 && `with ${files.join(", ")}`,
@@ -110,14 +105,8 @@ function tensorLines({ snapshot, tensors }: Inspection, { hash, shards }: Flags,
   const rows = folds.map(({ name, items }) => {
     const [{ value, sha256 }] = items;
     const repeats = items.length > 1 ? `x${items.length}` : "";
-    return [
-      name || "(unnamed)",
-      value.dtype,
-      formatShape(value.shape),
-      repeats,
-      formatBytes(bytesOf(items)),
-      sha256 ?? "",
-    ];
+    const size = formatBytes(bytesOf(items));
+    return [name || "(unnamed)", value.dtype, formatShape(value.shape), repeats, size, sha256 ?? ""];
   });
   return table(rows, [3, 4]).flatMap((line, index) => {
     const pieces = shards ? shardsOf(tensors[index].value, snapshot.origin) : [];

@@ -40,7 +40,7 @@ export async function run(path: string, given: string[], flags: Flags): Promise<
   const results = new Map<string, unknown>();
   for (const [request, value] of values) {
     if (flags.json) results.set(request, await asJson(request, value, stats, reading));
-    else print((await asText(request, value, stats, reading)).join("\n"));
+    else print(await asText(request, value, stats, reading));
   }
   if (flags.json) printJson(results);
 }

@@ -2,22 +2,18 @@ import { type ListedStep, type StepsOptions, steps } from "../../operations/step
 import type { Alarm } from "../../runs/alarms.ts";
 import type { TensorStatistics } from "../../runs/statistics.ts";
 import type { CommonFlags } from "../arguments.ts";
-import { interruptSignal } from "../exit.ts";
 import { printJson } from "../json.ts";
 import { formatBytes, formatFigure, plural, print, table } from "../output.ts";
-import { withProgress } from "../progress.ts";
+import { runJob } from "../progress.ts";
 
 const MAX_ALARMS = 8;
 
 export async function run(folder: string, flags: CommonFlags & StepsOptions & { html?: string }): Promise<void> {
-  const options = { ...flags, stats: flags.stats ?? flags.html !== undefined, signal: interruptSignal() };
+  const stats = flags.stats ?? flags.html !== undefined;
   const page = flags.html === undefined ? undefined : await (await import("../page-file.ts")).pageAt(flags.html);
-  const result = await withProgress((onProgress) => steps(folder, { ...options, onProgress }));
+  const result = await runJob(flags, (options) => steps(folder, { ...options, stats }));
   await page?.write("series", (await import("../series-data.ts")).seriesData(folder, result));
-  if (flags.json) {
-    printJson(result);
-    return;
-  }
+  if (flags.json) return printJson(result);
   const { alarms, steps: listed } = result;
   const wantsTensors = Array.isArray(flags.stats) || (alarms && flags.verbose);
   const parts = [alarms && alarmLines(alarms, flags), stepLines(listed, alarms !== undefined)];
