@@ -22,6 +22,8 @@ export interface Format {
   /** For a file that another format reads, and that holds only one rank's shards: the folder of its checkpoint. */
   readonly wholeOf?: (file: Place) => Promise<Place | undefined>;
   readonly target?: Target;
+  /** Whether a training job loads it as it is, at any parallel layout. */
+  readonly loadsAtAnyLayout?: boolean;
   /** Its trainer's run folder, if that has step names or a tracker of its own. */
   readonly run?: RunLayout;
 }

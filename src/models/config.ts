@@ -5,7 +5,7 @@ import { RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import type { JsonObject } from "../storage/json.ts";
 import { type Architecture, differences } from "./architecture.ts";
-import { mtpLayersOf, withMtp, withStoredMtp } from "./blocks/mtp.ts";
+import { mtpLayersOf, withMtp } from "./blocks/mtp.ts";
 import type { Dropout, Family } from "./family.ts";
 import { Fields } from "./fields.ts";
 import { FAMILIES } from "./registry.ts";
@@ -41,11 +41,6 @@ export function modelOfConfig(config: JsonObject, file: string): Model {
   return { family, architecture, dropout, obstacles: fields.obstacles };
 }
 
-/** Without the layers for multi-token prediction that a config counts, if no weight of these `names` is in one. */
-export function asStored(model: Model, names: Iterable<string>): Model {
-  return { ...model, architecture: withStoredMtp(model.architecture, names) };
-}
-
 /** The family whose config says exactly this, and that config's text. */
 export function configFor(architecture: Architecture, dtype: string, file: string): Model & { text: string } {
   const attempts = FAMILIES.filter((family) => family.suits?.(architecture) ?? true).map((family) => {
@@ -71,10 +66,7 @@ export function configFor(architecture: Architecture, dtype: string, file: strin
 
 /** JSON in which `10000.0` stays a float, as transformers' type checks require. */
 function printConfig(config: JsonObject): string {
-  const text = JSON.stringify(
-    config,
-    (_, value) => (value instanceof PyFloat ? `float:${value.value.toFixed(1)}` : value),
-    2,
-  );
+  const marked = (_: string, value: unknown) => (value instanceof PyFloat ? `float:${value.value.toFixed(1)}` : value);
+  const text = JSON.stringify(config, marked, 2);
   return `${text.replace(/"float:([^"]+)"/g, "$1")}\n`;
 }

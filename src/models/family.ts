@@ -47,3 +47,11 @@ export const HEAD = "lm_head.weight";
 export function renames(pairs: Record<string, string>): Rule[] {
   return Object.entries(pairs).map(([rename, to]) => ({ rename, to }));
 }
+
+/** Renames the weight of each module under `from` to that of its counterpart under `to`. */
+export function moduleRenames(from: string, to: string, modules: Record<string, string>): Rule[] {
+  return Object.entries(modules).map(([old, name]) => ({
+    rename: `${from}.${old}.weight`,
+    to: `${to}.${name}.weight`,
+  }));
+}

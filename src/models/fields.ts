@@ -28,9 +28,8 @@ export class Fields {
   /** A whole number from 1. */
   size(key: string, fallback?: number): number {
     const value = this.get(key) ?? fallback;
-    return Number.isSafeInteger(value) && (value as number) > 0
-      ? (value as number)
-      : this.fail(key, "a whole number from 1");
+    const isSize = typeof value === "number" && Number.isSafeInteger(value) && value > 0;
+    return isSize ? value : this.fail(key, "a whole number from 1");
   }
 
   optionalSize(key: string): number | undefined {
@@ -55,9 +54,8 @@ export class Fields {
 
   inner(key: string): Fields {
     const value = this.get(key) ?? {};
-    return isJsonObject(value)
-      ? new Fields(value, this.file, `${this.prefix}${key}.`, this.obstacles)
-      : this.fail(key, "an object");
+    if (!isJsonObject(value)) return this.fail(key, "an object");
+    return new Fields(value, this.file, `${this.prefix}${key}.`, this.obstacles);
   }
 
   /** What the value stands for. Any other value is an obstacle, for which the first meaning stands in. */

@@ -16,12 +16,7 @@ const LIKELY_DIVISORS = Array.from({ length: 12 }, (_, power) => 2 ** power);
 /** Specs that build Megatron-Core's own layers. */
 const PLAIN_SPEC = /^(|local|megatron\.core\.models\.(gpt|mamba|hybrid)\.\2_layer_specs (get_gpt_\w+|\2_stack_spec))$/;
 
-export function assertTranslatable(
-  { obstacles }: Pick<Model, "obstacles">,
-  file: string,
-  to: string,
-  hint?: string,
-): void {
+export function assertTranslatable(obstacles: readonly string[], file: string, to: string, hint?: string): void {
   if (obstacles.length === 0) return;
   const reason = `${obstacles.join("; ")}: this affects logits, and cannot be translated to ${to}`;
   throw new RestitchError("unsupported", reason, { file, hint });
@@ -30,7 +25,7 @@ export function assertTranslatable(
 /** Refuses, unless it is allowed, a model whose weights translate although its logits will differ a little. */
 export function assertExact({ family, architecture }: Model, report: Report): void {
   const reason = family.inexact?.(architecture);
-  if (reason) report.refuseUnlessAllowed("architecture", `${reason}, so logits would differ slightly`, {});
+  if (reason) report.refuseUnlessAllowed("architecture", `${reason}, so logits would differ slightly`);
 }
 
 /** Refuses, unless it is allowed, a model that Megatron's command line would load as some other model. */
@@ -60,13 +55,11 @@ export function identify(
   const stated = args && vocabularyOf(args);
   const vocabulary = configured?.architecture.vocabulary ?? stated ?? rows;
   const hint = "Check that the config is this model's";
-  if (vocabulary > rows)
-    throw new RestitchError("invalid", `the vocabulary should be ${vocabulary}, and the embedding has ${rows} rows`, {
-      hint,
-    });
+  const wanted = `the vocabulary should be ${vocabulary}`;
+  if (vocabulary > rows) throw new RestitchError("invalid", `${wanted}, and the embedding has ${rows} rows`, { hint });
   if (vocabulary < rows && (stated === undefined ? !padsTo(vocabulary, rows, args) : vocabulary < stated)) {
     const found = stated === undefined ? `Megatron would not pad that to ${rows} rows` : `args.vocab_size is ${stated}`;
-    const reason = `the vocabulary should be ${vocabulary}, and ${found}: trained rows of the embedding would be cut off`;
+    const reason = `${wanted}, and ${found}: trained rows of the embedding would be cut off`;
     report.refuseUnlessAllowed("vocabulary-cut", reason, { hint });
   }
   if (!args) {
@@ -77,7 +70,7 @@ export function identify(
   }
 
   const architecture = withStoredMtp(readArgs(args, vocabulary), names);
-  assertTranslatable(args, args.file, "a Hugging Face config", `${tryRules()}, and pass ${option("config")}`);
+  assertTranslatable(args.obstacles, args.file, "a Hugging Face config", `${tryRules()}, and pass ${option("config")}`);
   const spec = [args.get("spec") ?? []].flat().join(" ");
   if (!PLAIN_SPEC.test(spec)) {
     const reason = `the run used --spec ${spec}, whose layers may compute something other than Megatron's own`;

@@ -11,10 +11,7 @@ const OWN_CLASS = /"(\w+(?:\.\w+)*)\.\w+"/g;
 const RELATIVE_IMPORT = /^[ \t]*from[ \t]+\.(?:(\w+(?:\.\w+)*)[ \t]+import|[ \t]+import[ \t]+(\([^)]*|.*))/gm;
 
 /** Each file comes from `files`, or else from beside the one that names it: a web server lists none of them. */
-export async function findModelCode(
-  files: ReadonlyMap<string, ByteSource>,
-  report: Report,
-): Promise<Map<string, ByteSource>> {
+export async function findModelCode(files: ReadonlyMap<string, ByteSource>, report: Report): Promise<typeof files> {
   const code = new Map<string, ByteSource>();
   const pending = [...files].filter(([name]) => NAMES_CODE.test(name));
   for (const [referrer, bytes] of pending) {
@@ -26,10 +23,13 @@ export async function findModelCode(
       const name = subfolder + path;
       if (code.has(name)) continue;
       const found = files.get(name) ?? (await openBeside(bytes, path));
-      if (found) pending.push([name, found]);
-      if (found) code.set(name, found);
-      // transformers has since taken in the code of many models whose configs still name it.
-      else report.warn(`${referrer} names ${name}, which was not found: trust_remote_code needs it`);
+      if (found) {
+        pending.push([name, found]);
+        code.set(name, found);
+      } else {
+        // transformers has since taken in the code of many models whose configs still name it.
+        report.warn(`${referrer} names ${name}, which was not found: trust_remote_code needs it`);
+      }
     }
   }
   return code;

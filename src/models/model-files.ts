@@ -93,6 +93,12 @@ export function statedTie(config: JsonObject = {}): unknown {
   return config.tie_word_embeddings ?? textConfigOf(config).tie_word_embeddings;
 }
 
+/** What transformers' configs call a classifier's labels by default. */
+export function numberedLabels(count: number): JsonObject {
+  const labels = Array.from({ length: count }, (_, id) => `LABEL_${id}`);
+  return { id2label: { ...labels }, label2id: Object.fromEntries(labels.map((label, id) => [label, id])) };
+}
+
 /** Sets the dtype in a config's text, if it has one. Parsing and printing it again would turn `10000.0` into an integer. */
 export function withConfigDtype(text: string, dtype: string): string {
   return text.replace(/("(?:torch_)?dtype"\s*:\s*)"b?float(?:16|32|64)"/g, `$1"${dtype}"`);

@@ -1,8 +1,8 @@
 // Saving a tokenizer again rewrites its files: in a newer form, and with the padding and truncation last used.
 
 import { createHash } from "node:crypto";
-import { readRange } from "../storage/bytes.ts";
-import { isJsonObject, type JsonObject, parseJsonObject } from "../storage/json.ts";
+import { readAll } from "../storage/bytes.ts";
+import { isJsonObject, type JsonObject, readJsonObject } from "../storage/json.ts";
 import { readText } from "../storage/place.ts";
 import { hasVocabulary, isTokenizerFile, type ModelFiles } from "./model-files.ts";
 
@@ -23,7 +23,7 @@ export async function addsToTokenizer(files: ModelFiles, other: ModelFiles): Pro
 async function traitsOf(files: ModelFiles): Promise<Map<string, unknown>> {
   const json = async (name: string): Promise<JsonObject> => {
     const bytes = files.get(name);
-    return bytes ? parseJsonObject(await readText(bytes), bytes.name) : {};
+    return bytes ? readJsonObject(bytes) : {};
   };
   const traits = new Map<string, unknown>();
   const settings = {
@@ -39,12 +39,9 @@ async function traitsOf(files: ModelFiles): Promise<Map<string, unknown>> {
   const { model, added_tokens: added } = await json("tokenizer.json");
   for (const token of Array.isArray(added) ? added.filter(isJsonObject) : [])
     traits.set(`token ${token.id}`, token.content);
-  const whole = files.get("tokenizer.json");
-  if (whole)
-    traits.set(
-      "tokens",
-      digest(isJsonObject(model) && model.vocab ? JSON.stringify(model.vocab) : await readText(whole)),
-    );
+  const file = files.get("tokenizer.json");
+  const vocabulary = isJsonObject(model) && model.vocab ? JSON.stringify(model.vocab) : file && (await readText(file));
+  if (vocabulary) traits.set("tokens", digest(vocabulary));
 
   const { chat_template: inline } = settings;
   if (typeof inline === "string") traits.set("template default", inline);
@@ -54,7 +51,7 @@ async function traitsOf(files: ModelFiles): Promise<Map<string, unknown>> {
     const template = /([^/]+)\.jinja$/.exec(name)?.[1].replace(/^chat_template$/, "default");
     if (template && isTokenizerFile(name)) traits.set(`template ${template}`, await readText(bytes));
     else if (name !== "tokenizer.json" && hasVocabulary(new Map([[name, bytes]])))
-      traits.set(`file ${name}`, digest(await readRange(bytes, 0, bytes.size)));
+      traits.set(`file ${name}`, digest(await readAll(bytes)));
   }
   return traits;
 }

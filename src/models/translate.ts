@@ -2,9 +2,8 @@
 
 import { RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
-import { type CompiledRule, compileRules, reversed } from "../rules/compile.ts";
-import { type Parameter, weightOf } from "../rules/parameters.ts";
-import type { Rule } from "../rules/rule.ts";
+import { type CompiledRule, compileOptional, compileRules, reversed } from "../rules/compile.ts";
+import { bareWeight, type Parameter, weightOf } from "../rules/parameters.ts";
 import { type RuleEffects, runRules } from "../rules/run.ts";
 import { formatShape, type Shape, sameShape } from "../tensor/box.ts";
 import { symbolic } from "../tensor/tensor.ts";
@@ -31,23 +30,17 @@ function rulesTo(naming: Naming, { family, architecture, obstacles }: Model): Co
   });
 }
 
-const optional = (rules: readonly Rule[]): CompiledRule[] =>
-  compileRules(rules.map((rule) => ({ ...rule, optional: true })));
-
 /** Every weight that the model has under this naming. */
 export function shapesOf(model: Model, naming: Naming): Map<string, Shape> {
   const shapes = megatronShapes(model.architecture);
   if (naming === "megatron") return shapes;
-  const parameters = Array.from(shapes, ([name, shape]): Parameter => {
-    const field = { kind: "weight", value: symbolic(name, "float32", shape), position: 0 } as const;
-    return { name, fields: new Map([["weight", field]]) };
-  });
+  const parameters = Array.from(shapes, ([name, shape]) => bareWeight(name, symbolic(name, "float32", shape)));
   const named = runRules([...reversed(rulesTo("megatron", model)), ...rulesTo(naming, model)], parameters);
   return new Map(named.map((parameter) => [parameter.name, weightOf(parameter)?.shape as Shape]));
 }
 
-/** Refuses weights that the model does not have, or has in another shape. If `complete`, none may be missing either. */
-function assertShapes(parameters: readonly Parameter[], model: Model, naming: Naming, complete: boolean): void {
+/** Refuses weights that the model does not have, or has in another shape, and any that are missing. */
+function assertShapes(parameters: readonly Parameter[], model: Model, naming: Naming): void {
   const expected = shapesOf(model, naming);
   const found = new Map(parameters.map((parameter) => [parameter.name, weightOf(parameter)?.shape]));
   const subject = `this ${model.family.modelType} model`;
@@ -57,8 +50,7 @@ function assertShapes(parameters: readonly Parameter[], model: Model, naming: Na
   const strays = [...found.keys()].filter((name) => !expected.has(name));
   const andOthers = (names: readonly string[]): string => (names.length > 1 ? ` (and ${names.length - 1} more)` : "");
   if (strays.length > 0) {
-    const lacking =
-      complete && missing.length > 0 ? `, and lacks ${JSON.stringify(missing[0])}${andOthers(missing)}` : "";
+    const lacking = missing.length > 0 ? `, and lacks ${JSON.stringify(missing[0])}${andOthers(missing)}` : "";
     throw new RestitchError("invalid", `${subject} has no such tensor${andOthers(strays)}${lacking}`, {
       tensor: strays[0],
       hint: strays.some((name) => /_(scale(_inv|s)?|blocks)$/.test(name))
@@ -66,12 +58,10 @@ function assertShapes(parameters: readonly Parameter[], model: Model, naming: Na
         : `Rename it with ${option("rules")}, or leave it out with ${option("exclude")}`,
     });
   }
-  if (complete && missing.length > 0) {
+  if (missing.length > 0) {
     const reason = `${subject} needs it${andOthers(missing)}, and it is missing`;
-    throw new RestitchError("not-found", reason, {
-      tensor: missing[0],
-      hint: `Check the config, or supply it with ${option("rules")}`,
-    });
+    const hint = `Check the config, or supply it with ${option("rules")}`;
+    throw new RestitchError("not-found", reason, { tensor: missing[0], hint });
   }
   for (const [name, shape] of found) {
     const wanted = expected.get(name) as Shape;
@@ -93,10 +83,14 @@ export function translate(
   const normalize =
     from === "megatron" ? normalizeMegatron(architecture) : release ? normalizeTorchtitan(release) : family.normalize;
   const copies = family.copies?.(architecture) ?? [];
-  const normalized = runRules([...optional(normalize), ...reversed(optional(copies))], parameters, effects);
-  assertShapes(normalized, model, from, true);
+  const normalized = runRules(
+    [...compileOptional(normalize), ...reversed(compileOptional(copies))],
+    parameters,
+    effects,
+  );
+  assertShapes(normalized, model, from);
 
-  const untie = architecture.tied ? reversed(optional([{ copy: family.embedding, to: HEAD }])) : [];
+  const untie = architecture.tied ? reversed(compileOptional([{ copy: family.embedding, to: HEAD }])) : [];
   const published = [...runRules([...reversed(rulesTo(from, model)), ...untie], normalized, effects)];
   // A state dict lists a tied weight under both its names, and an optimizer under the first.
   const listsHead = architecture.tied && (to === "transformers" || torchtitanRelease(to));

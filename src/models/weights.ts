@@ -1,10 +1,11 @@
 import { RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
-import { isTensorEntry, type TensorEntry } from "../state/entry.ts";
-import type { Report } from "../state/report.ts";
+import { type Entry, isTensorEntry, nameOf, type TensorEntry } from "../state/entry.ts";
+import { Report } from "../state/report.ts";
 import { isWeight, parameterOf, reasonNotWeight } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { assertNotForeign, hintOfHidden } from "../state/tensors-only.ts";
+import type { Tensor } from "../tensor/tensor.ts";
 
 /** What DDP, torch.compile, FSDP, activation checkpointing and Lightning put into names. Inside a layer, `module` is the model's own. */
 const WRAPPERS =
@@ -17,8 +18,8 @@ export function withoutWrappers(name: string): string {
   return name.replace(WRAPPERS, "");
 }
 
-/** The model's weights, under the names that the model itself gives them. All else is reported as left out. */
-export function modelWeights({ entries, origin, naming }: Snapshot, report: Report): Weights {
+/** The model's weights, under the names that the model itself gives them. `report` takes all else as left out. */
+export function modelWeights({ entries, origin, naming }: Snapshot, report = new Report()): Weights {
   for (const entry of entries) if (entry.role?.kind !== "optimizer") assertNotForeign(entry, origin);
   const found = report.keep(entries, (entry) => !isWeight(entry) && reasonNotWeight(entry)).filter(isTensorEntry);
   if (found.length === 0)
@@ -49,4 +50,12 @@ export function modelWeights({ entries, origin, naming }: Snapshot, report: Repo
   }
   if (isDoubled) report.warn('every name began with a second container, "model.", which was removed');
   return weights;
+}
+
+/** An entry for a weight that lies in the same container as `sample`. */
+export function weightBeside(sample: Entry, parameter: string, value: Tensor): TensorEntry {
+  const prefix = sample.name.slice(0, -parameterOf(sample).length);
+  const container = sample.path.slice(0, -1);
+  const path = `${nameOf(container)}.` === prefix ? [...container, parameter] : [prefix + parameter];
+  return { name: prefix + parameter, path, value, role: { kind: "weight", parameter } };
 }

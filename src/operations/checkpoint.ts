@@ -68,7 +68,7 @@ export interface Checkpoint extends AsyncDisposable {
  */
 export async function open(path: string | readonly string[], options: OpenOptions = {}): Promise<Checkpoint> {
   const { snapshot, reading } = await openForReading(path, options);
-  return new OpenCheckpoint(snapshot, reading);
+  return checkpointOf(snapshot, reading);
 }
 
 export async function openForReading(
@@ -86,82 +86,54 @@ export async function openForReading(
   return { snapshot, reading: { origin, checks, checkShare: check ? 1 : Number.POSITIVE_INFINITY } };
 }
 
-class OpenCheckpoint implements Checkpoint {
-  readonly format: string;
-  readonly path: string;
-  readonly iteration: number | "release" | undefined;
-  readonly tensors: ReadonlyMap<string, LazyTensor>;
-  readonly warnings: readonly string[];
-  readonly #snapshot: Snapshot;
-  readonly #reading: GuardedReading;
-  readonly #names: Map<PyValue, string>;
-  #objects: Map<string, unknown> | undefined;
-
-  constructor(snapshot: Snapshot, reading: GuardedReading) {
-    const tensors = snapshot.entries.filter(isTensorEntry);
-    this.format = snapshot.format;
-    this.path = snapshot.origin;
-    this.iteration = snapshot.iteration;
-    this.tensors = new Map(tensors.map(({ name, value }) => [name, new TensorHandle(name, value, reading)]));
-    this.warnings = snapshot.warnings ?? [];
-    this.#snapshot = snapshot;
-    this.#reading = reading;
-    this.#names = new Map(tensors.map(({ name, value }) => [value, name]));
-  }
-
-  get objects(): ReadonlyMap<string, unknown> {
-    this.#objects ??= new Map(
-      this.#snapshot.entries
-        .filter((entry) => !isTensorEntry(entry) && !entry.damage)
-        .map(({ name, value }) => [name, this.#lazy(value, name)]),
-    );
-    return this.#objects;
-  }
-
-  tensor(name: string): LazyTensor {
-    // The map cannot tell of two tensors with one name; the search can.
-    const known = this.tensors.size === this.#names.size ? this.tensors.get(name) : undefined;
-    if (known) return known;
-    const value = findValue(this.#snapshot, name);
-    if (value instanceof Tensor) return new TensorHandle(name, value, this.#reading);
-    throw new RestitchError("invalid", `it is not a tensor, but ${repr(value, 3)}`, {
-      file: this.path,
-      tensor: name,
-      hint: "Use get()",
-    });
-  }
-
-  get(path: string): unknown {
-    return this.#lazy(findValue(this.#snapshot, path), path);
-  }
-
-  async readAll({ signal, onProgress }: ReadDataOptions = {}): Promise<unknown> {
-    const { entries, tree } = this.#snapshot;
-    for (const { damage } of entries) if (damage) throw damage;
-    await assertChecksPass(checksOf(this.#snapshot.checks, entries), { ...this.#reading, signal });
-    const state = nest(entries, tree);
-    const tensors = tensorsIn(state);
-    const data = new Map(tensors.map((it) => [it, tensorData(it.dtype, it.shape, new ArrayBuffer(it.byteLength))]));
-    const reads = Array.from(data, ([tensor, { data: into }]) => ({
-      name: this.#names.get(tensor) ?? "a tensor in an object",
-      tensor,
-      into,
-    }));
-    await readInto(reads, { ...this.#reading, signal, onProgress });
-    return toPlain(state, (tensor) => data.get(tensor));
-  }
-
-  /** No file is held open between reads, so there is nothing to release. */
-  async close(): Promise<void> {}
-
-  [Symbol.asyncDispose](): Promise<void> {
-    return this.close();
-  }
-
-  #lazy(value: PyValue, name: string): unknown {
-    return toPlain(
+function checkpointOf(snapshot: Snapshot, reading: GuardedReading): Checkpoint {
+  const { format, origin, iteration, entries, tree, warnings = [] } = snapshot;
+  const stored = entries.filter(isTensorEntry);
+  const tensors = new Map(stored.map(({ name, value }) => [name, new TensorHandle(name, value, reading)]));
+  const names = new Map(stored.map(({ name, value }) => [value, name]));
+  const lazy = (value: PyValue, name: string): unknown =>
+    toPlain(
       value,
-      (tensor) => new TensorHandle(tensor === value ? name : (this.#names.get(tensor) ?? name), tensor, this.#reading),
+      (tensor) => new TensorHandle(tensor === value ? name : (names.get(tensor) ?? name), tensor, reading),
     );
-  }
+  let objects: Map<string, unknown> | undefined;
+  // No file is held open between reads, so there is nothing to release.
+  const close = async (): Promise<void> => {};
+  return {
+    format,
+    path: origin,
+    iteration,
+    tensors,
+    warnings,
+    get objects() {
+      objects ??= new Map(
+        entries.filter((it) => !isTensorEntry(it) && !it.damage).map((it) => [it.name, lazy(it.value, it.name)]),
+      );
+      return objects;
+    },
+    tensor(name) {
+      // The map cannot tell of two tensors with one name; the search can.
+      const known = tensors.size === names.size ? tensors.get(name) : undefined;
+      if (known) return known;
+      const value = findValue(snapshot, name);
+      if (value instanceof Tensor) return new TensorHandle(name, value, reading);
+      const details = { file: origin, tensor: name, hint: "Use get()" };
+      throw new RestitchError("invalid", `it is not a tensor, but ${repr(value, 3)}`, details);
+    },
+    get: (path) => lazy(findValue(snapshot, path), path),
+    async readAll({ signal, onProgress } = {}) {
+      for (const { damage } of entries) if (damage) throw damage;
+      await assertChecksPass(checksOf(snapshot.checks, entries), { ...reading, signal });
+      const state = nest(entries, tree);
+      const data = new Map(
+        tensorsIn(state).map((it) => [it, tensorData(it.dtype, it.shape, new ArrayBuffer(it.byteLength))]),
+      );
+      const nameOf = (tensor: Tensor): string => names.get(tensor) ?? "a tensor in an object";
+      const reads = Array.from(data, ([tensor, { data: into }]) => ({ name: nameOf(tensor), tensor, into }));
+      await readInto(reads, { ...reading, signal, onProgress });
+      return toPlain(state, (tensor) => data.get(tensor));
+    },
+    close,
+    [Symbol.asyncDispose]: close,
+  };
 }

@@ -113,14 +113,9 @@ export async function planConversion(
   const target = TARGETS[to];
   const worldSize = ranksOf(options)?.worldSize ?? 1;
   const weightsOnly = options.weightsOnly || Boolean(options.mergeLora) || target.weightsOnly?.(options);
+  const needsTrained = target.needsTrained && !options.weightsOnly;
   const [opened, write] = await Promise.all([
-    derived ??
-      openCheckpoint(source, {
-        iteration,
-        check,
-        weightsOnly,
-        needsTrained: target.needsTrained && !options.weightsOnly,
-      }),
+    derived ?? openCheckpoint(source, { iteration, check, weightsOnly, needsTrained }),
     target.load(destination.name),
   ]);
   const { origin } = opened;
@@ -149,10 +144,8 @@ export async function planConversion(
   };
   const snapshot = await applyTransforms(opened, target, { options, report, reading, checkSelected, openOther });
   const output = await errorsAbout({ file: origin }, () => write(snapshot, { options, report, reading }));
-  const plan = planFiles(
-    output.kind === "file" ? [{ name: destination.name, segments: output.segments }] : output.files,
-    origin,
-  );
+  const files = output.kind === "file" ? [{ name: destination.name, segments: output.segments }] : output.files;
+  const plan = planFiles(files, origin);
   assertAccountedFor(snapshot, plan, report);
   if (plan.length < worldSize) {
     report.warn(`ranks write whole files, and this output has ${plan.length} for ${worldSize} ranks`);
@@ -198,10 +191,8 @@ export function chooseFormat({ name, path }: Place, options: ConvertOptions): Ou
   if (to === undefined || !formats.includes(to)) {
     const reason =
       to === undefined ? "its name does not say which format to write" : `${to} is not a format that can be written`;
-    throw new RestitchError("invalid", reason, {
-      file: path,
-      hint: `Pass ${option("to")} with one of ${formats.join(", ")}`,
-    });
+    const hint = `Pass ${option("to")} with one of ${formats.join(", ")}`;
+    throw new RestitchError("invalid", reason, { file: path, hint });
   }
   for (const key of formats.flatMap((format) => TARGETS[format].options ?? [])) {
     if (options[key] === undefined || options[key] === false || TARGETS[to].options?.includes(key)) continue;

@@ -107,15 +107,9 @@ export async function diff(a: string, b: string, options: DiffOptions = {}): Pro
   const differences = worstFirst([...ofTensors, ...walk.differences]);
   const [onlyInA, onlyInB] = [namesLackingIn(right, sides[0]), namesLackingIn(left, sides[1])];
   const findings = found();
-  return {
-    equal: differences.length + onlyInA.length + onlyInB.length + findings.length === 0,
-    compared: shared.length,
-    onlyInA,
-    onlyInB,
-    differences,
-    findings,
-    warnings: remarks(opened, shared.length, options),
-  };
+  const equal = differences.length + onlyInA.length + onlyInB.length + findings.length === 0;
+  const warnings = remarks(opened, shared.length, options);
+  return { equal, compared: shared.length, onlyInA, onlyInB, differences, findings, warnings };
 }
 
 async function openBoth(

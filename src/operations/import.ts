@@ -6,6 +6,7 @@ import { fingerprint } from "../engine/fingerprint.ts";
 import { type OutputFile, planFiles } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
 import { locateSource } from "../formats/locate-source.ts";
+import { FORMATS } from "../formats/registry.ts";
 import { isTokenizerFile } from "../models/model-files.ts";
 import { openCheckpoint } from "../runs/choose-step.ts";
 import { localStorage } from "../storage/local.ts";
@@ -86,7 +87,11 @@ export async function prepareCheckpoint(source: string, options: ImportOptions =
     if (scheme === undefined && /^\w[\w.-]*\/\w[\w.-]*(@.+)?$/.test(source) && !(await place.parent.stat()))
       return prepareCheckpoint(`hf://${source}`, options);
     const { format } = await openCheckpoint(place, { iteration: options.iteration, weightsOnly: true });
-    if (["megatron", "dcp"].includes(format) && format === (options.to ?? format)) return source;
+    if (
+      FORMATS.some(({ name, loadsAtAnyLayout }) => loadsAtAnyLayout && name === format) &&
+      format === (options.to ?? format)
+    )
+      return source;
   }
   return (await importCheckpoint(source, options)).path;
 }
@@ -100,15 +105,10 @@ interface Job {
   readonly options: ImportOptions;
 }
 
-function checkSideFiles(
-  { plan, report, output, to }: Conversion,
-  { tokenizer = true, afterImport }: ImportOptions,
-): void {
-  if (output.kind === "file") {
-    if (!afterImport) return;
+function checkSideFiles({ plan, report, output, to }: Conversion, options: ImportOptions): void {
+  if (output.kind === "file" && options.afterImport)
     throw new RestitchError("invalid", `afterImport needs a folder, and ${to} is one file`);
-  }
-  if (tokenizer && !plan.some(({ name }) => isTokenizerFile(name)))
+  if (output.kind !== "file" && (options.tokenizer ?? true) && !plan.some(({ name }) => isTokenizerFile(name)))
     report.warn("no tokenizer was found to bring along");
 }
 

@@ -1,13 +1,13 @@
-import { numberOf, type PyValue } from "../encodings/pickle/values.ts";
-import { hashTensors, type ReadOptions, readBuffer } from "../engine/read.ts";
+import type { PyValue } from "../encodings/pickle/values.ts";
+import { hashTensors, type ReadOptions } from "../engine/read.ts";
 import { assertChecksPass, checksOf } from "../state/checks.ts";
 import { type Entry, isTensorEntry, type TensorEntry } from "../state/entry.ts";
 import { matching } from "../state/patterns.ts";
 import { keyName, namedValuesOf } from "../state/plain.ts";
 import { isWeight } from "../state/roles.ts";
+import { readScalars } from "../state/scalars.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { assertCovered } from "../tensor/cover.ts";
-import { elementReader } from "../tensor/elements.ts";
 import { rootOf } from "../tensor/source.ts";
 import { piecesIn, type Tensor } from "../tensor/tensor.ts";
 import { countParameters } from "./parameter-count.ts";
@@ -35,9 +35,10 @@ const STEP_NAME = /^(?:[^.]+\.)?(step|global_steps?|iteration|iter_num|train_ste
 export async function inspect(
   snapshot: Snapshot,
   patterns: readonly string[],
-  { hash = false, ...reading }: ReadOptions & { hash?: boolean },
+  { hash = false, ...options }: ReadOptions & { hash?: boolean },
 ): Promise<Inspection> {
   const { origin } = snapshot;
+  const reading = { ...options, origin };
   const all = snapshot.entries.flatMap((entry) => openedOut(entry, new Set()));
   const entries = patterns.length > 0 ? matching(all, patterns, origin) : all;
   const tensors = entries.filter(isTensorEntry);
@@ -45,16 +46,12 @@ export async function inspect(
   for (const { damage } of entries) if (damage) throw damage;
 
   const slots = tensors.map(({ name, value }) => ({ name, tensor: value }));
-  if (hash) await assertChecksPass(checksOf(snapshot.checks, entries), { ...reading, origin });
-  const hashes = hash ? await hashTensors(slots, { ...reading, origin }) : [];
+  if (hash) await assertChecksPass(checksOf(snapshot.checks, entries), reading);
+  const hashes = hash ? await hashTensors(slots, reading) : [];
   return {
     snapshot,
     step: snapshot.iteration ?? (await findStep(all)),
-    parameters: await countParameters(tensors.filter(isWeight), snapshot, {
-      ...reading,
-      origin,
-      onProgress: undefined,
-    }),
+    parameters: await countParameters(tensors.filter(isWeight), snapshot, { ...reading, onProgress: undefined }),
     tensors: tensors.map((entry, index) => ({ ...entry, sha256: hashes[index] })),
     objects: entries.filter((entry) => !isTensorEntry(entry)),
   };
@@ -74,26 +71,18 @@ async function findStep(entries: readonly Entry[]): Promise<number | undefined> 
   const counts = entries.filter(({ name }) => STEP_NAME.test(name));
   const optimizer = entries.find(({ role }) => role?.kind === "optimizer" && role.state === "step");
   for (const entry of optimizer ? [...counts, optimizer] : counts) {
-    const step = isTensorEntry(entry) ? await readScalar(entry.name, entry.value) : numberOf(entry.value);
-    if (Number.isInteger(step)) return step as number;
+    // A summary can do without its step; a job that needs this tensor will report the damage.
+    const [step] = await readScalars([entry.value], entry.name).catch(() => []);
+    if (Number.isInteger(step)) return step;
   }
   return undefined;
-}
-
-async function readScalar(name: string, tensor: Tensor): Promise<unknown> {
-  // A summary can do without its step; a job that needs this tensor will report the damage.
-  const buffer = tensor.count === 1 ? await readBuffer(name, tensor).catch(() => undefined) : undefined;
-  return buffer && elementReader(tensor.dtype, new Uint8Array(buffer))(0);
 }
 
 export function shardsOf(tensor: Tensor, origin: string): StoredShard[] {
   return piecesIn(tensor).map(({ offset, size, source }) => {
     const root = rootOf(source);
     const path = "bytes" in root ? root.bytes.name : undefined;
-    return {
-      offset,
-      size,
-      file: path?.startsWith(`${origin}/`) ? path.slice(origin.length + 1) : path?.split("/").pop(),
-    };
+    const file = path?.startsWith(`${origin}/`) ? path.slice(origin.length + 1) : path?.split("/").pop();
+    return { offset, size, file };
   });
 }

@@ -73,11 +73,8 @@ export class TensorHandle implements LazyTensor {
 
   async read({ signal, onProgress }: ReadDataOptions = {}): Promise<TensorData> {
     await assertChecksPass(checksOf(this.#reading.checks, [this]), { ...this.#reading, signal });
-    return tensorData(
-      this.dtype,
-      this.shape,
-      await readBuffer(this.name, this.#tensor, { ...this.#reading, signal, onProgress, allow: ["overflow"] }),
-    );
+    const reading = { ...this.#reading, signal, onProgress, allow: ["overflow"] as const };
+    return tensorData(this.dtype, this.shape, await readBuffer(this.name, this.#tensor, reading));
   }
 }
 

@@ -97,10 +97,8 @@ async function dataFolder(folder: Place): Promise<Map<string, ByteSource>> {
   if (!info) throw new RestitchError("not-found", "no such folder", { file: folder.path });
   const found = info.kind === "folder" ? [...(await filesUnder(folder))] : [];
   if (!found.some(([name]) => isDcpDataFile(name) && !name.includes("/"))) {
-    throw new RestitchError("invalid", "it holds no .distcp files", {
-      file: folder.path,
-      hint: "Give the folder of the step whose index is lost",
-    });
+    const hint = "Give the folder of the step whose index is lost";
+    throw new RestitchError("invalid", "it holds no .distcp files", { file: folder.path, hint });
   }
   const kept = found.filter(([name]) => !name.startsWith(INDEX_FILE) && !isStagingName(name));
   return new Map(

@@ -65,17 +65,13 @@ export async function watch(run: string, destination: string, options: WatchOpti
   if (!(interval > 0)) throw new RestitchError("invalid", `${option("interval")} must be above 0, not ${interval}`);
   const [place, exports] = [await locateSource(run), await locate(destination)];
   chooseFormat(exports.child("step"), options);
-  const steps: WatchedStep[] = [];
-  const watcher = new Watcher(exports, { ...options, interval }, async (step) => {
-    if (once) steps.push(step);
-    await options.onStep?.(step);
-  });
+  const watcher = new Watcher(exports, { ...options, interval });
   // A run that is only watched need not have begun.
   if (once) await openRun(place);
   while ((await watcher.look(await readRunFolder(place))) || !once) {
     await sleep(1000 * interval, undefined, { signal }).catch(() => signal?.throwIfAborted());
   }
-  return { steps };
+  return { steps: watcher.steps };
 }
 
 type Outcome = Omit<WatchedStep, keyof RunStep>;
@@ -92,18 +88,15 @@ interface Seen extends RunStep {
 const isExported = ({ status }: Seen): boolean => status === "converted" || status === "skipped";
 
 class Watcher {
+  /** With `once`, all that were reported. */
+  readonly steps: WatchedStep[] = [];
   readonly #exports: Place;
   readonly #options: WatchOptions & { interval: number };
-  readonly #report: (step: WatchedStep) => Promise<void>;
   readonly #seen = new Map<Iteration, Seen>();
   #hasExport = false;
 
-  constructor(
-    exports: Place,
-    options: WatchOptions & { interval: number },
-    report: (it: WatchedStep) => Promise<void>,
-  ) {
-    [this.#exports, this.#options, this.#report] = [exports, options, report];
+  constructor(exports: Place, options: WatchOptions & { interval: number }) {
+    [this.#exports, this.#options] = [exports, options];
   }
 
   /** Deals with each step that it can, and says whether any needs another look. */
@@ -135,7 +128,9 @@ class Watcher {
 
   async #tell(seen: Seen, outcome: Outcome): Promise<void> {
     seen.status = outcome.status;
-    await this.#report({ iteration: seen.iteration, path: seen.path, ...outcome });
+    const step = { iteration: seen.iteration, path: seen.path, ...outcome };
+    if (this.#options.once) this.steps.push(step);
+    await this.#options.onStep?.(step);
   }
 
   async #assertApart(run: RunFolder): Promise<void> {
@@ -212,7 +207,7 @@ class Watcher {
 }
 
 async function namesIn(folder: Place): Promise<string[]> {
-  return (await folder.stat())?.kind === "folder" ? [...(await folder.list()).keys()] : [];
+  return [...(await folder.listIfFolder()).keys()];
 }
 
 /** When a step was exported. Not if a commit may have been cut short: converting again settles that. */

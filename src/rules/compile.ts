@@ -64,6 +64,11 @@ export function compileRules(rules: readonly Rule[]): CompiledRule[] {
   return rules.map((rule) => compileRule(rule));
 }
 
+/** Rules that need not match. */
+export function compileOptional(rules: readonly Rule[]): CompiledRule[] {
+  return rules.map((rule) => compileRule({ ...rule, optional: true }));
+}
+
 function checked(rule: CompiledRule): CompiledRule {
   const { verb, from, to, sizes, count, length, multiple } = rule;
   const [parts, [joined]] = joins(rule) ? [from, to] : [to, from];

@@ -6,7 +6,7 @@ import { option } from "../option-names.ts";
 import { assertDistinctNames, type Entry, isTensorEntry, nameOf, type Path, stepName } from "../state/entry.ts";
 import { isWeight, parameterOf } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
-import { sameShape } from "../tensor/box.ts";
+import { type Shape, sameShape } from "../tensor/box.ts";
 import { Tensor } from "../tensor/tensor.ts";
 
 /** One of the things that a checkpoint holds for a parameter. */
@@ -49,6 +49,11 @@ const GROUP = "optimizer group";
 const MEMBER_LIST = /(?<=param_groups\.)\d+(?=\.(?:params|param_names)$)/;
 const FLAT_SETTING = /(?:^|\.)param_groups\.(.+)\.\w+$/;
 
+/** A parameter that has no optimizer state, and comes from no entry. */
+export function bareWeight(name: string, value: Tensor, position = 0): Parameter {
+  return { name, fields: new Map([["weight", { kind: "weight", value, position }]]) };
+}
+
 export function weightOf({ fields }: Parameter): Tensor | undefined {
   for (const { kind, value } of fields.values()) if (kind === "weight") return value as Tensor;
   return undefined;
@@ -66,11 +71,8 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
     const [earlier, later] = [fields.get(key), field].map((it) => it?.source?.entry.name);
     if (earlier !== undefined) {
       const reason = `it and ${JSON.stringify(earlier)} cannot be told apart by name`;
-      throw new RestitchError("invalid", reason, {
-        file: origin,
-        tensor: later,
-        hint: `Leave one out with ${option("exclude")}`,
-      });
+      const hint = `Leave one out with ${option("exclude")}`;
+      throw new RestitchError("invalid", reason, { file: origin, tensor: later, hint });
     }
     found.set(name, fields.set(key, field));
   };
@@ -83,11 +85,8 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
   for (const [position, entry] of entries.entries()) {
     const { name, value, role } = entry;
     const isState = role?.kind === "optimizer";
-    const parameter = isState
-      ? ownerOf(entry, shapes)
-      : value instanceof Tensor && (everyTensor || isWeight(entry))
-        ? parameterOf(entry)
-        : undefined;
+    const isParameter = value instanceof Tensor && (everyTensor || isWeight(entry));
+    const parameter = isState ? ownerOf(entry, shapes) : isParameter ? parameterOf(entry) : undefined;
     const shape = parameter === undefined ? undefined : shapes.get(parameter);
     if (isState && value instanceof Tensor && value.count > 1 && !shape && shapes.size > 0) stray ??= entry;
     if (parameter === undefined) {
@@ -106,17 +105,17 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
   for (const [index, group] of optimizer?.groups.entries() ?? []) addMembers(group.parameters, GROUP, index);
 
   const restore = (parameters: readonly Parameter[]): Snapshot => {
-    const members = (key: string, value: PyValue): string[] =>
-      inOrder(
-        parameters.flatMap(({ name, fields }) => {
-          const field = fields.get(key);
-          return field?.value === value ? [{ name, position: field.position }] : [];
-        }),
-      ).map(({ name }) => name);
+    const members = (key: string, value: PyValue): string[] => {
+      const positionOf = ({ fields }: Parameter): number => fields.get(key)?.position as number;
+      const own = parameters.filter(({ fields }) => fields.get(key)?.value === value);
+      return own.sort((a, b) => positionOf(a) - positionOf(b)).map(({ name }) => name);
+    };
+    const listed = (entry: Entry): Entry => ({
+      ...entry,
+      value: members(entry.name.replace(MEMBER_LIST, "*"), entry.name),
+    });
     const placed = others.map(({ entry, position }) => ({
-      entry: isMemberList(entry)
-        ? { ...entry, value: members(entry.name.replace(MEMBER_LIST, "*"), entry.name) }
-        : entry,
+      entry: isMemberList(entry) ? listed(entry) : entry,
       position,
     }));
     for (const { name, fields } of parameters) {
@@ -124,7 +123,7 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
         if (source) placed.push({ entry: entryFor(name, value, source), position });
       }
     }
-    const restored = inOrder(placed).map(({ entry }) => entry);
+    const restored = placed.sort((a, b) => a.position - b.position).map(({ entry }) => entry);
     assertDistinctNames(restored, origin);
     const groups = optimizer?.groups.map((group, index) => ({ ...group, parameters: members(GROUP, index) })) ?? [];
     return { ...snapshot, entries: restored, optimizer: optimizer && { ...optimizer, groups } };
@@ -134,10 +133,6 @@ export function regroup(snapshot: Snapshot, everyTensor = false): Regrouped {
 
 function endsInParameter(name: string, parameter: string, state: string | undefined): boolean {
   return state !== "param" && name.endsWith(`.${parameter}`) && !name.endsWith(`.${state}`);
-}
-
-function inOrder<T extends { position: number }>(items: T[]): T[] {
-  return items.sort((a, b) => a.position - b.position);
 }
 
 function isMemberList({ name, value }: Entry): boolean {
@@ -152,11 +147,7 @@ function ownerOf({ name, role }: Entry, weights: ReadonlyMap<string, unknown>): 
   return weights.has(parameter) || (stated !== undefined && !/^\d+$/.test(stated)) ? parameter : undefined;
 }
 
-function stateKind(
-  value: PyValue,
-  state: string | undefined,
-  shape: readonly number[] | undefined,
-): ParameterField["kind"] {
+function stateKind(value: PyValue, state: string | undefined, shape: Shape | undefined): ParameterField["kind"] {
   if (!(value instanceof Tensor) || state === "step") return "label";
   if (shape ? sameShape(value.shape, shape) : value.count > 1) return "moment";
   return value.count === 1 ? "label" : "opaque";

@@ -1,6 +1,7 @@
 // Runs rules over parameters.
 
 import { groupBy } from "../collections.ts";
+import type { Slot } from "../engine/plan.ts";
 import { errorsAbout, RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import type { Entry } from "../state/entry.ts";
@@ -14,17 +15,12 @@ import { entryFor, type Parameter, type ParameterField } from "./parameters.ts";
 import type { Captures } from "./template.ts";
 import { change, countParts, cut, join, plusConstant } from "./transforms.ts";
 
-/** Two tensors that became one, which is right only if their values are equal. */
-export interface Duplicate {
-  readonly kept: { readonly name: string; readonly tensor: Tensor };
-  readonly removed: { readonly name: string; readonly tensor: Tensor };
-}
-
 /** What running rules leaves for the caller to report or to check. */
 export class RuleEffects {
   readonly dropped: Entry[] = [];
   readonly merged: Entry[] = [];
-  readonly duplicates: Duplicate[] = [];
+  /** Tensors that became one, which is right only if their values are equal. */
+  readonly duplicates: { kept: Slot; removed: Slot }[] = [];
   /** Whether anything was done beyond renaming and casting. */
   restructured = false;
 }

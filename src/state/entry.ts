@@ -60,6 +60,11 @@ export function entryAt(path: Path, value: PyValue, role?: Role): Entry {
   return { name: nameOf(path), path, value, role };
 }
 
+/** A weight at the top of the state, under its name in the model. */
+export function weightAt(name: string, value: Tensor): TensorEntry {
+  return { name, path: [name], value, role: { kind: "weight", parameter: name } };
+}
+
 /** Flat formats key by name, and `{"a.b": x, "a": {"b": y}}` has one name twice. */
 export function assertDistinctNames(entries: readonly Entry[], file?: string): void {
   const seen = new Set<string>();

@@ -13,11 +13,12 @@ export function findValue({ entries, origin }: Snapshot, path: string): PyValue 
     throw new RestitchError("invalid", "two different entries have this name", { file: origin, tensor: path });
   if (exact.length === 1) return intact(exact[0]);
   const below = entries.filter(({ name }) => name.startsWith(`${path}.`));
-  if (below.length > 0)
-    return nest(
-      below.map((entry) => ({ ...entry, value: intact(entry), path: pathWithout(entry.path, path.length + 1) })),
-    );
-
+  const relative = (entry: Entry): Entry => ({
+    ...entry,
+    value: intact(entry),
+    path: pathWithout(entry.path, path.length + 1),
+  });
+  if (below.length > 0) return nest(below.map(relative));
   const parts = path.split(".");
   const missing = (found: number, choices: string[]): RestitchError => {
     const owner = found === 0 ? "the checkpoint" : JSON.stringify(parts.slice(0, found).join("."));
@@ -26,22 +27,16 @@ export function findValue({ entries, origin }: Snapshot, path: string): PyValue 
     const fuller = entries.find(({ name }) => name.endsWith(`.${path}`));
     const choice = fuller ? `. Did you mean ${JSON.stringify(fuller.name)}?` : "";
     const hint = distinct.length > 0 ? `It has ${abridged(distinct)}${choice}` : undefined;
-    return new RestitchError("not-found", `${owner} has no ${JSON.stringify(parts[found])}`, {
-      file: origin,
-      tensor: path,
-      hint,
-    });
+    const reason = `${owner} has no ${JSON.stringify(parts[found])}`;
+    return new RestitchError("not-found", reason, { file: origin, tensor: path, hint });
   };
   for (let found = parts.length - 1; ; found--) {
     const prefix = parts.slice(0, found).join(".");
     const start = found === 0 ? "" : `${prefix}.`;
     const siblings = entries.filter(({ name }) => name !== "" && name.startsWith(start));
     const holder = entries.find(({ name }) => name === prefix);
-    if (siblings.length > 0 || (!holder && found === 0))
-      throw missing(
-        found,
-        siblings.map(({ name }) => name.slice(start.length).split(".")[0]),
-      );
+    const keys = siblings.map(({ name }) => name.slice(start.length).split(".")[0]);
+    if (keys.length > 0 || (!holder && found === 0)) throw missing(found, keys);
     if (!holder) continue;
     let value = intact(holder);
     for (let index = found; index < parts.length; index++) {

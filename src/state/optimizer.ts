@@ -31,11 +31,8 @@ export function parametersOf({ entries, origin }: Snapshot): Map<string, Paramet
     const other = into.get(key);
     if (other) {
       const reason = `it and ${JSON.stringify(other.name)} belong to different models or optimizers`;
-      throw new RestitchError("invalid", reason, {
-        file: origin,
-        tensor: entry.name,
-        hint: `Choose with ${option("exclude")}`,
-      });
+      const hint = `Choose with ${option("exclude")}`;
+      throw new RestitchError("invalid", reason, { file: origin, tensor: entry.name, hint });
     }
     into.set(key, entry);
   };

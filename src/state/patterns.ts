@@ -23,11 +23,7 @@ function sequence(pattern: string): Advance {
 
 function advanceOver([token, not, set, choices]: RegExpExecArray): Advance {
   if (token[0] === "*") {
-    return (name, [first]) => {
-      const places = [];
-      for (let at = first; at <= name.length; at++) places.push(at);
-      return places;
-    };
+    return (name, [first]) => Array.from({ length: name.length + 1 - first }, (_, skipped) => first + skipped);
   }
   if (choices) {
     const options = choices.split(",").map(sequence);

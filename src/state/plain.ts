@@ -51,13 +51,8 @@ export function toPlain(root: PyValue, plainTensor: (tensor: Tensor) => unknown)
     if (array?.payload instanceof Uint8Array) return numpyValues(array, array.payload);
     const bytes = objectOf(value, "builtins.bytearray")?.args[0];
     if (bytes instanceof Uint8Array) return new Uint8Array(bytes);
-    if (
-      value instanceof PyObject &&
-      value.type.startsWith("pathlib.") &&
-      value.args.every((it) => typeof it === "string")
-    ) {
-      return value.args.join("/").replace(/^\/\//, "/");
-    }
+    const isPath = value instanceof PyObject && value.type.startsWith("pathlib.");
+    if (isPath && value.args.every((it) => typeof it === "string")) return value.args.join("/").replace(/^\/\//, "/");
 
     const items =
       itemsOf(objectOf(value, "builtins.set", "builtins.frozenset")?.args[0] ?? value) ?? (value as PyObject).items;

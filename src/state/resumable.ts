@@ -25,6 +25,10 @@ export function weightEntry(parameter: string, value: PyValue): Entry {
   return entryAt(["model", parameter], value, { kind: "weight", parameter });
 }
 
+export function stateEntry(parameter: string, state: string, value: PyValue): Entry {
+  return entryAt(["optimizer", "state", parameter, state], value, { kind: "optimizer", parameter, state });
+}
+
 /** `optimizer.state.P.*`, with a step for each parameter, and `optimizer.param_groups`, with the parameters' names. */
 export function optimizerEntries(states: OptimizerState, { step, groups }: OptimizerSettings): Entry[] {
   const entries: Entry[] = [];
@@ -32,8 +36,7 @@ export function optimizerEntries(states: OptimizerState, { step, groups }: Optim
     const values = new Map(stored);
     const count = values.has("step") ? numberOf(values.get("step")) : step;
     if (count !== undefined) values.set("step", scalarTensor(count));
-    for (const [state, value] of values)
-      entries.push(entryAt(["optimizer", "state", parameter, state], value, { kind: "optimizer", parameter, state }));
+    for (const [state, value] of values) entries.push(stateEntry(parameter, state, value));
   }
   for (const [index, { parameters, options }] of groups.entries()) {
     const isAdam =
@@ -86,12 +89,8 @@ export function resumable(snapshot: Snapshot, settings: OptimizerSettings, repor
     snapshot.entries.filter(({ role }) => role?.kind !== "weight" && !(role?.kind === "optimizer" && role.state)),
     ({ role }) => role?.kind === "optimizer" && "restated as torch's optimizer has it, or not part of that",
   );
-  return {
-    ...snapshot,
-    entries: [...entries, ...optimizerEntries(states, optimizer), ...others],
-    tree: undefined,
-    optimizer,
-  };
+  const restated = [...entries, ...optimizerEntries(states, optimizer), ...others];
+  return { ...snapshot, entries: restated, tree: undefined, optimizer };
 }
 
 /** Groups the parameters whose tensors in the model are the very same stored elements. */

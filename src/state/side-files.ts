@@ -48,6 +48,11 @@ export async function openSideFiles(
   return files;
 }
 
+/** The same for a folder that need not be there. */
+export async function sideFilesIn(folder: Place, wanted: (name: string) => boolean): Promise<Map<string, ByteSource>> {
+  return openSideFiles(folder, await folder.listIfFolder(), wanted);
+}
+
 /** Adds those that `snapshot` lacks. A config and a tokenizer in the folder above belong to a checkpoint too. */
 export async function withSideFiles(snapshot: Snapshot, ...which: Parameters<typeof openSideFiles>): Promise<Snapshot> {
   return { ...snapshot, sideFiles: new Map([...(await openSideFiles(...which)), ...snapshot.sideFiles]) };

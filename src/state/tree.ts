@@ -25,10 +25,7 @@ export function flatten(root: PyValue, prefix: Path = []): Entry[] {
     if (!items) return value instanceof Tensor || entriesOf(value) !== undefined;
     if (!structured.has(value)) {
       structured.set(value, false);
-      structured.set(
-        value,
-        items.some((item) => isStructured(item, depth + 1)),
-      );
+      if (items.some((item) => isStructured(item, depth + 1))) structured.set(value, true);
     }
     return structured.get(value) as boolean;
   };

@@ -1,14 +1,16 @@
 // Every change between reading a checkpoint and writing or loading it, in order. The larger ones load only when run.
 
-import { withDetails } from "../errors.ts";
+import { errorsAbout } from "../errors.ts";
 import type { Requirements } from "../formats/format.ts";
-import type { openSnapshot } from "../formats/open.ts";
+import { locateSource } from "../formats/locate-source.ts";
+import { openSnapshot } from "../formats/open.ts";
 import type { FormatOptions, WriteContext } from "../formats/writer.ts";
 import { CONFIG_FILE } from "../models/model-files.ts";
 import type { RuleOptions } from "../rules/rule.ts";
+import { assertChecksPass, checksOf } from "../state/checks.ts";
 import type { Entry } from "../state/entry.ts";
 import type { Report } from "../state/report.ts";
-import { reasonNotWeight } from "../state/roles.ts";
+import { isWeight, reasonNotWeight } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { castWeights, withMasters } from "./cast-weights.ts";
@@ -59,8 +61,8 @@ export async function applyTransforms(
   target: Requirements,
   context: TransformContext,
 ): Promise<Snapshot> {
-  const { options, report, openOther } = context;
-  const { config, tokenizer } = options;
+  const { options, report } = context;
+  const { config, tokenizer, fillFrom } = options;
   const hasRules = options.rules !== undefined || options.reverse === true;
   const needed = (it: Snapshot): Snapshot => withoutUnwantedState(it, target.weightsOnly?.(options), report);
 
@@ -69,9 +71,9 @@ export async function applyTransforms(
   await context.checkSelected?.(snapshot.entries);
   if (config !== undefined) snapshot = await withGivenConfig(snapshot, config, tokenizer, report);
   const base =
-    options.fillFrom === undefined
+    fillFrom === undefined
       ? undefined
-      : await (await import("./fill.ts")).openBase(options.fillFrom, options, openOther);
+      : await (await import("./fill.ts")).asBase(await openWeights(fillFrom, context), options);
   if (base?.sideFiles.has(CONFIG_FILE) && !snapshot.sideFiles.has(CONFIG_FILE))
     snapshot = await withGivenConfig(snapshot, base.origin, tokenizer, report);
   await assertAllRanks(source, snapshot, options.sourceRanks);
@@ -79,18 +81,16 @@ export async function applyTransforms(
   if (options.dequantize) {
     snapshot = await (await import("./dequantize.ts")).dequantize(snapshot, source.entries, options.dtype, report);
   }
-  if (options.mergeLora)
-    snapshot = await (await import("./merge-lora.ts")).mergeLora(snapshot, options, report, context.reading, openOther);
-  if (options.mergeLora) snapshot = withoutModelCard(snapshot, report);
+  if (options.mergeLora) {
+    const adapter = options.mergeLora === true ? undefined : await openWeights(options.mergeLora, context);
+    const { mergeLora } = await import("./merge-lora.ts");
+    snapshot = withoutModelCard(await mergeLora(snapshot, adapter, options.dtype, context), report);
+  }
   if (typeof tokenizer === "string") snapshot = await withGivenTokenizer(snapshot, tokenizer);
   if (tokenizer === false) snapshot = withoutTokenizer(snapshot, report);
   if (options.dtype !== undefined) {
-    snapshot = await castWeights(
-      target.hasMasters ? withMasters(snapshot) : snapshot,
-      options.dtype,
-      source.entries,
-      report,
-    );
+    if (target.hasMasters) snapshot = withMasters(snapshot);
+    snapshot = await castWeights(snapshot, options.dtype, source.entries, report);
   }
   if (options.stripPrefix) snapshot = stripPrefix(snapshot, options.stripPrefix);
   if (hasRules) snapshot = await (await import("./rewrite.ts")).applyRules(needed(snapshot), options, context);
@@ -101,9 +101,7 @@ export async function applyTransforms(
   const renaming = chooseRenaming(snapshot, source, target, options, hasRules);
   if (renaming) {
     const { renameModel } = await import("./rename-model.ts");
-    snapshot = await renameModel(needed(snapshot), renaming, context).catch((error) => {
-      throw withDetails(error, { file: source.origin });
-    });
+    snapshot = await errorsAbout({ file: source.origin }, () => renameModel(needed(snapshot), renaming, context));
   }
   if (target.naming === "hf" && !isCopyOfPublished(source, options))
     snapshot = await withPortableConfig(snapshot, report);
@@ -118,6 +116,13 @@ export async function applyTransforms(
   }
   assertNothingLost(source, snapshot, report);
   return snapshot;
+}
+
+/** A checkpoint that an option names, of which the job takes only weights. */
+async function openWeights(path: string, { options, openOther = openSnapshot }: TransformContext): Promise<Snapshot> {
+  const other = await openOther(await locateSource(path), { check: options.check, weightsOnly: true });
+  await assertChecksPass(checksOf(other.checks, other.entries.filter(isWeight)));
+  return other;
 }
 
 /** A published model that is only cut into other files keeps its config as it is. */

@@ -1,9 +1,10 @@
 import { canCast } from "../engine/kernels/index.ts";
 import { RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
-import { type Entry, entryAt, isTensorEntry } from "../state/entry.ts";
+import { type Entry, isTensorEntry } from "../state/entry.ts";
 import { MASTER, parametersOf } from "../state/optimizer.ts";
 import type { Report } from "../state/report.ts";
+import { stateEntry } from "../state/resumable.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { FLOAT_DTYPES, isFloat, isNarrowFloat } from "../tensor/dtype.ts";
 import { cast } from "../tensor/tensor.ts";
@@ -27,9 +28,7 @@ function quantizerTest(source: readonly Entry[]): (name: string) => boolean {
 export function withMasters(snapshot: Snapshot): Snapshot {
   const masters = [...parametersOf(snapshot)]
     .filter(([, { weight, rounded, state }]) => !rounded && state.size > 0 && weight.value.dtype === "float32")
-    .map(([parameter, { weight }]) =>
-      entryAt(["optimizer", "state", parameter, MASTER], weight.value, { kind: "optimizer", parameter, state: MASTER }),
-    );
+    .map(([parameter, { weight }]) => stateEntry(parameter, MASTER, weight.value));
   return { ...snapshot, entries: [...snapshot.entries, ...masters] };
 }
 
@@ -62,15 +61,9 @@ export async function castWeights(
       const beside = scales.filter(({ name }) => name !== entry.name && name.startsWith(moduleOf(entry.name)));
       const scale = beside.find(({ name }) => name.startsWith(entry.name)) ?? beside[0];
       if (scale) {
-        throw new RestitchError(
-          "invalid",
-          `it is ${from}, scaled by ${JSON.stringify(scale.name)}, and a bare cast would destroy it`,
-          {
-            file: snapshot.origin,
-            tensor: entry.name,
-            hint: `Add ${option("dequantize")} to apply the scales, or leave out ${option("dtype")} to keep weights and scales as they are`,
-          },
-        );
+        const reason = `it is ${from}, scaled by ${JSON.stringify(scale.name)}, and a bare cast would destroy it`;
+        const hint = `Add ${option("dequantize")} to apply the scales, or leave out ${option("dtype")} to keep weights and scales as they are`;
+        throw new RestitchError("invalid", reason, { file: snapshot.origin, tensor: entry.name, hint });
       }
       if (!canCast(from, dtype)) report.warn(`${from} tensors cannot be cast, and stay as they are`);
     }

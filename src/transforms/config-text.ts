@@ -4,6 +4,7 @@ import { CONFIG_FILE } from "../models/model-files.ts";
 import { sideFileFolders } from "../state/side-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { memoryBytes } from "../storage/bytes.ts";
+import type { JsonObject } from "../storage/json.ts";
 import { readText } from "../storage/place.ts";
 
 const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s"{}[\],:]+/g;
@@ -36,23 +37,30 @@ export function withoutKey(text: string, key: string): string {
 /** Sets `key` wherever it is, or else adds it at the top. The text must be valid. */
 export function withKey(text: string, key: string, value: boolean | number): string {
   const found = members(text, key);
-  if (found.length === 0) return text.replace(/\{(\s*)(?=")/, `{$1${JSON.stringify(key)}: ${value},$1`);
-  return found.reduce((edited, member) => edited.slice(0, member.value) + value + edited.slice(member.end), text);
+  return found.length > 0 ? withValue(text, found, value) : withAdded(text, key, value);
 }
 
 /** Sets `key` wherever it has the value `old`. */
 export function withChangedValue(text: string, key: string, old: unknown, value: unknown): string {
-  return members(text, key)
-    .filter((member) => text.slice(member.value, member.end) === JSON.stringify(old))
-    .reduce((edited, member) => edited.slice(0, member.value) + JSON.stringify(value) + edited.slice(member.end), text);
+  const found = members(text, key).filter((member) => text.slice(member.value, member.end) === JSON.stringify(old));
+  return withValue(text, found, value);
 }
 
-/** Sets `key` in the outermost object alone. */
-export function withTopKey(text: string, key: string, value: unknown): string {
-  const depthAt = (end: number): number =>
-    (text.slice(0, end).match(TOKEN) ?? []).reduce((sum, it) => sum + Number(it === "{") - Number(it === "}"), 0);
-  const member = members(text, key).find(({ start }) => depthAt(start) === 1);
-  if (member) return text.slice(0, member.value) + JSON.stringify(value) + text.slice(member.end);
+/** Sets these in the outermost object alone. */
+export function withTopKeys(original: string, values: JsonObject): string {
+  return Object.entries(values).reduce((text, [key, value]) => {
+    const depthAt = (end: number): number =>
+      (text.slice(0, end).match(TOKEN) ?? []).reduce((sum, it) => sum + Number(it === "{") - Number(it === "}"), 0);
+    const member = members(text, key).find(({ start }) => depthAt(start) === 1);
+    return member ? withValue(text, [member], value) : withAdded(text, key, value);
+  }, original);
+}
+
+function withValue(text: string, found: ReturnType<typeof members>, value: unknown): string {
+  return found.reduce((edited, it) => edited.slice(0, it.value) + JSON.stringify(value) + edited.slice(it.end), text);
+}
+
+function withAdded(text: string, key: string, value: unknown): string {
   return text.replace(
     /\{(\s*)(?=")/,
     (_, space) => `{${space}${JSON.stringify(key)}: ${JSON.stringify(value)},${space}`,

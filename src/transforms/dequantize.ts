@@ -35,15 +35,11 @@ export async function dequantize(
   const quantization = quantizationOf(config);
   const method = String(quantization.quant_method ?? "fp8");
   if (!METHODS.includes(method)) {
-    throw new RestitchError(
-      "unsupported",
-      `it is quantized by ${method}, and only float8 and MXFP4 can be dequantized`,
-      {
-        file,
-      },
-    );
+    const reason = `it is quantized by ${method}, and only float8 and MXFP4 can be dequantized`;
+    throw new RestitchError("unsupported", reason, { file });
   }
   const declared = [config, text].flatMap((it) => [String(it.dtype), String(it.torch_dtype)]).find(isFloat);
+  const wide = dtype ?? declared ?? "bfloat16";
   const mxfp4 = findMxfp4(source, file);
   const scales = findScales(source);
   for (const [name, { exponents }] of mxfp4) scales.set(name, exponents);
@@ -71,21 +67,12 @@ export async function dequantize(
     .filter(({ name }) => !applied.has(name))
     .map((entry) => {
       const decoded = mxfp4.get(entry.name)?.decode();
-      if (decoded) return { ...decoded, value: cast(decoded.value, dtype ?? declared ?? "bfloat16") };
+      if (decoded) return { ...decoded, value: cast(decoded.value, wide) };
       if (!isTensorEntry(entry) || !isNarrowFloat(entry.value.dtype) || entry.role?.kind === "optimizer") return entry;
       const scale = scales.get(entry.name);
-      if (!scale) {
-        const hint = `If it never had one, ${option("dtype")} alone widens it`;
-        throw new RestitchError("invalid", `it is ${entry.value.dtype}, and no scale for it was found`, {
-          file,
-          tensor: entry.name,
-          hint,
-        });
-      }
-      return {
-        ...entry,
-        value: cast(applyScale(entry, scale, blockSizeOf(quantization), file), dtype ?? declared ?? "bfloat16"),
-      };
+      if (scale) return { ...entry, value: cast(applyScale(entry, scale, blockSizeOf(quantization), file), wide) };
+      const details = { file, tensor: entry.name, hint: `If it never had one, ${option("dtype")} alone widens it` };
+      throw new RestitchError("invalid", `it is ${entry.value.dtype}, and no scale for it was found`, details);
     });
   return withEditedConfig({ ...snapshot, entries }, (json) => withoutKey(json, "quantization_config"));
 }
@@ -133,12 +120,10 @@ function applyScale(weight: TensorEntry, scale: TensorEntry, block: Shape | unde
       return timesBlockScales(weight.name, matrix, reshape(grid, [rows, 1]), [1, columns]);
     }
     const shapes = `it is ${formatShape(values.shape)}, its scales are ${formatShape(factors.shape)}`;
-    if (block)
-      throw new RestitchError(
-        "invalid",
-        `${shapes}, and the config's blocks of ${formatShape(block)} do not give that`,
-        where,
-      );
+    if (block) {
+      const reason = `${shapes}, and the config's blocks of ${formatShape(block)} do not give that`;
+      throw new RestitchError("invalid", reason, where);
+    }
     const hint = `Pass ${option("config")} with a config.json that has quantization_config.weight_block_size`;
     throw new RestitchError("invalid", `${shapes}, and nothing says how large a block is`, { ...where, hint });
   };

@@ -2,22 +2,18 @@
 
 import { abridged } from "../collections.ts";
 import { RestitchError } from "../errors.ts";
-import { locateSource } from "../formats/locate-source.ts";
-import { openSnapshot } from "../formats/open.ts";
 import { listed } from "../models/fit.ts";
 import { readConfig } from "../models/model-files.ts";
 import { type Naming, torchtitanRelease } from "../models/naming.ts";
 import { isQuantized } from "../models/quantized.ts";
 import { restoreTies } from "../models/ties.ts";
 import { classesLike, findModel } from "../models/transformers/model.ts";
-import { obstacleTo, place, toMemory, toPublished, weightsIn } from "../models/transformers/names.ts";
+import { obstacleTo, parametersIn, place, weightsIn } from "../models/transformers/names.ts";
 import { KNOWN, lookUp, type TransformersModel } from "../models/transformers/structure.ts";
-import { modelWeights, type Weights, withoutWrappers } from "../models/weights.ts";
+import { modelWeights, type Weights, weightBeside, withoutWrappers } from "../models/weights.ts";
 import { option } from "../option-names.ts";
-import { assertChecksPass, checksOf } from "../state/checks.ts";
-import { nameOf, type TensorEntry } from "../state/entry.ts";
 import { Report } from "../state/report.ts";
-import { isWeight, parameterOf } from "../state/roles.ts";
+import { parameterOf } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { formatShape, sameShape } from "../tensor/box.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
@@ -26,14 +22,13 @@ import { rewriteModel } from "./rename-transformers.ts";
 import type { RewriteContext } from "./rewrite.ts";
 
 /** The base's weights as the options would have the trained ones. */
-export async function openBase(
-  path: string,
-  { check, dequantize, dtype }: { check?: boolean; dequantize?: boolean; dtype?: FloatDType },
-  open = openSnapshot,
+export async function asBase(
+  opened: Snapshot,
+  options: { dequantize?: boolean; dtype?: FloatDType },
 ): Promise<Snapshot> {
-  let base = await open(await locateSource(path), { check, weightsOnly: true });
-  await assertChecksPass(checksOf(base.checks, base.entries.filter(isWeight)));
-  if (isQuantized(modelWeights(base, new Report()))) {
+  const { dequantize, dtype } = options;
+  let base = opened;
+  if (isQuantized(modelWeights(base))) {
     if (!dequantize) return base;
     base = await (await import("./dequantize.ts")).dequantize(base, base.entries, dtype, new Report());
   }
@@ -50,9 +45,8 @@ export async function fill(
   const { report } = context;
   if (naming === "megatron" || torchtitanRelease(naming)) {
     const hint = `Fill with ${option("to", "hf")}, and convert that`;
-    throw new RestitchError("unsupported", `${option("fillFrom")} cannot supply weights under ${naming}'s names`, {
-      hint,
-    });
+    const reason = `${option("fillFrom")} cannot supply weights under ${naming}'s names`;
+    throw new RestitchError("unsupported", reason, { hint });
   }
   const [config, baseConfig] = await Promise.all([given, base].map(({ sideFiles }) => readConfig(sideFiles)));
   if (baseConfig && config?.model_type !== baseConfig.model_type) {
@@ -60,12 +54,12 @@ export async function fill(
     const hint = `To put a language model back into its multimodal base, pass ${option("config", base.origin)} too`;
     throw new RestitchError("invalid", reason, { file: base.origin, hint });
   }
-  const offered = modelWeights(base, new Report());
+  const offered = modelWeights(base);
   const found = await findModel(config, [...offered.keys()]);
   const model = found && !obstacleTo(found) ? found : undefined;
   const snapshot = model ? await intoLanguageModel(given, model, context) : given;
 
-  const own = modelWeights(snapshot, new Report());
+  const own = modelWeights(snapshot);
   const [trained, all] = [own, offered].map((it) => (model ? weightsIn("hf", model, it) : it));
   const covered = restoreTies(trained, config, new Report(), model);
   assertSameModel(trained, all, base.origin, report);
@@ -73,26 +67,20 @@ export async function fill(
   const lacking: Weights = new Map([...all].filter(([name]) => !covered.has(name) && !isReplaced?.(name)));
   if (isQuantized(lacking) && !isQuantized(trained)) {
     const hint = `Pass ${option("dequantize")}, or fill from an unquantized copy of the base`;
-    throw new RestitchError("invalid", "its weights are quantized, and the trained ones are not", {
-      file: base.origin,
-      hint,
-    });
+    const reason = "its weights are quantized, and the trained ones are not";
+    throw new RestitchError("invalid", reason, { file: base.origin, hint });
   }
   const kinds = abridged([...new Set(Array.from(lacking.keys(), moduleKind))]);
-  report.warn(
-    lacking.size > 0
-      ? `filled ${lacking.size} weights from ${base.origin}: ${kinds}`
-      : `${base.origin} had no weight to fill in`,
-  );
+  if (lacking.size > 0) report.warn(`filled ${lacking.size} weights from ${base.origin}: ${kinds}`);
+  else report.warn(`${base.origin} had no weight to fill in`);
 
   // Where the model is known, the check of the config finds what is still missing.
   const unsavedWeights = snapshot.unsavedWeights?.filter((name) => !model && !lacking.has(withoutWrappers(name)));
   const filled = { ...withAdded(snapshot, own, lacking), unsavedWeights };
   if (!model) return filled;
   const isPublished = naming ? naming === "hf" : place(model, own.keys()).isPublished;
-  return rewriteModel(filled, context, (parameters, effects) =>
-    (isPublished ? toPublished : toMemory)(model, parameters, effects),
-  );
+  const change = parametersIn(isPublished ? "hf" : "transformers");
+  return rewriteModel(filled, context, (parameters, effects) => change(model, parameters, effects));
 }
 
 /** A language model that was trained apart from its multimodal base has other names inside that. */
@@ -102,7 +90,7 @@ async function intoLanguageModel(
   context: RewriteContext,
 ): Promise<Snapshot> {
   const inner = model.submodels.find(({ config }) => config === model.config.text_config);
-  const names = [...modelWeights(snapshot, new Report()).keys()];
+  const names = [...modelWeights(snapshot).keys()];
   if (!inner || inner.path === "") return snapshot;
   const hasHead = inner.module.members.lm_head !== undefined;
   const moved = (name: string): string => (hasHead ? inner.path + name : name.replace(/^model\./, inner.path));
@@ -116,10 +104,8 @@ async function intoLanguageModel(
 function assertSameModel(trained: Weights, base: Weights, file: string, report: Report): void {
   const foreign = [...trained.keys()].filter((name) => !base.has(name)).map((name) => ({ name }));
   const layered = foreign.filter(({ name }) => /\.\d+\./.test(name));
-  if (
-    foreign.length === trained.size ||
-    (layered.length > 0 && ![...base.keys()].some((it) => /\.\d+\./.test(it) && trained.has(it)))
-  ) {
+  const sharesLayer = [...base.keys()].some((it) => /\.\d+\./.test(it) && trained.has(it));
+  if (foreign.length === trained.size || (layered.length > 0 && !sharesLayer)) {
     const reason = `it has no ${listed(layered.length > 0 ? layered : foreign)}, so the trained weights would not replace its own`;
     const hint = `Give them the base's names with ${option("stripPrefix")} or ${option("rules")}`;
     report.refuseUnlessAllowed("misfit", reason, { file, hint });
@@ -150,13 +136,7 @@ function moduleKind(name: string): string {
 /** The snapshot with `added` in the container, and under the wrappers, that its own weights have. */
 function withAdded(snapshot: Snapshot, own: Weights, added: Weights): Snapshot {
   const [[name, sample]] = own;
-  const prefix = sample.name.slice(0, -parameterOf(sample).length);
   const outer = withoutWrappers(parameterOf(sample)).slice(0, -name.length);
-  const container = sample.path.slice(0, -1);
-  const entries = Array.from(added, ([each, { value }]): TensorEntry => {
-    const parameter = outer + each;
-    const path = `${nameOf(container)}.` === prefix ? [...container, parameter] : [prefix + parameter];
-    return { name: prefix + parameter, path, value, role: { kind: "weight", parameter } };
-  });
+  const entries = Array.from(added, ([each, { value }]) => weightBeside(sample, outer + each, value));
   return { ...snapshot, entries: [...snapshot.entries, ...entries], tree: undefined };
 }

@@ -9,7 +9,7 @@ import {
   misfitOf,
   plainMisfit,
 } from "../models/fit.ts";
-import { readConfig } from "../models/model-files.ts";
+import { numberedLabels, readConfig } from "../models/model-files.ts";
 import { isQuantized } from "../models/quantized.ts";
 import type { Fault } from "../models/transformers/faults.ts";
 import { classesLike, faultsOfNames, findModel, hasOwnCode } from "../models/transformers/model.ts";
@@ -17,10 +17,10 @@ import { obstacleTo } from "../models/transformers/names.ts";
 import type { TransformersModel } from "../models/transformers/structure.ts";
 import { modelWeights, type Weights } from "../models/weights.ts";
 import { option } from "../option-names.ts";
-import { Report } from "../state/report.ts";
+import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { isJsonObject, type JsonObject } from "../storage/json.ts";
-import { withChangedValue, withEditedConfig, withoutKey, withTopKey } from "./config-text.ts";
+import { withChangedValue, withEditedConfig, withoutKey, withTopKeys } from "./config-text.ts";
 
 /** Methods whose weights are stored quantized. Others, such as BitNet's, may quantize as the model loads. */
 const STORED_QUANTIZED = /^(fp8|fbgemm_fp8|mxfp4|gptq|awq|bitsandbytes|compressed-tensors|modelopt|auto-round)$/;
@@ -48,7 +48,7 @@ export async function fitConfig(snapshot: Snapshot, context: FitContext, made: M
   const { source, isOwnConfig, willQuantize, report } = context;
   const refuse = (misfit: Misfit | undefined): void =>
     misfit && report.refuseUnlessAllowed("misfit", misfit.reason, { file: source.origin, hint: misfit.hint });
-  const weights = modelWeights(snapshot, new Report());
+  const weights = modelWeights(snapshot);
   refuse(unsavedWeights(snapshot) ?? scheduleFreeInTraining(source));
   const config = await readConfig(snapshot.sideFiles);
   if (!config) return snapshot;
@@ -165,15 +165,11 @@ function otherHead(model: TransformersModel, weights: Weights, faults: readonly 
   if (fitting === undefined || others.length > 0) return undefined;
   const count = labelsOf(weights);
   const isNamed = count === undefined || count === Object.keys(model.config.id2label ?? {}).length;
-  const labels = Array.from({ length: count ?? 0 }, (_, index) => `LABEL_${index}`);
-  const keys = {
-    architectures: [fitting],
-    ...(!isNamed && { id2label: { ...labels }, label2id: Object.fromEntries(labels.map((it, at) => [it, at])) }),
-  };
+  const keys = { architectures: [fitting], ...(!isNamed && numberedLabels(count)) };
   return {
     field: "architectures",
     note: `the weights are those of a ${fitting}, so the config's architectures now names that`,
-    edit: (text) => Object.entries(keys).reduce((edited, [key, value]) => withTopKey(edited, key, value), text),
+    edit: (text) => withTopKeys(text, keys),
   };
 }
 

@@ -10,12 +10,11 @@ import {
   isModelFile,
   isModuleWeights,
   isTokenizerFile,
-  type ModelFiles,
   withTokenizerOf,
 } from "../models/model-files.ts";
 import { option } from "../option-names.ts";
 import type { Report } from "../state/report.ts";
-import { openSideFiles, sideFileFolders } from "../state/side-files.ts";
+import { openSideFiles, sideFileFolders, sideFilesIn } from "../state/side-files.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 
 /**
@@ -53,8 +52,7 @@ export async function withGivenConfig(
 
 export async function withGivenTokenizer(snapshot: Snapshot, path: string): Promise<Snapshot> {
   const folder = await locateSource(path);
-  const isFolder = (await folder.stat())?.kind === "folder";
-  const files: ModelFiles = isFolder ? await openSideFiles(folder, await folder.list(), isTokenizerFile) : new Map();
+  const files = await sideFilesIn(folder, isTokenizerFile);
   if (files.size === 0) {
     const hint = (await hubHint(folder)) ?? "Give the folder that the tokenizer's save_pretrained wrote";
     throw new RestitchError("not-found", "it is no folder with a tokenizer", { file: folder.path, hint });
@@ -71,14 +69,9 @@ export function withoutModelCard(snapshot: Snapshot, report: Report): Snapshot {
   return withoutFiles(snapshot, (name) => /^README(\.\w+)?$/.test(name), "it describes another model", report);
 }
 
-function withoutFiles(
-  snapshot: Snapshot,
-  isDropped: (name: string) => boolean,
-  reason: string,
-  report: Report,
-): Snapshot {
+function withoutFiles(snapshot: Snapshot, drops: (name: string) => boolean, reason: string, report: Report): Snapshot {
   const sideFiles = new Map(snapshot.sideFiles);
-  for (const name of [...sideFiles.keys()].filter(isDropped)) {
+  for (const name of [...sideFiles.keys()].filter(drops)) {
     report.omitFile(name, reason);
     sideFiles.delete(name);
   }

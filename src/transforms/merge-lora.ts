@@ -1,9 +1,6 @@
 // Merges a LoRA adapter into the weights, or refuses an output that would silently ignore it.
 
-import type { ReadOptions } from "../engine/read.ts";
 import { RestitchError } from "../errors.ts";
-import { locateSource } from "../formats/locate-source.ts";
-import { openSnapshot } from "../formats/open.ts";
 import type { Adapter } from "../formats/peft/adapter.ts";
 import { align } from "../formats/peft/align.ts";
 import { adapterConfigFile, readAdapterConfig } from "../formats/peft/config.ts";
@@ -11,57 +8,44 @@ import { trainedModel } from "../formats/peft/head.ts";
 import { applyAdapter, vocabularyOf } from "../formats/peft/merge.ts";
 import { EMBEDDING_OR_HEAD, isAdapterName, moduleOf, sortWeights, unwrappedName } from "../formats/peft/names.ts";
 import { assertUpdateSurvives } from "../formats/peft/rounding.ts";
+import type { WriteContext } from "../formats/writer.ts";
 import { ADAPTER_CONFIG_FILE, readConfig, withTokenizerOf } from "../models/model-files.ts";
 import { tiedNames } from "../models/ties.ts";
 import { addsToTokenizer } from "../models/tokenizers.ts";
-import { modelWeights, type Weights } from "../models/weights.ts";
+import { modelWeights, type Weights, weightBeside } from "../models/weights.ts";
 import { option } from "../option-names.ts";
-import { assertChecksPass, checksOf } from "../state/checks.ts";
-import { nameOf, type TensorEntry } from "../state/entry.ts";
-import { Report } from "../state/report.ts";
-import { isWeight, parameterOf } from "../state/roles.ts";
+import type { TensorEntry } from "../state/entry.ts";
+import type { Report } from "../state/report.ts";
+import { isWeight } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { JsonObject } from "../storage/json.ts";
 import type { FloatDType } from "../tensor/dtype.ts";
 import { Footprint } from "../tensor/footprint.ts";
-import { sameElements } from "../tensor/tensor.ts";
-import { withChangedValue, withEditedConfig, withKey, withTopKey } from "./config-text.ts";
+import { sameElements, type Tensor } from "../tensor/tensor.ts";
+import { withChangedValue, withEditedConfig, withKey, withTopKeys } from "./config-text.ts";
 
 /** These leave the base's weights alone. Others, such as PiSSA, move a part of them into the adapter. */
 const HARMLESS_INIT = /^(true|false|gaussian|eva|orthogonal|mica|nora)$/i;
 
-interface MergeOptions {
-  mergeLora?: boolean | string;
-  dtype?: FloatDType;
-  check?: boolean;
-}
-
-/** The model's weights, with the adapter at the path `mergeLora`, or else the one among them, folded in. */
+/** The model's weights, with the adapter that was saved `apart`, or else the one among them, folded in. */
 export async function mergeLora(
   snapshot: Snapshot,
-  options: MergeOptions,
-  report: Report,
-  reading: ReadOptions,
-  open = openSnapshot,
+  apart: Snapshot | undefined,
+  dtype: FloatDType | undefined,
+  { report, reading }: WriteContext,
 ): Promise<Snapshot> {
   const inside = sortWeights(modelWeights(snapshot, report), snapshot.origin);
-  const isSeparate = typeof options.mergeLora === "string";
-  if (isSeparate && inside.factors.size + inside.trained.size > 0) {
+  if (apart && inside.factors.size + inside.trained.size > 0) {
     const hint = `Merge that one first, or leave it out with ${option("exclude")} '*lora_*'`;
     throw new RestitchError("invalid", "it has an adapter of its own inside", { file: snapshot.origin, hint });
   }
-  const holder = isSeparate
-    ? await open(await locateSource(options.mergeLora as string), { check: options.check, weightsOnly: true })
-    : snapshot;
-  if (isSeparate) await assertChecksPass(checksOf(holder.checks, holder.entries.filter(isWeight)));
-  const adapter = await adapterIn(holder, isSeparate ? snapshot : undefined);
+  const adapter = await adapterIn(apart ?? snapshot, apart && snapshot);
 
   const baseConfig = await readConfig(snapshot.sideFiles);
   const { model, weights, settings } = await trainedModel(inside.rest, baseConfig, adapter, report);
   const config = baseConfig && { ...baseConfig, ...settings };
   const { stored, base, nameInBase, restore } = align(weights, adapter, config, model);
   const tied = tiedNames(base, config, model);
-  const { dtype } = options;
   const { merged, updates } = applyAdapter(base, adapter, nameInBase, { model: config, dtype, tied }, report);
   if (dtype === undefined) await assertUpdateSurvives(updates, adapter.origin, reading);
   const kept = new Footprint(Array.from(merged.values(), ({ value }) => value));
@@ -70,12 +54,12 @@ export async function mergeLora(
   const { vocabulary, isUntied } = settleEmbeddings(base, merged, config, tied, adapter, report);
   if (!isUntied) for (const name of base.keys()) if (!stored.has(name)) merged.delete(name);
 
-  const hasNewTokenizer = isSeparate && (await addsToTokenizer(snapshot.sideFiles, holder.sideFiles));
-  const sideFiles = new Map(await withTokenizerOf(snapshot.sideFiles, hasNewTokenizer ? holder.sideFiles : new Map()));
+  const hasNewTokenizer = apart && (await addsToTokenizer(snapshot.sideFiles, apart.sideFiles));
+  const sideFiles = new Map(await withTokenizerOf(snapshot.sideFiles, hasNewTokenizer ? apart.sideFiles : new Map()));
   // It would make transformers look for the adapter again.
   sideFiles.delete(ADAPTER_CONFIG_FILE);
   return withEditedConfig({ ...withWeights(snapshot, restore(merged)), sideFiles }, (original) => {
-    let text = Object.entries(settings).reduce((edited, [key, value]) => withTopKey(edited, key, value), original);
+    let text = withTopKeys(original, settings);
     if (vocabulary !== undefined) text = withChangedValue(text, "vocab_size", vocabularyOf(config), vocabulary);
     return isUntied ? withKey(text, "tie_word_embeddings", false) : text;
   });
@@ -87,12 +71,10 @@ async function adapterIn(holder: Snapshot, base: Snapshot | undefined): Promise<
   const configured = [holder, base].find((it) => it && adapterConfigFile(it));
   // A config names its variant better than tensors can.
   const known = configured ? await readAdapterConfig(configured) : undefined;
-  const { factors, trained, rest } = sortWeights(modelWeights(holder, new Report()), origin);
+  const { factors, trained, rest } = sortWeights(modelWeights(holder), origin);
   if (factors.size === 0) {
-    const hint = base
-      ? undefined
-      : `To merge an adapter that was saved apart, give its folder: ${option("mergeLora", "ADAPTER")}`;
-    throw new RestitchError("invalid", "it holds no LoRA weights", { file: origin, hint });
+    const hint = `To merge an adapter that was saved apart, give its folder: ${option("mergeLora", "ADAPTER")}`;
+    throw new RestitchError("invalid", "it holds no LoRA weights", { file: origin, hint: base ? undefined : hint });
   }
   if (!base && ![...rest.keys()].some((name) => factors.has(moduleOf(name)) && !name.endsWith(".bias"))) {
     const hint = `Give the base model as the source, with ${option("mergeLora", origin)}`;
@@ -118,16 +100,10 @@ function settleEmbeddings(
   { config, origin }: Adapter,
   report: Report,
 ): { vocabulary: number | undefined; isUntied: boolean } {
-  const pairs = Array.from(before, ([name, { value }]) => ({
-    name,
-    old: value,
-    now: (after.get(name) as TensorEntry).value,
-  }));
-  const sizes = new Set(
-    pairs
-      .filter(({ name, old }) => EMBEDDING_OR_HEAD.test(name) && old.shape[0] === vocabularyOf(model))
-      .map(({ now }) => now.shape[0]),
-  );
+  const trained = (name: string): Tensor => (after.get(name) as TensorEntry).value;
+  const pairs = Array.from(before, ([name, { value }]) => ({ name, old: value, now: trained(name) }));
+  const tables = pairs.filter(({ name, old }) => EMBEDDING_OR_HEAD.test(name) && old.shape[0] === vocabularyOf(model));
+  const sizes = new Set(tables.map(({ now }) => now.shape[0]));
   if (sizes.size > 1)
     throw new RestitchError("invalid", "it resizes only one of the embedding and the head", { file: origin });
   const [vocabulary] = sizes;
@@ -149,13 +125,7 @@ function settleEmbeddings(
 /** The snapshot with these weights alone, in the container that its weights were in. */
 function withWeights(snapshot: Snapshot, weights: Weights): Snapshot {
   const sample = snapshot.entries.find(isWeight) as TensorEntry;
-  const prefix = sample.name.slice(0, -parameterOf(sample).length);
-  const container = sample.path.slice(0, -1);
-  const isNested = `${nameOf(container)}.` === prefix;
-  const entries = Array.from(weights, ([parameter, { value }]): TensorEntry => {
-    const name = prefix + parameter;
-    return { name, path: isNested ? [...container, parameter] : [name], value, role: { kind: "weight", parameter } };
-  });
+  const entries = Array.from(weights, ([parameter, { value }]) => weightBeside(sample, parameter, value));
   return { ...snapshot, entries, tree: undefined };
 }
 

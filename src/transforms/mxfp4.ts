@@ -38,10 +38,8 @@ export function findMxfp4(entries: readonly Entry[], file: string): Map<string, 
       const flat = [...grid.slice(0, -1), 16 * grid[grid.length - 1]];
       if (grid.length < 2 || ![flat, [...grid, 16]].some((shape) => sameShape(shape, codes.value.shape))) {
         const shapes = `it is ${formatShape(codes.value.shape)} and its scales are ${formatShape(grid)}`;
-        throw new RestitchError("invalid", `${shapes}, but MXFP4 has 16 bytes to a scale`, {
-          file,
-          tensor: codes.name,
-        });
+        const reason = `${shapes}, but MXFP4 has 16 bytes to a scale`;
+        throw new RestitchError("invalid", reason, { file, tensor: codes.name });
       }
       const renamed = (name: string): string => name.replace(spelling.drop, "");
       const { name, path, role } = codes;

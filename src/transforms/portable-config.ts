@@ -74,11 +74,8 @@ function ropeKeys(config: JsonObject): JsonObject {
   // The other models whose kinds of layers differ in this came after transformers 4.
   if (isByLayer && !known) return {};
   const [global, sliding] = [isByLayer ? stated.full_attention : stated, stated.sliding_attention];
-  const {
-    rope_theta: base,
-    partial_rotary_factor: share,
-    ...scaling
-  } = isJsonObject(global) ? global : ({} as JsonObject);
+  const settings: JsonObject = isJsonObject(global) ? global : {};
+  const { rope_theta: base, partial_rotary_factor: share, ...scaling } = settings;
   const keys = {
     [baseKey]: base,
     ...(slidingKey && isJsonObject(sliding) && { [slidingKey]: sliding.rope_theta }),

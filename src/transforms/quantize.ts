@@ -5,7 +5,7 @@ import { RestitchError } from "../errors.ts";
 import { CONFIG_FILE, readConfig, withConfigDtype } from "../models/model-files.ts";
 import { modelWeights } from "../models/weights.ts";
 import { option } from "../option-names.ts";
-import { type Entry, entryAt } from "../state/entry.ts";
+import { weightAt } from "../state/entry.ts";
 import type { Report } from "../state/report.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { JsonObject } from "../storage/json.ts";
@@ -13,7 +13,7 @@ import { isShape, type Shape } from "../tensor/box.ts";
 import { select, stack } from "../tensor/compose.ts";
 import { isNarrowFloat } from "../tensor/dtype.ts";
 import { cast, type Tensor } from "../tensor/tensor.ts";
-import { withEditedConfig, withoutKey, withTopKey } from "./config-text.ts";
+import { withEditedConfig, withoutKey, withTopKeys } from "./config-text.ts";
 import { quantizationOf } from "./dequantize.ts";
 import { chooseLayers } from "./quantize-layers.ts";
 
@@ -61,27 +61,21 @@ export async function quantize(
   const { chosen, spared } = chooseLayers(weights, config, settings[listKey], scheme.block, file, report);
   if (chosen.size === 0 && !narrow) {
     const reason = `it has no linear layer to quantize in blocks of ${JSON.stringify(settings.weight_block_size)}`;
-    throw new RestitchError("invalid", reason, {
-      file,
-      hint: "The config's quantization_config can give another weight_block_size",
-    });
+    const hint = "The config's quantization_config can give another weight_block_size";
+    throw new RestitchError("invalid", reason, { file, hint });
   }
 
-  const weight = (name: string, value: Tensor): Entry => entryAt([name], value, { kind: "weight", parameter: name });
   const entries = [...weights].flatMap(([name, { value }]) => {
-    if (!chosen.has(name)) return [weight(name, value)];
+    if (!chosen.has(name)) return [weightAt(name, value)];
     const [values, scales] = quantized(name, value, scheme);
-    return [weight(name, values), weight(`${name}_scale_inv`, scales)];
+    return [weightAt(name, values), weightAt(`${name}_scale_inv`, scales)];
   });
   // Once there are float32 scales among them, the weights no longer show the model's dtype.
   const [dtype, other] = new Set(Array.from(chosen, (name) => weights.get(name)?.value.dtype));
-  return withEditedConfig({ ...snapshot, entries, tree: undefined }, (text) =>
-    withTopKey(
-      withoutKey(dtype && !other ? withConfigDtype(text, dtype) : text, "quantization_config"),
-      "quantization_config",
-      { ...settings, [listKey]: spared },
-    ),
-  );
+  return withEditedConfig({ ...snapshot, entries, tree: undefined }, (text) => {
+    const plain = withoutKey(dtype && !other ? withConfigDtype(text, dtype) : text, "quantization_config");
+    return withTopKeys(plain, { quantization_config: { ...settings, [listKey]: spared } });
+  });
 }
 
 function schemeOf(settings: JsonObject, file: string): Scheme {

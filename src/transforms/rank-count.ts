@@ -8,11 +8,7 @@ import type { Snapshot } from "../state/snapshot.ts";
 import { formatShape, isShape, sameShape } from "../tensor/box.ts";
 
 /** `source` is as it was read, and `configured` has the config that the user gave. */
-export async function assertAllRanks(
-  source: Snapshot,
-  configured: Snapshot,
-  stated: number | undefined,
-): Promise<void> {
+export async function assertAllRanks(source: Snapshot, configured: Snapshot, stated?: number): Promise<void> {
   const { ranks = 1, origin: file } = source;
   if (stated !== undefined && stated !== ranks)
     throw new RestitchError("damaged", `it holds the files of ${ranks} ranks, not of ${stated}`, { file });
@@ -24,10 +20,8 @@ export async function assertAllRanks(
   const hint = `If ${ranks} ranks saved it, pass ${option("sourceRanks", ranks)}`;
   if (!embedding || !isShape(shape)) {
     const reason = `nothing shows that rank ${ranks - 1} was the last, and without a later one its tensors would be cut short`;
-    throw new RestitchError("invalid", reason, {
-      file,
-      hint: `${hint}. A language model's ${option("config")} shows it too`,
-    });
+    const orConfig = `A language model's ${option("config")} shows it too`;
+    throw new RestitchError("invalid", reason, { file, hint: `${hint}. ${orConfig}` });
   }
   if (sameShape(embedding.value.shape, shape)) return;
   const reason = `its shards make ${formatShape(embedding.value.shape)} and the config ${formatShape(shape)}, so the last ranks may be missing`;

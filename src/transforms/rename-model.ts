@@ -6,7 +6,8 @@ import { Args } from "../formats/megatron/args.ts";
 import { LANGUAGE_MODEL } from "../formats/megatron/names.ts";
 import type { Architecture } from "../models/architecture.ts";
 import { EMBEDDING } from "../models/blocks/decoder.ts";
-import { asStored, familyOf, type Model, modelOfConfig, tryRules } from "../models/config.ts";
+import { withStoredMtp } from "../models/blocks/mtp.ts";
+import { familyOf, type Model, modelOfConfig, tryRules } from "../models/config.ts";
 import { Fields } from "../models/fields.ts";
 import { assertExact, assertHasFlags, assertTranslatable, identify } from "../models/identify.ts";
 import { checkUnstated, readArgs, unrestoredFlags, vocabularyOf, writeArgs } from "../models/megatron/args.ts";
@@ -17,11 +18,11 @@ import { modelWeights } from "../models/weights.ts";
 import { option } from "../option-names.ts";
 import { type Entry, entryAt } from "../state/entry.ts";
 import { toPlain } from "../state/plain.ts";
-import { Report } from "../state/report.ts";
+import type { Report } from "../state/report.ts";
 import { resumable } from "../state/resumable.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import { memoryBytes } from "../storage/bytes.ts";
-import { isJsonObject, type JsonObject } from "../storage/json.ts";
+import { isJsonObject } from "../storage/json.ts";
 import type { Renaming } from "./rename.ts";
 import { renameForTransformers, rewriteModel } from "./rename-transformers.ts";
 import type { RewriteContext } from "./rewrite.ts";
@@ -34,25 +35,20 @@ export async function renameModel(snapshot: Snapshot, renaming: Renaming, contex
   const file = sideFiles.get(CONFIG_FILE)?.name ?? snapshot.origin;
 
   if (isHuggingFace(from) && isHuggingFace(to)) return renameForTransformers(snapshot, renaming, context);
-  const modelOf = (values: JsonObject): Model => asStored(modelOfConfig(values, file), namesIn(snapshot));
   if (from === to && renaming.args) {
     describeNemoModel(fieldsOf(renaming.args, snapshot.origin), context.report);
     return snapshot;
   }
-  if (from === to)
-    return familyOf(config) ? withArgs(snapshot, forMegatron(modelOf(config as JsonObject), file), context) : snapshot;
-  if (from === "megatron")
-    return fromMegatron(snapshot, config && forMegatron(modelOf(config), file), renaming, context);
-  if (!config) {
-    throw new RestitchError(
-      "invalid",
-      `it has no ${CONFIG_FILE}, without which ${from} names cannot become ${to} names`,
-      {
-        hint: `Pass ${option("config")}. ${tryRules()} if the model is of no known family`,
-      },
-    );
+  if (from === to && !familyOf(config)) return snapshot;
+  const model = config && storedModel(modelOfConfig(config, file), snapshot);
+  if (model && [from, to].includes("megatron")) assertTranslatable(model.obstacles, file, "Megatron");
+  if (model && from === to) return withArgs(snapshot, model, context);
+  if (from === "megatron") return fromMegatron(snapshot, model, renaming, context);
+  if (!model) {
+    const reason = `it has no ${CONFIG_FILE}, without which ${from} names cannot become ${to} names`;
+    const hint = `Pass ${option("config")}. ${tryRules()} if the model is of no known family`;
+    throw new RestitchError("invalid", reason, { hint });
   }
-  const model = to === "megatron" ? forMegatron(modelOf(config), file) : modelOf(config);
   if (to === "megatron") {
     assertExact(model, context.report);
     assertHasFlags(model, context.report);
@@ -82,13 +78,9 @@ function isHuggingFace(naming: Naming): boolean {
   return naming === "hf" || naming === "transformers";
 }
 
-function namesIn(snapshot: Snapshot): string[] {
-  return [...modelWeights(snapshot, new Report()).keys()];
-}
-
-function forMegatron(model: Model, file: string): Model {
-  assertTranslatable(model, file, "Megatron");
-  return model;
+/** Without the layers for multi-token prediction that a config counts, if no weight is in one. */
+function storedModel(model: Model, snapshot: Snapshot): Model {
+  return { ...model, architecture: withStoredMtp(model.architecture, modelWeights(snapshot).keys()) };
 }
 
 async function fromMegatron(
@@ -98,7 +90,7 @@ async function fromMegatron(
   context: RewriteContext,
 ): Promise<Snapshot> {
   const [{ args }, { report }] = [renaming, context];
-  const weights = modelWeights(snapshot, new Report());
+  const weights = modelWeights(snapshot);
   if (weights.has(LANGUAGE_MODEL + EMBEDDING)) {
     const reason = `its ${LANGUAGE_MODEL}* is part of a multimodal model, and no known family is one`;
     throw new RestitchError("unsupported", reason, { hint: tryRules() });
@@ -108,7 +100,7 @@ async function fromMegatron(
     const reason = "Megatron-Core's GPT model needs it, and it is missing";
     throw new RestitchError("not-found", reason, { tensor: EMBEDDING, hint: tryRules() });
   }
-  const model = identify(args && fieldsOf(args, snapshot.origin), configured, embedding, report, namesIn(snapshot));
+  const model = identify(args && fieldsOf(args, snapshot.origin), configured, embedding, report, [...weights.keys()]);
   assertExact(model, report);
   let renamed = await translated(snapshot, model, renaming, context);
   if (model.text !== undefined) {

@@ -5,14 +5,14 @@ import { faultsOfWeights, misfitOf } from "../models/fit.ts";
 import { readConfig } from "../models/model-files.ts";
 import { isQuantized } from "../models/quantized.ts";
 import { findModel } from "../models/transformers/model.ts";
-import { obstacleTo, place, toMemory, toPublished, weightsIn } from "../models/transformers/names.ts";
+import { obstacleTo, parametersIn, place, weightsIn } from "../models/transformers/names.ts";
 import type { TransformersModel } from "../models/transformers/structure.ts";
 import { tiesByPattern } from "../models/transformers/ties.ts";
 import { modelWeights, type Weights } from "../models/weights.ts";
 import { option } from "../option-names.ts";
 import { type Parameter, regroup, weightOf } from "../rules/parameters.ts";
 import { RuleEffects } from "../rules/run.ts";
-import { Report } from "../state/report.ts";
+import type { Report } from "../state/report.ts";
 import { parameterOf } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { Renaming } from "./rename.ts";
@@ -25,16 +25,15 @@ export async function renameForTransformers(
   context: RewriteContext,
 ): Promise<Snapshot> {
   const config = await readConfig(snapshot.sideFiles);
-  const weights = modelWeights(snapshot, new Report());
+  const weights = modelWeights(snapshot);
   const names = [...weights.keys()];
   const model = await findModel(config, names);
   if (!model || isQuantized(weights)) {
     const hasOtherForm = from !== to && (from !== "hf" || names.some((name) => /\.experts\.\d/.test(name)));
-    const why = model
-      ? "they are quantized"
-      : config
-        ? `this ${config.model_type} model's other form is not known`
-        : `there is no config (pass ${option("config")})`;
+    const unknown = config
+      ? `this ${config.model_type} model's other form is not known`
+      : `there is no config (pass ${option("config")})`;
+    const why = model ? "they are quantized" : unknown;
     const form = from === "hf" ? "separate" : "fused";
     if (hasOtherForm && isNamed)
       throw new RestitchError("unsupported", `its experts must stay ${form}, because ${why}`, { hint: tryRules() });
@@ -53,25 +52,14 @@ export async function renameForTransformers(
     const reason = `a ${config?.model_type} model shares weights among its layers, and their other names are not known`;
     context.report.refuseUnlessAllowed("misfit", reason, { hint: tryRules() });
   }
-  if (!changesAnything(model, weights, to === "hf" ? to : "transformers", snapshot.naming === "hf")) return snapshot;
-  if (to === "transformers") assertJoinsWhole(model, weights, context.report);
-  return rewriteModel(snapshot, context, (parameters, effects) =>
-    (to === "hf" ? toPublished : toMemory)(model, parameters, effects),
-  );
-}
-
-/** A folder may have its vision tower with or without `vision_model`, and keeps what it has. */
-function changesAnything(
-  model: TransformersModel,
-  weights: Weights,
-  to: "hf" | "transformers",
-  isFolder: boolean,
-): boolean {
+  const naming = to === "hf" ? to : "transformers";
+  // A folder may have its vision tower with or without `vision_model`, and keeps what it has.
   const spellings = (name: string): string[] =>
-    isFolder && to === "hf" ? [name, name.replace(".vision_model.", ".")] : [name];
-  return [...weightsIn(to, model, weights)].some(
-    ([name, entry]) => !spellings(name).some((it) => weights.get(it) === entry),
-  );
+    snapshot.naming === "hf" && to === "hf" ? [name, name.replace(".vision_model.", ".")] : [name];
+  const renamed = [...weightsIn(naming, model, weights)];
+  if (renamed.every(([name, entry]) => spellings(name).some((it) => weights.get(it) === entry))) return snapshot;
+  if (to === "transformers") assertJoinsWhole(model, weights, context.report);
+  return rewriteModel(snapshot, context, (parameters, effects) => parametersIn(naming)(model, parameters, effects));
 }
 
 /** Rules stack however many experts they find. */
@@ -79,11 +67,8 @@ function assertJoinsWhole(model: TransformersModel, weights: Weights, report: Re
   const joined = new Set(
     [...place(model, weights.keys()).places.values()].flatMap((it) => (it.isConverted ? it.held : [])),
   );
-  const faults = joined.size > 0 ? faultsOfWeights(model, weights) : [];
-  const misfit = misfitOf(
-    model,
-    faults.filter(({ name }) => joined.has(name)),
-  );
+  const faults = joined.size > 0 ? faultsOfWeights(model, weights).filter(({ name }) => joined.has(name)) : [];
+  const misfit = misfitOf(model, faults);
   if (misfit) report.refuseUnlessAllowed("misfit", misfit.reason, { hint: misfit.hint });
 }
 
@@ -93,9 +78,7 @@ export async function rewriteModel(
   context: RewriteContext,
   change: (parameters: readonly Parameter[], effects: RuleEffects) => readonly Parameter[],
 ): Promise<Snapshot> {
-  const names = new Map(
-    Array.from(modelWeights(snapshot, new Report()), ([name, entry]) => [parameterOf(entry), name]),
-  );
+  const names = new Map(Array.from(modelWeights(snapshot), ([name, entry]) => [parameterOf(entry), name]));
   const regrouped = regroup(snapshot);
   // A group may still list a weight that the selection left out.
   const parameters = regrouped.parameters

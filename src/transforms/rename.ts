@@ -61,9 +61,8 @@ function wantedNaming(
   from: Naming,
   source: Snapshot,
   target: Requirements,
-  options: FormatOptions,
+  { names, config, release }: FormatOptions,
 ): Naming | undefined {
-  const { names, config, release } = options;
   if (names !== undefined && !NAMINGS.includes(names)) {
     throw new RestitchError("invalid", `${names} is not a naming`, { hint: `Choose from ${NAMINGS.join(", ")}` });
   }

@@ -76,11 +76,9 @@ export function select(
     entries = withRoles(entries.map((it) => (it.role?.kind === "other" ? { ...it, role: undefined } : it)));
   if (weightsOnly) {
     const counts = weightTest(snapshot.entries);
-    entries = report.keep(
-      entries,
-      (entry) =>
-        !counts(entry) && !needed.includes(entry.name) && !isForeignTensor(entry.value) && reasonNotWeight(entry),
-    );
+    const stays = (entry: Entry): boolean =>
+      counts(entry) || needed.includes(entry.name) || isForeignTensor(entry.value);
+    entries = report.keep(entries, (entry) => !stays(entry) && reasonNotWeight(entry));
   }
   if (entries.length === 0)
     throw new RestitchError("invalid", "the selection leaves nothing to write", { file: snapshot.origin });
@@ -98,12 +96,8 @@ export function stripPrefix(snapshot: Snapshot, prefix: string): Snapshot {
     if (!entry.name.startsWith(found)) return entry;
     const name = entry.name.slice(found.length);
     const cutsParameter = entry.role?.kind === "weight" && entry.role.parameter.length > name.length;
-    return {
-      ...entry,
-      name,
-      path: pathWithout(entry.path, found.length),
-      role: cutsParameter ? { ...entry.role, parameter: name } : entry.role,
-    };
+    const role = cutsParameter ? { ...entry.role, parameter: name } : entry.role;
+    return { ...entry, name, path: pathWithout(entry.path, found.length), role };
   });
   return { ...snapshot, entries, tree: undefined };
 }

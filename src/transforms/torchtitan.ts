@@ -8,11 +8,10 @@ import { experts } from "../models/blocks/experts.ts";
 import { fuseQkv, surplusRouterBiases } from "../models/families/torchtitan.ts";
 import type { TorchtitanRelease } from "../models/naming.ts";
 import { modelWeights } from "../models/weights.ts";
-import { type CompiledRule, compileRules, reversed } from "../rules/compile.ts";
+import { type CompiledRule, compileOptional, reversed } from "../rules/compile.ts";
 import { runRules } from "../rules/run.ts";
 import { type Entry, entryAt } from "../state/entry.ts";
 import { readOptimizerSettings } from "../state/optimizer.ts";
-import { Report } from "../state/report.ts";
 import { resumable } from "../state/resumable.ts";
 import { isWeight, parameterOf } from "../state/roles.ts";
 import type { Snapshot } from "../state/snapshot.ts";
@@ -28,7 +27,7 @@ export async function fromTorchtitan(
   context: RewriteContext,
 ): Promise<Snapshot> {
   const { report, reading } = context;
-  const weights = modelWeights(snapshot, new Report());
+  const weights = modelWeights(snapshot);
   const biases = surplusRouterBiases(model, release).flatMap((name) => weights.get(name) ?? []);
   for (const { name, value } of biases) {
     if (!(await firstDifference({ name, tensor: value }, { name, tensor: zeros(value.dtype, value.shape) }, reading)))
@@ -40,7 +39,7 @@ export async function fromTorchtitan(
   const surplus = new Set<Entry>(biases);
   const entries = report.keep(snapshot.entries, (entry) => surplus.has(entry) && "the family's router has no bias");
   const kept = { ...snapshot, entries };
-  return release === "0.3" ? rewriteQkv(kept, compileRules([{ ...fuseQkv(model), optional: true }]), context) : kept;
+  return release === "0.3" ? rewriteQkv(kept, compileOptional([fuseQkv(model)]), context) : kept;
 }
 
 /** The inverse. With `resumes`, the state is also arranged as torchtitan's checkpoint manager loads it. */
@@ -52,8 +51,7 @@ export async function toTorchtitan(
   context: RewriteContext,
 ): Promise<Snapshot> {
   let result = resumes ? await arranged(snapshot, release, context) : snapshot;
-  if (release === "0.3")
-    result = await rewriteQkv(result, reversed(compileRules([{ ...fuseQkv(model), optional: true }])), context);
+  if (release === "0.3") result = await rewriteQkv(result, reversed(compileOptional([fuseQkv(model)])), context);
   // From 0.4, only families that have such a bias do.
   if (release === "0.4") return result;
   const zero = zeros("float32", [settingsOf(model, experts)?.count ?? 0]);

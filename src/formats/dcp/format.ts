@@ -11,6 +11,7 @@ const isSideFile = (name: string): boolean => !isDcpFile(name) && !name.startsWi
 /** PyTorch's Distributed Checkpoint. */
 export const dcp = {
   name: "dcp",
+  loadsAtAnyLayout: true,
   files: [/\.(distcp|metadata)$/, /^extra_state$/],
   indexes: [INDEX_FILE],
   folder: {

@@ -56,6 +56,7 @@ const readPlainDcp: FolderReader["read"] = async (folder, listing, options) => {
 /** `torch_dist`. NeMo 2 keeps one of these in `weights/`. */
 export const megatron = {
   name: "megatron",
+  loadsAtAnyLayout: true,
   files: [/^(common\.pt|metadata\.json|integrity\.json|run_config\.yaml|train_state\.pt)$/],
   indexes: [METADATA_FILE],
   folder: {

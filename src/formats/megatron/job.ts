@@ -1,7 +1,9 @@
 // A snapshot as a Megatron job in the layout to be written. Both formats are written from this.
+
 import { entriesOf, float, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { copiedFile, type OutputFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
+import { flagOf } from "../../models/blocks/block.ts";
 import type { Spec } from "../../models/blocks/module.ts";
 import { keepModelFiles } from "../../models/model-files.ts";
 import { option } from "../../option-names.ts";
@@ -25,7 +27,7 @@ import { rngName } from "./logical.ts";
 import { Modules } from "./modules.ts";
 import { isExtraState, isVocabulary } from "./names.ts";
 import { type Rank, savingRanks } from "./ranks.ts";
-import { flagOf, layoutFlags, STAGE_FIELDS, withLayout } from "./target-layout.ts";
+import { layoutFlags, STAGE_FIELDS, withLayout } from "./target-layout.ts";
 import { padRows, withPaddedVocabulary } from "./vocabulary.ts";
 
 export type CheckpointFormat = "torch_dist" | "torch";

@@ -3,6 +3,7 @@
 import { abridged } from "../../collections.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { assertPositiveIntegers, RestitchError } from "../../errors.ts";
+import { flagOf } from "../../models/blocks/block.ts";
 import { mtpStack } from "../../models/blocks/mtp.ts";
 import { option } from "../../option-names.ts";
 import { canCut } from "../../tensor/layouts/tensor-parallel.ts";
@@ -162,10 +163,6 @@ function objectionToTp(tp: number, etp: number, weights: Weights, modules: Modul
     return `it does not divide the ${least} ${cut.axis === 0 ? "rows" : "columns"} of ${name}`;
   }
   return undefined;
-}
-
-export function flagOf(field: string): string {
-  return `--${field.replaceAll("_", "-")}`;
 }
 
 /** The flags that give a Megatron job this layout. */

@@ -1,5 +1,6 @@
 // An adapter for classification is trained on a language model's body, under a new head. Merged, it is of another class.
 
+import { numberedLabels } from "../../models/model-files.ts";
 import { classesLike, findModel } from "../../models/transformers/model.ts";
 import { place } from "../../models/transformers/names.ts";
 import type { TransformersModel } from "../../models/transformers/structure.ts";
@@ -44,15 +45,11 @@ export async function trainedModel(
     !own.has(name) && !/\.\d+\./.test(name) && (others.has(name) || name.startsWith("lm_head."));
   for (const [name, entry] of weights)
     if (isOtherHead(name)) report.omit(entry, `${trained.className} has no such head`);
-  const labels = Array.from({ length: head.value.shape[0] }, (_, id) => [id, `LABEL_${id}`] as const);
-  const hasLabels = Object.keys(config?.id2label ?? {}).length === labels.length;
+  const [labels] = head.value.shape;
+  const hasLabels = Object.keys(config?.id2label ?? {}).length === labels;
   const settings = {
     architectures: [trained.className],
-    ...(!hasLabels && {
-      id2label: Object.fromEntries(labels),
-      label2id: Object.fromEntries(labels.map(([id, label]) => [label, id])),
-      ...(config?.num_labels !== undefined && { num_labels: labels.length }),
-    }),
+    ...(!hasLabels && { ...numberedLabels(labels), ...(config?.num_labels !== undefined && { num_labels: labels }) }),
   };
   return { model: trained, weights: new Map([...weights].filter(([name]) => !isOtherHead(name))), settings };
 }

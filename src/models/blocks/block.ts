@@ -116,10 +116,10 @@ export function patternOf(model: Architecture, blocks: readonly Block[]): string
 
 /** Those that are null are left out. */
 export function asFlags(args: Record<string, number | null>): string[] {
-  return Object.entries(args).flatMap(([name, value]) =>
-    value === null ? [] : `--${name.replaceAll("_", "-")} ${value}`,
-  );
+  return Object.entries(args).flatMap(([name, value]) => (value === null ? [] : `${flagOf(name)} ${value}`));
 }
+
+export const flagOf = (arg: string): string => `--${arg.replaceAll("_", "-")}`;
 
 /** Nothing, where every layer counts. */
 export function writeFrequency(layers: readonly boolean[] | undefined): number[] | undefined {

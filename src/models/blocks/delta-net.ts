@@ -20,11 +20,8 @@ const SECTIONS = ["query", "key", "value", "z", "beta", "alpha"];
 /** A parameter that has the first `count` sections. */
 function sectioned(count: number): ModuleParameter {
   const cut = ({ shapeOf }: CutContext) => {
-    const [mixed, values, heads] = [
-      shapeOf("conv1d.weight")?.[0],
-      shapeOf("out_proj.weight")?.[1],
-      shapeOf("A_log")?.[0],
-    ];
+    const [mixed, heads] = ["conv1d.weight", "A_log"].map((name) => shapeOf(name)?.[0]);
+    const values = shapeOf("out_proj.weight")?.[1];
     if (!mixed || !values || !heads) return undefined;
     const keys = (mixed - values) / 2;
     return { axis: 0, parts: [keys, keys, values, values, heads, heads].slice(0, count) };

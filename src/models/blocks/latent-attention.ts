@@ -28,6 +28,9 @@ function downProjection(name: string, wholeRows: (context: CutContext) => number
   });
 }
 
+const keyValueRows = ({ shapeOf, args }: CutContext): number =>
+  (shapeOf("linear_kv_up_proj.weight")?.[1] ?? 0) + (args.number("qk_pos_emb_head_dim") ?? 1);
+
 export const latentAttention: Block<LatentAttention> = {
   name: "latentAttention",
   replaces: attention.name,
@@ -38,11 +41,7 @@ export const latentAttention: Block<LatentAttention> = {
     { ...directQuery, parameters: { layer_norm_weight: REPLICATED, ...directQuery.parameters } },
     downProjection(QUERY_DOWN, ({ shapeOf }) => shapeOf("linear_q_up_proj.weight")?.[1] ?? 0),
     columnParallel(QUERY_UP),
-    downProjection(
-      KV_DOWN,
-      ({ shapeOf, args }) =>
-        (shapeOf("linear_kv_up_proj.weight")?.[1] ?? 0) + (args.number("qk_pos_emb_head_dim") ?? 1),
-    ),
+    downProjection(KV_DOWN, keyValueRows),
     columnParallel(KV_UP),
     norm(QUERY_NORM, QUERY_UP),
     norm(KV_NORM, KV_UP),

@@ -17,11 +17,8 @@ const SECTIONS = ["z", "x", "B", "C", "dt"];
 /** A parameter that has these of the sections. */
 function sectioned(start: number, end: number): ModuleParameter {
   const cut = ({ shapeOf }: CutContext) => {
-    const [all, inner, heads] = [
-      shapeOf("in_proj.weight")?.[0],
-      shapeOf("out_proj.weight")?.[1],
-      shapeOf("A_log")?.[0],
-    ];
+    const [all, heads] = ["in_proj.weight", "A_log"].map((name) => shapeOf(name)?.[0]);
+    const inner = shapeOf("out_proj.weight")?.[1];
     if (!all || !inner || !heads) return undefined;
     const states = (all - 2 * inner - heads) / 2;
     return { axis: 0, parts: [inner, inner, states, states, heads].slice(start, end) };

@@ -3,11 +3,11 @@ import { float } from "../../encodings/pickle/values.ts";
 import type { Rule } from "../../rules/rule.ts";
 import type { JsonObject } from "../../storage/json.ts";
 import { type Architecture, eachLayer, type Placed, type Rope } from "../architecture.ts";
-import { type Attention, attention } from "../blocks/attention.ts";
+import { type Attention, attention, slidingWindow } from "../blocks/attention.ts";
 import { hasBlock, settingsOf, withBlock } from "../blocks/block.ts";
 import { type LatentAttention, latentAttention } from "../blocks/latent-attention.ts";
 import { type Mlp, mlp } from "../blocks/mlp.ts";
-import { type Family, HEAD, renames } from "../family.ts";
+import { type Family, HEAD, moduleRenames, renames } from "../family.ts";
 import type { Fields } from "../fields.ts";
 import { readRope, writeRope } from "./rope.ts";
 
@@ -38,6 +38,11 @@ export function withAttention(model: Architecture, changes: Partial<Attention>):
   return withBlock(model, attention, { ...attentionOf(model), ...changes });
 }
 
+/** Gives `layers`, by default all, the config's `sliding_window` if it has one. */
+export function withWindow(model: Architecture, config: Fields, layers = eachLayer(layersOf(model))): Architecture {
+  return withAttention(model, { window: slidingWindow(config.optionalSize("sliding_window"), layers) });
+}
+
 export function readDecoder(config: Fields, rope: Rope = readRope(config)): Architecture {
   const hiddenSize = config.size("hidden_size");
   const heads = config.size("num_attention_heads");
@@ -63,11 +68,12 @@ const FULL = "full_attention";
 
 /** Which layers are of this type, rather than of full attention. `usual` says so where the config does not. */
 export function readLayerTypes(
+  model: Architecture,
   config: Fields,
-  count: number,
   type: string,
   usual: (layer: number) => boolean,
 ): boolean[] {
+  const count = layersOf(model);
   const types = config.list("layer_types", count);
   if (types?.some((it) => it !== FULL && it !== type)) config.reject("layer_types");
   return eachLayer(count, (layer) => (types ? types[layer] === type : usual(layer)));
@@ -102,7 +108,7 @@ export function decoderRules(model: Architecture): Rule[] {
     ...normRules(),
     ...(hasBlock(model, attention) ? attentionRules(model) : []),
     ...(hasBlock(model, latentAttention) ? latentAttentionRules(model) : []),
-    ...(hasBlock(model, mlp) ? mlpRules(`${HF}.mlp`, `${MEGATRON}.mlp`, MLP) : []),
+    ...(hasBlock(model, mlp) ? mlpRules(`${HF}.mlp`, `${MEGATRON}.mlp`) : []),
   ];
 }
 
@@ -116,9 +122,9 @@ export function outerRules(): Rule[] {
 }
 
 export function normRules(): Rule[] {
-  return renames({
-    [`${HF}.input_layernorm.weight`]: `${MEGATRON}.input_layernorm.weight`,
-    [`${HF}.post_attention_layernorm.weight`]: `${MEGATRON}.pre_mlp_layernorm.weight`,
+  return moduleRenames(HF, MEGATRON, {
+    input_layernorm: "input_layernorm",
+    post_attention_layernorm: "pre_mlp_layernorm",
   });
 }
 
@@ -144,7 +150,7 @@ export function attentionRules(model: Architecture, from = `${HF}.self_attn`): R
 
 function latentAttentionRules(model: Architecture): Rule[] {
   const { queryRank } = settingsOf(model, latentAttention) as LatentAttention;
-  const modules = {
+  return moduleRenames(`${HF}.self_attn`, `${MEGATRON}.self_attention`, {
     ...(queryRank === undefined
       ? { q_proj: "linear_q_proj" }
       : { q_a_proj: "linear_q_down_proj", q_a_layernorm: "q_layernorm", q_b_proj: "linear_q_up_proj" }),
@@ -152,18 +158,13 @@ function latentAttentionRules(model: Architecture): Rule[] {
     kv_a_layernorm: "kv_layernorm",
     kv_b_proj: "linear_kv_up_proj",
     o_proj: "linear_proj",
-  };
-  return Object.entries(modules).map(([from, to]) => ({
-    rename: `${HF}.self_attn.${from}.weight`,
-    to: `${MEGATRON}.self_attention.${to}.weight`,
-  }));
+  });
 }
 
 /** The names of an MLP's gate, up and down projections. */
-export type MlpNames = readonly [string, string, string];
-export const MLP: MlpNames = ["gate_proj", "up_proj", "down_proj"];
+export const MLP = ["gate_proj", "up_proj", "down_proj"];
 
-export function mlpRules(from: string, to: string, [gate, up, down]: MlpNames): Rule[] {
+export function mlpRules(from: string, to: string, [gate, up, down] = MLP): Rule[] {
   return [
     { concat: [`${from}.${gate}.{kind}`, `${from}.${up}.{kind}`], to: `${to}.linear_fc1.{kind}`, sizes: [1, 1] },
     { rename: `${from}.${down}.{kind}`, to: `${to}.linear_fc2.{kind}` },

@@ -9,7 +9,7 @@ import { mtpLayersOf, withMtp } from "../blocks/mtp.ts";
 import { sharedExperts } from "../blocks/shared-experts.ts";
 import { type Family, HEAD, renames } from "../family.ts";
 import type { Fields } from "../fields.ts";
-import { decoder, HF, layersOf, MEGATRON, MLP, mlpRules } from "./decoder.ts";
+import { decoder, HF, layersOf, MEGATRON, mlpRules } from "./decoder.ts";
 import { expertRules } from "./experts.ts";
 
 /** Sigmoid scores, with a bias for the choice. */
@@ -75,20 +75,15 @@ export function mtpBlockRule(model: Architecture): Rule {
   return { rename: `decoder.layers.{n+${layersOf(model)}}.*`, to: "mtp.layers.{n}.mtp_model_layer.*" };
 }
 
-const routedRules = expertRules("mlp", MLP);
-
-function megatronRules(model: Architecture): Rule[] {
+function ownRules(model: Architecture): Rule[] {
   const mtp = renames({
     [`${mtpLayer(model)}.{enorm,hnorm,eh_proj}.weight`]: "mtp.layers.{n}.{enorm,hnorm,eh_proj}.weight",
     [`${mtpLayer(model)}.shared_head.norm.weight`]: "mtp.layers.{n}.final_layernorm.weight",
   });
   const bias = { rename: `${HF}.mlp.gate.e_score_correction_bias`, to: `${MEGATRON}.mlp.router.expert_bias` };
   return [
-    ...routedRules.megatron(model),
     ...(hasBlock(model, experts) ? [bias] : []),
-    ...(hasBlock(model, sharedExperts)
-      ? mlpRules(`${HF}.mlp.shared_experts`, `${MEGATRON}.mlp.shared_experts`, MLP)
-      : []),
+    ...(hasBlock(model, sharedExperts) ? mlpRules(`${HF}.mlp.shared_experts`, `${MEGATRON}.mlp.shared_experts`) : []),
     ...(mtpLayersOf(model) > 0 ? [...mtp, mtpBlockRule(model)] : []),
   ];
 }
@@ -100,5 +95,5 @@ export const deepseekMoe: Pick<Family, "embedding" | "normalize" | "copies" | "r
       { copy: decoder.embedding, to: `${layer}.embed_tokens.weight` },
       { copy: model.tied ? decoder.embedding : HEAD, to: `${layer}.shared_head.head.weight` },
     ]),
-  rules: { ...routedRules, megatron: megatronRules },
+  rules: expertRules({ more: ownRules }),
 };

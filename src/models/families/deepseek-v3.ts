@@ -32,11 +32,8 @@ export const deepseekV3: Family = {
     const model = readDecoder(config);
     const [{ heads }, scaling] = [attentionOf(model), model.rope?.scaling];
     config.expect({ attention_bias: false, rope_interleave: true, num_key_value_heads: heads });
-    if (scaling && !(scaling.type === "yarn" && scaling.truncate))
-      ropeFields(config).reject(
-        scaling.type === "yarn" ? "truncate" : "factor",
-        "which latent attention lacks in Megatron",
-      );
+    const lacked = scaling?.type === "yarn" ? !scaling.truncate && "truncate" : scaling && "factor";
+    if (lacked) ropeFields(config).reject(lacked, "which latent attention lacks in Megatron");
     const valueSize = config.size("v_head_dim", 128);
     const latent = withBlock(withAttention(model, { headSize: valueSize }), latentAttention, {
       heads,

@@ -1,17 +1,15 @@
-import { slidingWindow } from "../blocks/attention.ts";
-import { type Family, renames } from "../family.ts";
+import { type Family, moduleRenames } from "../family.ts";
 import {
   attentionRules,
   decoder,
   HF,
-  layersOf,
   MEGATRON,
-  MLP,
   mlpRules,
   outerRules,
   readDecoder,
   readLayerTypes,
   withAttention,
+  withWindow,
   writeDecoder,
 } from "./decoder.ts";
 
@@ -35,11 +33,9 @@ export const gemma3Text: Family = {
     const full = config.inner("rope_parameters").inner("full_attention");
     const model = readDecoder(config, { base: full.number("rope_theta", config.number("rope_theta", 1e6)) });
     const slides = (layer: number): boolean => (layer + 1) % config.size("sliding_window_pattern", 6) !== 0;
-    const layers = readLayerTypes(config, layersOf(model), "sliding_attention", slides);
-    return withAttention(
-      { ...model, activation: "geglu", zeroCenteredNorms: true, sandwichNorms: true },
-      { qkNorm: true, window: slidingWindow(config.optionalSize("sliding_window"), layers) },
-    );
+    const layers = readLayerTypes(model, config, "sliding_attention", slides);
+    const gemma = { ...model, activation: "geglu", zeroCenteredNorms: true, sandwichNorms: true } as const;
+    return withWindow(withAttention(gemma, { qkNorm: true }), config, layers);
   },
   writeConfig: writeDecoder,
   suits: () => false,
@@ -51,12 +47,12 @@ export const gemma3Text: Family = {
     megatron: (model) => [
       ...outerRules(),
       ...attentionRules(model),
-      ...mlpRules(`${HF}.mlp`, `${MEGATRON}.mlp`, MLP),
-      ...renames({
-        [`${HF}.input_layernorm.weight`]: `${MEGATRON}.input_layernorm.weight`,
-        [`${HF}.post_attention_layernorm.weight`]: `${MEGATRON}.self_attention.linear_proj.post_layernorm.weight`,
-        [`${HF}.pre_feedforward_layernorm.weight`]: `${MEGATRON}.pre_mlp_layernorm.weight`,
-        [`${HF}.post_feedforward_layernorm.weight`]: `${MEGATRON}.mlp.linear_fc2.post_layernorm.weight`,
+      ...mlpRules(`${HF}.mlp`, `${MEGATRON}.mlp`),
+      ...moduleRenames(HF, MEGATRON, {
+        input_layernorm: "input_layernorm",
+        post_attention_layernorm: "self_attention.linear_proj.post_layernorm",
+        pre_feedforward_layernorm: "pre_mlp_layernorm",
+        post_feedforward_layernorm: "mlp.linear_fc2.post_layernorm",
       }),
     ],
   },

@@ -1,7 +1,6 @@
 import type { Rule } from "../../rules/rule.ts";
-import type { Architecture } from "../architecture.ts";
-import { slidingWindow } from "../blocks/attention.ts";
-import { settingsOf, withBlock } from "../blocks/block.ts";
+import { type Architecture, YARN_DEFAULTS, type Yarn } from "../architecture.ts";
+import { settingsOf } from "../blocks/block.ts";
 import { type Experts, experts } from "../blocks/experts.ts";
 import { type Family, renames } from "../family.ts";
 import {
@@ -9,27 +8,18 @@ import {
   decoder,
   decoderRules,
   HF,
-  layersOf,
   MEGATRON,
-  mlpOf,
   readDecoder,
   readLayerTypes,
   withAttention,
+  withWindow,
   writeDecoder,
   writeLayerTypes,
 } from "./decoder.ts";
+import { withExpertsForMlp, writeExpertsForMlp } from "./experts.ts";
 import { readRope } from "./rope.ts";
 
-const DEFAULT_YARN = {
-  type: "yarn",
-  factor: 32,
-  originalPositions: 4096,
-  betaFast: 32,
-  betaSlow: 1,
-  truncate: false,
-  mscale: 1,
-  mscaleAllDim: 0,
-} as const;
+const DEFAULT_YARN: Yarn = { type: "yarn", factor: 32, ...YARN_DEFAULTS, truncate: false, mscale: 1, mscaleAllDim: 0 };
 
 export const gptOss: Family = {
   ...decoder,
@@ -48,26 +38,18 @@ export const gptOss: Family = {
     const isStated = config.has("rope_scaling") || config.has("rope_parameters");
     const rope = readRope(config);
     const dense = readDecoder(config, isStated ? rope : { ...rope, scaling: DEFAULT_YARN });
-    const slides = readLayerTypes(config, layersOf(dense), "sliding_attention", (layer) => layer % 2 === 0);
-    const model = withAttention(dense, {
-      sinks: true,
-      window: slidingWindow(config.optionalSize("sliding_window"), slides),
-    });
-    return withBlock({ ...model, activation: "clamped-swiglu", bias: "all" }, experts, {
-      count: config.size("num_experts", config.size("num_local_experts", 128)),
-      perToken: config.size("num_experts_per_tok", 4),
-      ffnSize: mlpOf(model).ffnSize,
-      normalized: true,
-    });
+    const slides = readLayerTypes(dense, config, "sliding_attention", (layer) => layer % 2 === 0);
+    const model = withWindow(withAttention(dense, { sinks: true }), config, slides);
+    const count = config.size("num_experts", config.size("num_local_experts", 128));
+    const routed = { count, perToken: config.size("num_experts_per_tok", 4), normalized: true };
+    return withExpertsForMlp({ ...model, activation: "clamped-swiglu", bias: "all" }, routed);
   },
   writeConfig(model) {
-    const [{ window }, routed, written] = [attentionOf(model), settingsOf(model, experts), writeDecoder(model)];
+    const [{ window }, written] = [attentionOf(model), writeDecoder(model)];
     return {
       ...written,
       rope_scaling: written.rope_scaling ?? { rope_type: "default" },
-      intermediate_size: (routed ?? mlpOf(model)).ffnSize,
-      num_local_experts: routed?.count,
-      num_experts_per_tok: routed?.perToken,
+      ...writeExpertsForMlp(model),
       sliding_window: window?.size,
       layer_types: writeLayerTypes(model, "sliding_attention", window?.layers),
     };

@@ -1,7 +1,5 @@
-import { eachLayer } from "../architecture.ts";
-import { slidingWindow } from "../blocks/attention.ts";
 import type { Family } from "../family.ts";
-import { attentionOf, decoder, decoderRules, layersOf, readDecoder, withAttention, writeDecoder } from "./decoder.ts";
+import { attentionOf, decoder, decoderRules, readDecoder, withWindow, writeDecoder } from "./decoder.ts";
 import { torchtitanLlamaRules } from "./torchtitan.ts";
 
 export const mistral: Family = {
@@ -12,8 +10,7 @@ export const mistral: Family = {
   readConfig(config) {
     const model = readDecoder(config);
     config.expect({ layer_types: undefined });
-    const window = slidingWindow(config.optionalSize("sliding_window"), eachLayer(layersOf(model)));
-    return withAttention(model, { window });
+    return withWindow(model, config);
   },
   writeConfig: (model) => ({ ...writeDecoder(model), sliding_window: attentionOf(model).window?.size ?? null }),
   rules: { megatron: decoderRules, torchtitan: torchtitanLlamaRules },

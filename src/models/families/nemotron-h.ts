@@ -6,7 +6,7 @@ import { experts } from "../blocks/experts.ts";
 import { MAMBA_KERNEL, mamba } from "../blocks/mamba.ts";
 import { mlp } from "../blocks/mlp.ts";
 import { sharedExperts } from "../blocks/shared-experts.ts";
-import { type Family, HEAD, renames } from "../family.ts";
+import { type Family, HEAD, moduleRenames, renames } from "../family.ts";
 import type { Fields } from "../fields.ts";
 import { attentionRules, MEGATRON, writeDecoder } from "./decoder.ts";
 import { withSigmoidExperts, writeSigmoidExperts } from "./deepseek-moe.ts";
@@ -84,12 +84,8 @@ function readSymbols(config: Fields): string[] {
 }
 
 function readConfig(config: Fields): Architecture {
-  config.expect({
-    mlp_hidden_act: "relu2",
-    mamba_hidden_act: "silu",
-    sliding_window: undefined,
-    moe_latent_size: undefined,
-  });
+  config.expect({ mlp_hidden_act: "relu2", mamba_hidden_act: "silu" });
+  config.expect({ sliding_window: undefined, moe_latent_size: undefined });
   config.expect({ attention_bias: false, mlp_bias: false, use_bias: false, mamba_proj_bias: false });
   config.expect({ use_conv_bias: true, mamba_conv_bias: true, conv_kernel: MAMBA_KERNEL, mamba_d_conv: MAMBA_KERNEL });
   const [least, most] = config.list("time_step_limit", 2) ?? [0];
@@ -140,27 +136,18 @@ function megatronRules(model: Architecture): Rule[] {
     return layers.length > 0 ? [own, ...rules] : [];
   };
   const linears = (from: string, to: string): Rule[] =>
-    renames({
-      [`${from}.up_proj.weight`]: `${to}.linear_fc1.weight`,
-      [`${from}.down_proj.weight`]: `${to}.linear_fc2.weight`,
-    });
+    moduleRenames(from, to, { up_proj: "linear_fc1", down_proj: "linear_fc2" });
   return [
     { rename: HEAD, to: "output_layer.weight", optional: true },
-    ...renames({
-      [nemotronH.embedding]: "embedding.word_embeddings.weight",
-      "backbone.norm_f.weight": "decoder.final_norm.weight",
-    }),
+    { rename: nemotronH.embedding, to: "embedding.word_embeddings.weight" },
+    { rename: "backbone.norm_f.weight", to: "decoder.final_norm.weight" },
     ...inLayers(attention, "input_layernorm", attentionRules(model, MIXER)),
     ...inLayers(mlp, "pre_mlp_layernorm", linears(MIXER, `${MEGATRON}.mlp`)),
-    ...inLayers(
-      mamba,
-      "norm",
-      renames({
-        [`${MIXER}.conv1d.{kind}`]: `${MEGATRON}.mixer.conv1d_{kind}`,
-        [`${MIXER}.{A_log,D,dt_bias}`]: `${MEGATRON}.mixer.{A_log,D,dt_bias}`,
-        [`${MIXER}.{in_proj,norm,out_proj}.weight`]: `${MEGATRON}.mixer.{in_proj,norm,out_proj}.weight`,
-      }),
-    ),
+    ...inLayers(mamba, "norm", [
+      { rename: `${MIXER}.conv1d.{kind}`, to: `${MEGATRON}.mixer.conv1d_{kind}` },
+      { rename: `${MIXER}.{A_log,D,dt_bias}`, to: `${MEGATRON}.mixer.{A_log,D,dt_bias}` },
+      { rename: `${MIXER}.{in_proj,norm,out_proj}.weight`, to: `${MEGATRON}.mixer.{in_proj,norm,out_proj}.weight` },
+    ]),
     ...inLayers(experts, "pre_mlp_layernorm", [
       { rename: `${MIXER}.gate.weight`, to: `${MEGATRON}.mlp.router.weight` },
       { rename: `${MIXER}.gate.e_score_correction_bias`, to: `${MEGATRON}.mlp.router.expert_bias` },

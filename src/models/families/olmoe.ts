@@ -1,8 +1,6 @@
-import { withBlock } from "../blocks/block.ts";
-import { experts } from "../blocks/experts.ts";
 import type { Family } from "../family.ts";
-import { decoder, MLP, mlpOf, readDecoder, withAttention, writeDecoder } from "./decoder.ts";
-import { expertRules } from "./experts.ts";
+import { decoder, readDecoder, withAttention, writeDecoder } from "./decoder.ts";
+import { expertRules, withExpertsForMlp } from "./experts.ts";
 
 export const olmoe: Family = {
   ...decoder,
@@ -12,15 +10,14 @@ export const olmoe: Family = {
   readConfig(config) {
     config.expect({ attention_bias: false, clip_qkv: undefined, sliding_window: undefined });
     const model = withAttention(readDecoder(config), { qkNorm: true, wideQkNorm: true });
-    return withBlock(model, experts, {
+    return withExpertsForMlp(model, {
       count: config.size("num_local_experts", config.size("num_experts", 64)),
       perToken: config.size("num_experts_per_tok", 8),
-      ffnSize: mlpOf(model).ffnSize,
       normalized: config.flag("norm_topk_prob"),
     });
   },
   writeConfig: writeDecoder,
   suits: () => false,
   bridgeOnly: { modules: "OLMoE's query and key norms, which span all heads", traits: /^attention\.wideQkNorm/ },
-  rules: expertRules("mlp", MLP),
+  rules: expertRules(),
 };

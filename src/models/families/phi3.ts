@@ -1,17 +1,14 @@
-import { eachLayer } from "../architecture.ts";
-import { slidingWindow } from "../blocks/attention.ts";
-import { type Family, renames } from "../family.ts";
+import { type Family, moduleRenames } from "../family.ts";
 import {
   attentionOf,
   attentionRules,
   decoder,
   HF,
-  layersOf,
   MEGATRON,
   normRules,
   outerRules,
   readDecoder,
-  withAttention,
+  withWindow,
 } from "./decoder.ts";
 import { mistral } from "./mistral.ts";
 import { readRope, ropeFields } from "./rope.ts";
@@ -25,9 +22,7 @@ export const phi3: Family = {
   readConfig(config) {
     // Here even `yarn` means LongRoPE.
     ropeFields(config).expect({ rope_type: "default", type: "default" });
-    const model = readDecoder(config, readRope(config, true));
-    const window = slidingWindow(config.optionalSize("sliding_window"), eachLayer(layersOf(model)));
-    return withAttention(model, { window });
+    return withWindow(readDecoder(config, readRope(config, true)), config);
   },
   // The default padding token may lie beyond the vocabulary.
   writeConfig: (model) => ({ ...mistral.writeConfig(model), pad_token_id: null }),
@@ -44,10 +39,7 @@ export const phi3: Family = {
         ...normRules(),
         { split: `${HF}.self_attn.qkv_proj.weight`, to: parts, sizes: [heads, keyValueHeads, keyValueHeads] },
         ...attentionRules(model),
-        ...renames({
-          [`${HF}.mlp.gate_up_proj.weight`]: `${MEGATRON}.mlp.linear_fc1.weight`,
-          [`${HF}.mlp.down_proj.weight`]: `${MEGATRON}.mlp.linear_fc2.weight`,
-        }),
+        ...moduleRenames(`${HF}.mlp`, `${MEGATRON}.mlp`, { gate_up_proj: "linear_fc1", down_proj: "linear_fc2" }),
       ];
     },
   },

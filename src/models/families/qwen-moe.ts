@@ -6,7 +6,7 @@ import { hasBlock, settingsOf, withBlock } from "../blocks/block.ts";
 import { experts } from "../blocks/experts.ts";
 import { sharedExperts } from "../blocks/shared-experts.ts";
 import type { Fields } from "../fields.ts";
-import { HF, layersOf, MEGATRON, MLP, mlpRules } from "./decoder.ts";
+import { HF, layersOf, MEGATRON, mlpRules } from "./decoder.ts";
 
 export function withQwenExperts(model: Architecture, config: Fields): Architecture {
   const [dense, step] = [config.list("mlp_only_layers"), config.size("decoder_sparse_step", 1)];
@@ -41,7 +41,7 @@ export function writeQwenExperts(model: Architecture): JsonObject {
 export function gatedSharedExpertRules(model: Architecture): Rule[] {
   if (!hasBlock(model, sharedExperts)) return [];
   return [
-    ...mlpRules(`${HF}.mlp.shared_expert`, `${MEGATRON}.mlp.shared_experts`, MLP),
+    ...mlpRules(`${HF}.mlp.shared_expert`, `${MEGATRON}.mlp.shared_experts`),
     { rename: `${HF}.mlp.shared_expert_gate.weight`, to: `${MEGATRON}.mlp.shared_experts.gate_weight` },
   ];
 }

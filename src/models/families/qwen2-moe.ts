@@ -1,12 +1,10 @@
 import { hasBlock } from "../blocks/block.ts";
 import { sharedExperts } from "../blocks/shared-experts.ts";
 import type { Family } from "../family.ts";
-import { decoder, MLP, readDecoder } from "./decoder.ts";
+import { decoder, readDecoder } from "./decoder.ts";
 import { expertRules } from "./experts.ts";
 import { gatedSharedExpertRules, withGatedSharedExpert, withQwenExperts, writeQwenExperts } from "./qwen-moe.ts";
 import { qwen2, withQwenWindow } from "./qwen2.ts";
-
-const routedRules = expertRules("mlp", MLP);
 
 export const qwen2Moe: Family = {
   ...decoder,
@@ -28,5 +26,5 @@ export const qwen2Moe: Family = {
   },
   writeConfig: (model) => ({ ...qwen2.writeConfig(model), qkv_bias: model.bias === "qkv", ...writeQwenExperts(model) }),
   suits: (model) => hasBlock(model, sharedExperts),
-  rules: { ...routedRules, megatron: (model) => [...routedRules.megatron(model), ...gatedSharedExpertRules(model)] },
+  rules: expertRules({ more: gatedSharedExpertRules }),
 };

@@ -1,5 +1,4 @@
 import type { Architecture } from "../architecture.ts";
-import { slidingWindow } from "../blocks/attention.ts";
 import type { Family } from "../family.ts";
 import type { Fields } from "../fields.ts";
 import {
@@ -9,7 +8,7 @@ import {
   layersOf,
   readDecoder,
   readLayerTypes,
-  withAttention,
+  withWindow,
   writeDecoder,
   writeLayerTypes,
 } from "./decoder.ts";
@@ -19,10 +18,10 @@ const SLIDING = "sliding_attention";
 /** `slides` tells the layers that have the window, where the config does not list them. */
 export function withQwenWindow(model: Architecture, config: Fields, slides: (layer: number) => boolean): Architecture {
   const size = config.flag("use_sliding_window") ? config.optionalSize("sliding_window") : undefined;
-  const layers = readLayerTypes(config, layersOf(model), SLIDING, (layer) => size !== undefined && slides(layer));
+  const layers = readLayerTypes(model, config, SLIDING, (layer) => size !== undefined && slides(layer));
   if (size === undefined && layers.includes(true)) config.reject("layer_types");
   config.expect({ dual_chunk_attention_config: undefined });
-  return withAttention(model, { window: slidingWindow(size, layers) });
+  return size === undefined ? model : withWindow(model, config, layers);
 }
 
 export const qwen2: Family = {

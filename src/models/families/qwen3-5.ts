@@ -5,12 +5,8 @@ import type { DeltaNet } from "../blocks/delta-net.ts";
 import { experts } from "../blocks/experts.ts";
 import { withMtp } from "../blocks/mtp.ts";
 import type { Family } from "../family.ts";
-import { decoder, MLP } from "./decoder.ts";
-import { expertRules } from "./experts.ts";
-import { gatedSharedExpertRules } from "./qwen-moe.ts";
-import { deltaNetRules, qwen3Next, readMixers, sections, withMtpRules, writeMixers } from "./qwen3-next.ts";
-
-const routedRules = expertRules("mlp", MLP);
+import { decoder } from "./decoder.ts";
+import { mixerRules, qwen3Next, readMixers, sections, writeMixers } from "./qwen3-next.ts";
 
 function splitRules({ keyHeads, valueHeads, keySize, valueSize }: DeltaNet): Rule[] {
   const [keys, values] = [keyHeads * keySize, valueHeads * valueSize];
@@ -26,15 +22,7 @@ export const qwen35Text: Family = {
   readConfig: (config) => withMtp(readMixers(config), 1),
   writeConfig: writeMixers,
   suits: (model) => model.zeroCenteredNorms === true && !hasBlock(model, experts),
-  rules: {
-    ...routedRules,
-    megatron: (model) =>
-      withMtpRules(model, [
-        ...routedRules.megatron(model),
-        ...gatedSharedExpertRules(model),
-        ...deltaNetRules(model, splitRules),
-      ]),
-  },
+  rules: mixerRules(splitRules),
 };
 
 export const qwen35MoeText: Family = {

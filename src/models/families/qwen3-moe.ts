@@ -1,7 +1,5 @@
-import { eachLayer } from "../architecture.ts";
-import { slidingWindow } from "../blocks/attention.ts";
 import type { Family } from "../family.ts";
-import { attentionOf, decoder, layersOf, MLP, readDecoder, withAttention, writeDecoder } from "./decoder.ts";
+import { attentionOf, decoder, readDecoder, withAttention, withWindow, writeDecoder } from "./decoder.ts";
 import { expertRules } from "./experts.ts";
 import { withQwenExperts, writeQwenExperts } from "./qwen-moe.ts";
 import { qwen2 } from "./qwen2.ts";
@@ -19,11 +17,9 @@ export const qwen3Moe: Family = {
     moe_intermediate_size: 768,
   },
   readConfig(config) {
-    const model = readDecoder(config);
+    const model = withAttention(readDecoder(config), { qkNorm: true });
     config.expect({ attention_bias: false, dual_chunk_attention_config: undefined });
-    const size = config.flag("use_sliding_window") ? config.optionalSize("sliding_window") : undefined;
-    const window = slidingWindow(size, eachLayer(layersOf(model)));
-    return withQwenExperts(withAttention(model, { qkNorm: true, window }), config);
+    return withQwenExperts(config.flag("use_sliding_window") ? withWindow(model, config) : model, config);
   },
   writeConfig(model) {
     const { window } = attentionOf(model);
@@ -35,5 +31,5 @@ export const qwen3Moe: Family = {
       ...writeQwenExperts(model),
     };
   },
-  rules: { ...expertRules("mlp", MLP), torchtitan: torchtitanRules },
+  rules: { ...expertRules(), torchtitan: torchtitanRules },
 };

@@ -11,9 +11,7 @@ import type { Fields } from "../fields.ts";
 import {
   decoder,
   HF,
-  layersOf,
   MEGATRON,
-  MLP,
   readDecoder,
   readLayerTypes,
   withAttention,
@@ -26,7 +24,6 @@ import { gatedSharedExpertRules, withGatedSharedExpert, withQwenExperts, writeQw
 import { readRope } from "./rope.ts";
 
 const [LINEAR, MIXER] = [`${HF}.linear_attn`, `${MEGATRON}.self_attention`];
-const routedRules = expertRules("mlp", MLP);
 
 export const qwen3Next: Family = {
   ...decoder,
@@ -48,15 +45,7 @@ export const qwen3Next: Family = {
   readConfig: (config) => withMtp(withGatedSharedExpert(withQwenExperts(readMixers(config), config), config), 1),
   writeConfig: (model) => ({ ...writeMixers(model), ...writeQwenExperts(model) }),
   suits: (model) => model.zeroCenteredNorms === true && hasBlock(model, experts),
-  rules: {
-    ...routedRules,
-    megatron: (model) =>
-      withMtpRules(model, [
-        ...routedRules.megatron(model),
-        ...gatedSharedExpertRules(model),
-        ...deltaNetRules(model, ungroupRules),
-      ]),
-  },
+  rules: mixerRules(ungroupRules),
 };
 
 /** Dense layers that have gated attention or a delta net. */
@@ -70,7 +59,7 @@ export function readMixers(config: Fields): Architecture {
     keySize: config.size("linear_key_head_dim", 128),
     valueSize: config.size("linear_value_head_dim", 128),
     kernel: config.size("linear_conv_kernel_dim", 4),
-    layers: readLayerTypes(config, layersOf(model), "linear_attention", isLinear),
+    layers: readLayerTypes(model, config, "linear_attention", isLinear),
   });
 }
 
@@ -96,7 +85,14 @@ function ungroupRules({ keyHeads, valueHeads, keySize, valueSize }: DeltaNet): R
 }
 
 /** `toSections` cuts the published input projections into `in_proj_q` and the other sections. */
-export function deltaNetRules(model: Architecture, toSections: (settings: DeltaNet) => Rule[]): Rule[] {
+export function mixerRules(toSections: (settings: DeltaNet) => Rule[]): Family["rules"] {
+  const rules = expertRules({
+    more: (model) => [...gatedSharedExpertRules(model), ...deltaNetRules(model, toSections)],
+  });
+  return { ...rules, megatron: (model) => withMtpRules(model, rules.megatron(model)) };
+}
+
+function deltaNetRules(model: Architecture, toSections: (settings: DeltaNet) => Rule[]): Rule[] {
   if (!hasBlock(model, deltaNet)) return [];
   const settings = settingsOf(model, deltaNet) as DeltaNet;
   const { keyHeads, valueHeads, keySize, valueSize } = settings;
@@ -106,14 +102,12 @@ export function deltaNetRules(model: Architecture, toSections: (settings: DeltaN
     { concat: sections("q k v z b a"), to: `${MIXER}.in_proj.weight`, sizes },
     // The one norm that transformers does not centre on zero.
     { add: `${LINEAR}.norm.weight`, to: `${MIXER}.out_norm.weight`, value: -1 },
-    ...renames({
-      [`${LINEAR}.{A_log,dt_bias}`]: `${MIXER}.{A_log,dt_bias}`,
-      [`${LINEAR}.{conv1d,out_proj}.weight`]: `${MIXER}.{conv1d,out_proj}.weight`,
-    }),
+    { rename: `${LINEAR}.{A_log,dt_bias}`, to: `${MIXER}.{A_log,dt_bias}` },
+    { rename: `${LINEAR}.{conv1d,out_proj}.weight`, to: `${MIXER}.{conv1d,out_proj}.weight` },
   ];
 }
 
-export function withMtpRules(model: Architecture, rules: Rule[]): Rule[] {
+function withMtpRules(model: Architecture, rules: Rule[]): Rule[] {
   if (mtpLayersOf(model) === 0) return rules;
   const own = renames({
     "mtp.layers.{n}.*": `${mtpLayer(model)}.*`,

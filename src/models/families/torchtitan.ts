@@ -8,7 +8,7 @@ import { type LatentAttention, latentAttention } from "../blocks/latent-attentio
 import { mlp } from "../blocks/mlp.ts";
 import { mtpLayersOf } from "../blocks/mtp.ts";
 import { sharedExperts } from "../blocks/shared-experts.ts";
-import { HEAD, renames } from "../family.ts";
+import { HEAD, moduleRenames, renames } from "../family.ts";
 import type { TorchtitanRelease } from "../naming.ts";
 import { attentionOf, decoder, HF, layersOf } from "./decoder.ts";
 
@@ -67,13 +67,10 @@ export function torchtitanLlamaRules(model: Architecture, release: TorchtitanRel
 }
 
 function attentionRules(model: Architecture, release: TorchtitanRelease): Rule[] {
+  const [from, { qkNorm }] = [`${HF}.self_attn`, attentionOf(model)];
   return [
-    ...renames({
-      [`${HF}.self_attn.{q,k,v}_proj.weight`]: `${LAYER}.${NAMES[release].qkv}.w{q,k,v}.weight`,
-      ...(attentionOf(model).qkNorm && {
-        [`${HF}.self_attn.{q,k}_norm.weight`]: `${LAYER}.attention.{q,k}_norm.weight`,
-      }),
-    }),
+    { rename: `${from}.{q,k,v}_proj.weight`, to: `${LAYER}.${NAMES[release].qkv}.w{q,k,v}.weight` },
+    ...(qkNorm ? moduleRenames(from, `${LAYER}.attention`, { "{q,k}_norm": "{q,k}_norm" }) : []),
     ...(release === "0.2" ? [] : [fuseQkv(model)]),
   ];
 }
@@ -87,16 +84,12 @@ export function fuseQkv(model: Architecture): Rule {
 
 function latentRules(model: Architecture, release: TorchtitanRelease): Rule[] {
   const { queryRank } = settingsOf(model, latentAttention) as LatentAttention;
-  const modules = {
+  return moduleRenames(`${HF}.self_attn`, `${LAYER}.attention`, {
     ...(queryRank === undefined ? { q_proj: "wq" } : { q_a_proj: "wq_a", q_a_layernorm: "q_norm", q_b_proj: "wq_b" }),
     kv_a_proj_with_mqa: "wkv_a",
     kv_a_layernorm: "kv_norm",
     kv_b_proj: release === "0.4" ? "inner_attention.wkv_b" : "wkv_b",
-  };
-  return Object.entries(modules).map(([from, to]) => ({
-    rename: `${HF}.self_attn.${from}.weight`,
-    to: `${LAYER}.attention.${to}.weight`,
-  }));
+  });
 }
 
 function mlpRules(from: string, to: string, release: TorchtitanRelease): Rule[] {

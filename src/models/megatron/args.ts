@@ -1,7 +1,7 @@
 // Megatron's `args`, to an architecture and from one.
 import { float, type PyValue } from "../../encodings/pickle/values.ts";
 import { type Architecture, LLAMA3_SCALING, type Placed } from "../architecture.ts";
-import { asFlags, type Block, hybridPattern, patternOf, settingsOf, withBlock } from "../blocks/block.ts";
+import { asFlags, type Block, hybridPattern, patternOf, withBlock } from "../blocks/block.ts";
 import { BLOCKS, STACKS } from "../blocks/registry.ts";
 import type { Fields } from "../fields.ts";
 import { readPositions, ropeFlags, writePositions } from "./rope.ts";
@@ -98,11 +98,10 @@ function readActivation(args: Fields): Architecture["activation"] {
   return "gelu";
 }
 
-function blocksOf(model: Architecture): [Block, Placed][] {
-  return BLOCKS.flatMap((block): [Block, Placed][] => {
-    const settings = settingsOf(model, block);
-    return settings ? [[block, settings]] : [];
-  });
+/** What `make` gives for each block that the model has settings for. */
+function forBlocks<T>(model: Architecture, make: (block: Block, settings: Placed) => T): T[] {
+  const { blocks } = model.stacks.decoder;
+  return BLOCKS.filter(({ name }) => blocks[name]).map((block) => make(block, blocks[block.name]));
 }
 
 /** The architecture alone. Megatron's writer adds the parallel layout and the padded vocabulary. */
@@ -134,7 +133,7 @@ export function writeArgs(model: Architecture): Record<string, PyValue> {
   };
   return Object.assign(
     shared,
-    ...blocksOf(model).map(([block, settings]) => block.writeArgs?.(settings)),
+    ...forBlocks(model, (block, settings) => block.writeArgs?.(settings)),
     ...STACKS.map((stack) => stacks[stack.name] && stack.writeArgs?.(stacks[stack.name])),
     model.hybrid && { hybrid_layer_pattern: patternOf(model, BLOCKS), moe_layer_freq: 1 },
   );
@@ -150,6 +149,6 @@ export function unrestoredFlags(model: Architecture): string[] {
     model.zeroCenteredNorms && "--apply-layernorm-1p",
     model.hybrid && `--spec ${HYBRID_SPEC}`,
     ...ropeFlags(model),
-    ...blocksOf(model).flatMap(([block, settings]) => block.flags?.(settings) ?? []),
+    ...forBlocks(model, (block, settings) => block.flags?.(settings)).flat(),
   ].filter((flag) => typeof flag === "string");
 }

@@ -29,10 +29,8 @@ export function readPositions(args: Fields): Pick<Architecture, "rope" | "noPosi
     args.expect({ [INTERPOLATION]: 1 });
     return { rope: { ...rope, scaling: { type: "llama3", factor: args.number("rope_scaling_factor", 8) } } };
   }
-  const scaling = args.has(INTERPOLATION)
-    ? ({ type: "linear", factor: args.number(INTERPOLATION) } as const)
-    : undefined;
-  return { rope: { ...rope, scaling } };
+  if (!args.has(INTERPOLATION)) return { rope };
+  return { rope: { ...rope, scaling: { type: "linear", factor: args.number(INTERPOLATION) } } };
 }
 
 function readLatentRope(args: Fields): Rope {
@@ -66,14 +64,11 @@ function scaleArgs({ factor, mscale, mscaleAllDim }: Yarn): Record<string, numbe
   return { rotary_scaling_factor: factor, mscale, mscale_all_dim: mscaleAllDim };
 }
 
-function rampArgs(
-  { originalPositions, betaFast, betaSlow }: typeof YARN_DEFAULTS,
-  prefix: string,
-): Record<string, number> {
+function rampArgs(yarn: typeof YARN_DEFAULTS, prefix: string): Record<string, number> {
   return {
-    [`${prefix}original_max_position_embeddings`]: originalPositions,
-    [`${prefix}beta_fast`]: betaFast,
-    [`${prefix}beta_slow`]: betaSlow,
+    [`${prefix}original_max_position_embeddings`]: yarn.originalPositions,
+    [`${prefix}beta_fast`]: yarn.betaFast,
+    [`${prefix}beta_slow`]: yarn.betaSlow,
   };
 }
 

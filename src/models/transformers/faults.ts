@@ -1,4 +1,5 @@
 // Holds a set of weights to the modules of a model.
+import { getOrInsert } from "../../collections.ts";
 import type { JsonObject } from "../../storage/json.ts";
 import type { Shape } from "../../tensor/box.ts";
 import { textConfigOf } from "../model-files.ts";
@@ -54,10 +55,7 @@ export function predictingLayers(config: JsonObject): number {
 export function faultsOf(model: TransformersModel, shapes: ReadonlyMap<string, Shape | undefined>): Fault[] {
   const root = nodeAt(undefined, "");
   for (const name of shapes.keys()) {
-    name.split(".").reduce((node, key) => {
-      if (!node.children.has(key)) node.children.set(key, nodeAt(node, key));
-      return node.children.get(key) as Node;
-    }, root);
+    name.split(".").reduce((node, key) => getOrInsert(node.children, key, () => nodeAt(node, key)), root);
   }
   const tied = new Set(tiesAmong(model, [...shapes.keys()]).flatMap(({ names }) => names));
   const [mayLack, ignores] = [patternTest(model, "mayLack", "tiedPatterns"), patternTest(model, "ignores")];

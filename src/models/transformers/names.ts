@@ -1,8 +1,9 @@
 // From published names to those of the model in memory, as from_pretrained goes, and back, as save_pretrained does.
+import { groupBy } from "../../collections.ts";
 import { RestitchError } from "../../errors.ts";
 import { option } from "../../option-names.ts";
-import { type CompiledRule, compileRules } from "../../rules/compile.ts";
-import { type Parameter, weightOf } from "../../rules/parameters.ts";
+import { type CompiledRule, compileOptional, compileRules } from "../../rules/compile.ts";
+import { bareWeight, type Parameter, weightOf } from "../../rules/parameters.ts";
 import { type RuleEffects, runRules } from "../../rules/run.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import type { Weights } from "../weights.ts";
@@ -62,7 +63,7 @@ function scoped(
     scopes,
     conversion,
     renames: renames.map((choices) => choices.map(([from, to]) => [new RegExp(from), to] as const)),
-    rules: compileRules(conversion[direction].rules.map((rule) => ({ ...rule, optional: true }))),
+    rules: compileOptional(conversion[direction].rules),
   };
 }
 
@@ -132,25 +133,18 @@ export function obstacleTo(model: TransformersModel): string | undefined {
 
 /** Runs each step's rules on those of `parameters` that are in its scope. */
 function converted(steps: readonly Scoped[], parameters: readonly Parameter[], effects?: RuleEffects): Parameter[] {
-  return steps.reduce(
-    (current, step) => [
-      ...current.filter(({ name }) => scopeOf(step, name) === undefined),
-      ...runRules(
-        step.rules,
-        current.filter(({ name }) => scopeOf(step, name) !== undefined),
-        effects,
-      ),
-    ],
-    [...parameters],
-  );
+  let current = [...parameters];
+  for (const step of steps) {
+    const byScope = groupBy(current, ({ name }) => scopeOf(step, name) !== undefined);
+    current = [...(byScope.get(false) ?? []), ...runRules(step.rules, byScope.get(true) ?? [], effects)];
+  }
+  return current;
 }
 
 /** The parameters in three: those that loading converts, those that it at most renames, and those that it ignores. */
 function sorted(model: TransformersModel, parameters: readonly Parameter[]): Parameter[][] {
-  const { places } = place(
-    model,
-    parameters.map(({ name }) => name),
-  );
+  const names = parameters.map(({ name }) => name);
+  const { places } = place(model, names);
   const sorts: Parameter[][] = [[], [], []];
   for (const parameter of parameters) {
     const found = places.get(parameter.name);
@@ -173,36 +167,28 @@ function rightWayRound(model: TransformersModel, parameters: readonly Parameter[
 }
 
 /** As the model's `state_dict()` has them, but for tied weights. Tensors that it has no place for keep their names. */
-export function toMemory(
-  model: TransformersModel,
-  parameters: readonly Parameter[],
-  effects?: RuleEffects,
-): Parameter[] {
+function toMemory(model: TransformersModel, parameters: readonly Parameter[], effects?: RuleEffects): Parameter[] {
   const [toConvert, renamed, ignored] = sorted(model, parameters);
   const held = [...rightWayRound(model, renamed, effects), ...converted(stepsOf(model, "load"), toConvert, effects)];
   return distinct([...held, ...ignored]);
 }
 
 /** As `save_pretrained` writes them, but for tied weights. */
-export function toPublished(
-  model: TransformersModel,
-  parameters: readonly Parameter[],
-  effects?: RuleEffects,
-): Parameter[] {
+function toPublished(model: TransformersModel, parameters: readonly Parameter[], effects?: RuleEffects): Parameter[] {
   const steps = stepsOf(model, "save");
   const [unconverted, held, ignored] = sorted(model, parameters);
   const stored = [...unconverted, ...converted(steps, held, effects)];
   return distinct([...stored.map((it) => ({ ...it, name: afterRenames(steps, it.name) })), ...ignored]);
 }
 
+export const parametersIn = (naming: "hf" | "transformers") => (naming === "hf" ? toPublished : toMemory);
+
 /** The same for weights alone. One that is made of several has the first one's entry, with another value. */
 export function weightsIn(naming: "hf" | "transformers", model: TransformersModel, weights: Weights): Weights {
   const entries = [...weights.values()];
-  const parameters = Array.from(weights, ([name, { value }], position): Parameter => {
-    return { name, fields: new Map([["weight", { kind: "weight", value, position }]]) };
-  });
+  const parameters = Array.from(weights, ([name, { value }], position) => bareWeight(name, value, position));
   return new Map(
-    (naming === "hf" ? toPublished : toMemory)(model, parameters).map((parameter) => {
+    parametersIn(naming)(model, parameters).map((parameter) => {
       const [{ position, value }] = parameter.fields.values();
       const entry = entries[position];
       return [parameter.name, entry.value === value ? entry : { ...entry, value: value as Tensor }];

@@ -1,4 +1,5 @@
 // Chooses and opens the checkpoints to average.
+
 import { isDeepStrictEqual } from "node:util";
 import { refuseDamage } from "../../checks/judge.ts";
 import { assertPositiveIntegers, RestitchError } from "../../errors.ts";
@@ -11,10 +12,10 @@ import { openCheckpoint } from "../../runs/choose-step.ts";
 import { examineStep, type StepSource, sourceOfStep, trackedStep } from "../../runs/states.ts";
 import { openRun } from "../../runs/steps.ts";
 import { checksOf, type ValueCheck } from "../../state/checks.ts";
-import { isTensorEntry, type TensorEntry } from "../../state/entry.ts";
+import { isTensorEntry, weightAt } from "../../state/entry.ts";
 import { Report } from "../../state/report.ts";
-import { parseJsonObject } from "../../storage/json.ts";
-import { type Place, readText } from "../../storage/place.ts";
+import { readJsonObject } from "../../storage/json.ts";
+import type { Place } from "../../storage/place.ts";
 import { applyTransforms } from "../../transforms/apply.ts";
 import type { Term } from "../../transforms/average.ts";
 import { assertAllRanks } from "../../transforms/rank-count.ts";
@@ -88,10 +89,7 @@ export async function published(
       throw isOneFormat && error instanceof RestitchError && error.code !== "io" ? misfit : error;
     });
     const untied = await dropTies(modelWeights(model, report), await readConfig(model.sideFiles), report, reading);
-    const weights = Array.from(
-      untied,
-      ([name, { value }]): TensorEntry => ({ name, path: [name], value, role: { kind: "weight", parameter: name } }),
-    );
+    const weights = Array.from(untied, ([name, { value }]) => weightAt(name, value));
     const { format, origin, iteration } = model;
     const snapshot = { format, origin, iteration, naming: "hf" as const, entries: weights, sideFiles: model.sideFiles };
     results.push({ snapshot, weights });
@@ -105,7 +103,7 @@ const LORA_SCALING = { lora_alpha: 8, use_rslora: false, alpha_pattern: {} };
 export async function assertScaledAlike(terms: readonly Term[], report: Report): Promise<void> {
   const files = terms.flatMap(({ snapshot }) => snapshot.sideFiles.get(ADAPTER_CONFIG_FILE) ?? []);
   if (files.length < 2) return;
-  const configs = await Promise.all(files.map(async (file) => parseJsonObject(await readText(file), file.name)));
+  const configs = await Promise.all(files.map(readJsonObject));
   for (const [key, fallback] of Object.entries(LORA_SCALING)) {
     const values = configs.map((config) => config[key] ?? fallback);
     const other = values.findIndex((value) => !isDeepStrictEqual(value, values[0]));

@@ -2,12 +2,12 @@ import type { Findings } from "../../checks/findings.ts";
 import { readableCover } from "../../checks/pieces.ts";
 import { checkCoverage, checkPieces } from "../../checks/structure.ts";
 import { type ExecuteOptions, examine } from "../../engine/execute.ts";
-import { Comparison, type Peak, type Tolerance } from "../../engine/probes.ts";
+import { Comparison, type Tolerance } from "../../engine/probes.ts";
 import { openContainers } from "../../engine/unpack.ts";
 import { formatShape, sameShape, unravel } from "../../tensor/box.ts";
 import { isFloat } from "../../tensor/dtype.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
-import type { Difference, GreatestDifference } from "./difference.ts";
+import type { Difference } from "./difference.ts";
 import type { Walk } from "./objects.ts";
 
 function readableOrReport(name: string, tensor: Tensor, findings: Findings): Tensor | undefined {
@@ -42,18 +42,13 @@ export async function compareTensors(
   await examine({ ...options, probes, onDamage: (error) => damage[0].addError("checksum", error) }).catch((error) =>
     damage[0].catch(error),
   );
-  for (const { slots, count, absolute, relative } of probes) {
-    if (count === 0) continue;
-    const [{ name, tensor }] = slots;
-    const located = ({ value, index }: Peak): GreatestDifference => ({ value, at: unravel(tensor.shape, index) });
-    differences.push({
-      name,
-      kind: "values",
-      count,
-      total: tensor.count,
-      absolute: located(absolute),
-      relative: located(relative),
-    });
+  for (const probe of probes.filter(({ count }) => count > 0)) {
+    const [{ name, tensor }] = probe.slots;
+    const [absolute, relative] = [probe.absolute, probe.relative].map(({ value, index }) => ({
+      value,
+      at: unravel(tensor.shape, index),
+    }));
+    differences.push({ name, kind: "values", count: probe.count, total: tensor.count, absolute, relative });
   }
   return differences;
 }

@@ -16,7 +16,7 @@ export async function comparableWeights([a, b]: readonly Snapshot[], reading: Re
   } catch (error) {
     const isRefusal = error instanceof RestitchError && (error.code === "unsupported" || error.code === "invalid");
     if (!isRefusal) throw error;
-    const sides = [a, b].map((snapshot) => modelWeights(snapshot, new Report()));
+    const sides = [a, b].map((snapshot) => modelWeights(snapshot));
     if (![...sides[0].keys()].some((name) => sides[1].has(name))) throw error;
     return sides.map((weights) => Array.from(weights, ([name, { value }]) => entryAt([name], value)));
   }

@@ -4,7 +4,7 @@ import { RestitchError } from "../../errors.ts";
 import { locateSource } from "../../formats/locate-source.ts";
 import { CONFIG_FILE } from "../../models/model-files.ts";
 import { option } from "../../option-names.ts";
-import { parseJsonObject } from "../../storage/json.ts";
+import { readJsonObject } from "../../storage/json.ts";
 import { SCHEME_NAMES, schemeOf } from "../../storage/locate.ts";
 import type { Place } from "../../storage/place.ts";
 import type { ImportOptions } from "./options.ts";
@@ -91,17 +91,14 @@ export async function chooseImporter(
 async function modelTypeAt(place: Place): Promise<unknown> {
   const config = place.child(CONFIG_FILE);
   if ((await config.stat())?.kind !== "file") return undefined;
-  return parseJsonObject(await config.readText(), config.path).model_type;
+  return (await readJsonObject(config)).model_type;
 }
 
 function noImporter(scheme: string, family: string | undefined, candidates: readonly Importer[]): RestitchError {
   const listed = (names: string[]): string => [...new Set(names)].join(", ");
   const families = listed(candidates.flatMap((importer) => importer.family ?? []));
+  const schemes = `Use a path, or one of ${listed(importers.map((importer) => `${importer.scheme}://`))}`;
   const hint =
-    candidates.length === 0
-      ? `Use a path, or one of ${listed(importers.map((importer) => `${importer.scheme}://`))}`
-      : families
-        ? `Its families are ${families}`
-        : `Leave out ${option("family")}`;
+    candidates.length === 0 ? schemes : families ? `Its families are ${families}` : `Leave out ${option("family")}`;
   return new RestitchError("unsupported", `no importer takes ${family ?? "any model"} from ${scheme}://`, { hint });
 }
