@@ -21,10 +21,7 @@ export abstract class Collectives {
   }
 
   async gather<T>(value: T, root = 0): Promise<T[] | undefined> {
-    const values = await this.round<T>(`gather to rank ${root}`, () => {
-      checkRank(root, this.size);
-      return [{ value, to: root }];
-    });
+    const values = await this.round<T>(`gather to rank ${root}`, () => [{ value, to: checkRank(root, this.size) }]);
     return this.rank === root ? values : undefined;
   }
 
@@ -63,7 +60,6 @@ export abstract class Collectives {
   }
 
   #isRoot(root: number): boolean {
-    checkRank(root, this.size);
-    return this.rank === root;
+    return this.rank === checkRank(root, this.size);
   }
 }

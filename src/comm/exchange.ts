@@ -9,10 +9,9 @@ interface Traffic<T> {
   receive: T[];
 }
 
-export function checkRank(rank: number, size: number): void {
-  if (!Number.isInteger(rank) || rank < 0 || rank >= size) {
-    throw new RestitchError("invalid", `there is no rank ${rank} in a group of ${size}`);
-  }
+export function checkRank(rank: number, size: number): number {
+  if (Number.isInteger(rank) && rank >= 0 && rank < size) return rank;
+  throw new RestitchError("invalid", `there is no rank ${rank} in a group of ${size}`);
 }
 
 export function checkBytes(bytes: Uint8Array): void {

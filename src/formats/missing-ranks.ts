@@ -1,5 +1,6 @@
 import { abridged, consecutiveRuns } from "../collections.ts";
 import { RestitchError } from "../errors.ts";
+import type { Snapshot } from "../state/snapshot.ts";
 import type { Place } from "../storage/place.ts";
 
 /** `0, 2 to 5, 9` */
@@ -23,4 +24,11 @@ export function missingRanks(
     file: folder.path,
     hint: "If the checkpoint is spread over several nodes, give all their folders to convert",
   });
+}
+
+/** One rank's shards can be listed, and not taken for the tensors that they are cut from. */
+export function asOneRank(snapshot: Snapshot, hint: string): Snapshot {
+  const reason = "it holds one rank's shards, and not the tensors that they are cut from";
+  const failure = (): RestitchError => new RestitchError("invalid", reason, { file: snapshot.origin, hint });
+  return { ...snapshot, warnings: [reason], checks: [{ guards: snapshot.entries.map(({ name }) => name), failure }] };
 }

@@ -8,6 +8,11 @@ export function mixedSteps(evidence: string, details: ErrorDetails = {}): Restit
   return new RestitchError("damaged", OPENING + evidence, { ...details, hint });
 }
 
+/** For ranks' files that disagree on something other than the step. */
+export function mixedSaves(reason: string, details: ErrorDetails = {}): RestitchError {
+  return new RestitchError("damaged", reason, { ...details, hint: "Files from different saves may be mixed" });
+}
+
 export function showsMixedSteps({ reason }: RestitchError): boolean {
   return reason.startsWith(OPENING);
 }

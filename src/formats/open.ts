@@ -13,6 +13,7 @@ import { localStorage } from "../storage/local.ts";
 import type { Place } from "../storage/place.ts";
 import { warningsOf } from "../storage/read-only.ts";
 import { holdsNamedWeights, huggingFaceReader } from "./huggingface/reader.ts";
+import { asOneRank } from "./missing-ranks.ts";
 import type { Listing, ReadOptions } from "./reader.ts";
 import { FORMATS } from "./registry.ts";
 import { type Iteration, iterationOf, stepFolderName, TRACKER_FILE } from "./run-folder.ts";
@@ -29,9 +30,8 @@ const COMPOSITE_MODELS = new Map([
 export async function openSnapshot(place: Place, options: ReadOptions = {}): Promise<Snapshot> {
   const snapshot = await errorsAbout({ file: place.path }, () => read(place, options));
   if (options.iteration !== undefined && options.iteration !== snapshot.iteration) {
-    throw new RestitchError("invalid", "it is not a run folder, so an iteration cannot be chosen", {
-      file: place.path,
-    });
+    const reason = "it is not a run folder, so an iteration cannot be chosen";
+    throw new RestitchError("invalid", reason, { file: place.path });
   }
   const pointers = await Promise.all(
     [...snapshot.sideFiles].filter(([name]) => isModelFile(name)).map(([, bytes]) => lfsPointerAt(bytes)),
@@ -49,8 +49,7 @@ async function read(place: Place, options: ReadOptions): Promise<Snapshot> {
   if (info) return info.kind === "folder" ? readFolder(place, options) : readFile(place, options);
   // Lightning and NeMo call a distributed checkpoint `name.ckpt`, and store it in the folder `name`.
   const folder = /^(.*[^.])\.ckpt$/.exec(place.name)?.[1];
-  if (folder && (await place.parent.child(folder).stat())?.kind === "folder")
-    return readFolder(place.parent.child(folder), options);
+  if (folder && (await place.parent.child(folder).isFolder())) return readFolder(place.parent.child(folder), options);
   await assertNotDisplaced(place);
   const reason = ["no such file or folder", ...warningsOf(place.storage)].join("; ");
   throw new RestitchError("not-found", reason, { hint: await hubHint(place) });
@@ -84,20 +83,13 @@ async function readFile(file: Place, options: ReadOptions): Promise<Snapshot> {
   const reader = FORMATS.find((format) => format.file?.recognizes(head, file.name))?.file;
   if (reader) return guardedIfPart(await reader.read(bytes, options, file), file);
   if (bytes.size === 0) throw new RestitchError("damaged", "the file is empty");
-  throw new RestitchError(
-    "unsupported",
-    `it is in no known checkpoint format: it begins ${JSON.stringify(head.toString("latin1", 0, 16))}`,
-  );
+  const start = JSON.stringify(head.toString("latin1", 0, 16));
+  throw new RestitchError("unsupported", `it is in no known checkpoint format: it begins ${start}`);
 }
 
-/** One rank's shards can be listed, and not taken for the tensors that they are cut from. */
 async function guardedIfPart(snapshot: Snapshot, file: Place): Promise<Snapshot> {
   const whole = (await Promise.all(FORMATS.map(({ wholeOf }) => wholeOf?.(file)))).find(Boolean);
-  if (!whole) return snapshot;
-  const reason = "it holds one rank's shards, and not the tensors that they are cut from";
-  const failure = (): RestitchError =>
-    new RestitchError("invalid", reason, { file: file.path, hint: `Give its folder, ${whole.path}` });
-  return { ...snapshot, warnings: [reason], checks: [{ guards: snapshot.entries.map(({ name }) => name), failure }] };
+  return whole ? asOneRank(snapshot, `Give its folder, ${whole.path}`) : snapshot;
 }
 
 async function readFolder(folder: Place, options: ReadOptions): Promise<Snapshot> {
@@ -157,10 +149,8 @@ async function readBelow(folder: Place, listing: Listing, options: ReadOptions):
   const found: string[] = [];
   for (const [name, { kind }] of listing) {
     if (kind !== "folder" || name.startsWith(".")) continue;
-    const inner = await folder
-      .child(name)
-      .list()
-      .catch(() => new Map());
+    const child = folder.child(name);
+    const inner = await child.list().catch(() => new Map());
     if (inner.has(TRACKER_FILE) || FORMATS.some((format) => format.folder?.recognizes(inner))) found.push(name);
   }
   for (const { fallback } of FORMATS) {

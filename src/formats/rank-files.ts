@@ -3,24 +3,18 @@
 import { consecutiveRuns } from "../collections.ts";
 import { mapConcurrently } from "../concurrency.ts";
 import type { PyValue } from "../encodings/pickle/values.ts";
+import { pickle } from "../encodings/pickle/write.ts";
 import { RestitchError } from "../errors.ts";
 import { MAX_RANKS } from "../limits.ts";
 import { readScalars } from "../state/scalars.ts";
-import type { Place } from "../storage/place.ts";
+import { tensorsIn } from "../state/tensors-only.ts";
 import { mixedSteps } from "./mixed-steps.ts";
-import type { Listing, ReadOptions } from "./reader.ts";
+import type { ListedFolder } from "./reader.ts";
 import { readTorchFile } from "./torch/read.ts";
-
-/** A folder, and how to read it. */
-export interface RankFolder {
-  readonly folder: Place;
-  readonly listing: Listing;
-  readonly options: ReadOptions;
-}
 
 /** The name of each rank's file. If any is absent, the error names the ranks. */
 export function rankFileNames(
-  { folder, listing }: RankFolder,
+  { folder, listing }: ListedFolder,
   ranks: number,
   nameOf: (rank: number) => string,
 ): string[] {
@@ -37,12 +31,19 @@ export function rankFileNames(
   });
 }
 
-export async function readSaved({ folder, listing, options }: RankFolder, name: string): Promise<PyValue> {
+export async function readSaved({ folder, listing, options }: ListedFolder, name: string): Promise<PyValue> {
   return readTorchFile(await folder.child(name).open(listing.get(name)), { check: options.check });
 }
 
-export function readAllSaved(source: RankFolder, names: readonly string[]): Promise<PyValue[]> {
+export function readAllSaved(source: ListedFolder, names: readonly string[]): Promise<PyValue[]> {
   return mapConcurrently(names, (name) => readSaved(source, name));
+}
+
+/** Whether the ranks saved one and the same object, with no tensor in it. */
+export function areEqualObjects(values: readonly PyValue[]): boolean {
+  if (values.some((value) => tensorsIn(value).length > 0)) return false;
+  const first = pickle(values[0]);
+  return values.every((value) => pickle(value).equals(first));
 }
 
 /** The optimizer step that the ranks recorded. Ranks that disagree were not saved together. */

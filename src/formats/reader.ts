@@ -19,6 +19,13 @@ export interface ReadOptions {
   needsTrained?: boolean;
 }
 
+/** A folder, and how to read it. */
+export interface ListedFolder {
+  readonly folder: Place;
+  readonly listing: Listing;
+  readonly options: ReadOptions;
+}
+
 /** `recognizes` must be cheap, and `read` should import what is heavy: every command loads every reader. */
 export interface FolderReader {
   recognizes(listing: Listing): boolean;

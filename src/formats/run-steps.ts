@@ -24,7 +24,7 @@ const LAYOUTS: readonly RunLayout[] = [
 
 /** The steps all follow one layout, so that exports named `step_100` are not taken for steps beside `iter_0000100`. */
 export async function readRunFolder(place: Place, known?: Listing): Promise<RunFolder> {
-  const listing: Listing = known ?? ((await place.stat())?.kind === "folder" ? await place.list() : new Map());
+  const listing: Listing = known ?? (await place.listIfFolder());
   const found = await Promise.all(
     LAYOUTS.map(async ({ steps, tracker }) => {
       const name = tracker?.names.find((each) => listing.get(each)?.kind === "file");

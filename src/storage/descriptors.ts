@@ -1,7 +1,7 @@
 // The engine's positional I/O on addresses, usable on any thread.
 import fs from "node:fs";
 import { type Limiter, limiter, mapConcurrently, REQUESTS_IN_FLIGHT } from "../concurrency.ts";
-import { withDetails } from "../errors.ts";
+import { errorsAbout, withDetails } from "../errors.ts";
 import type { FileAddress, MemoryAddress } from "../tensor/source.ts";
 import { cutShort } from "./bytes.ts";
 import { timed } from "./file-calls.ts";
@@ -17,8 +17,8 @@ export class Descriptors {
   /** Files that are lent are out of `#open`, so that nothing closes them under a read. */
   #lent = 0;
   readonly #inTurn: Limiter;
-  /** The latest loan of each file that is lent. */
-  readonly #loans = new Map<string, Promise<unknown>>();
+  /** The latest use of each file that is lent, for which the next waits. */
+  readonly #uses = new Map<string, Promise<unknown>>();
 
   constructor(limit: number) {
     this.#limit = limit;
@@ -29,11 +29,11 @@ export class Descriptors {
   lend(address: FileAddress, work: (file: OpenFile) => Promise<unknown>): Promise<unknown> {
     const { path } = address;
     const run = (): Promise<unknown> => this.#inTurn(() => this.#lend(address, work));
-    const loan = (this.#loans.get(path)?.then(run, run) ?? run()).finally(() => {
-      if (this.#loans.get(path) === loan) this.#loans.delete(path);
+    const use = (this.#uses.get(path)?.then(run, run) ?? run()).finally(() => {
+      if (this.#uses.get(path) === use) this.#uses.delete(path);
     });
-    this.#loans.set(path, loan);
-    return loan;
+    this.#uses.set(path, use);
+    return use;
   }
 
   async #lend(address: FileAddress, work: (file: OpenFile) => Promise<unknown>): Promise<void> {
@@ -79,13 +79,8 @@ export class Descriptors {
 
   write(address: ByteAddress, from: Uint8Array, at: number, length: number, position: number): void {
     if ("buffer" in address) {
-      copy(
-        new Uint8Array(address.buffer, address.byteOffset + position, length),
-        0,
-        from.buffer,
-        from.byteOffset + at,
-        length,
-      );
+      const into = new Uint8Array(address.buffer, address.byteOffset + position, length);
+      copy(into, 0, from.buffer, from.byteOffset + at, length);
       return;
     }
     try {
@@ -144,15 +139,13 @@ async function release(file: OpenFile): Promise<void> {
 }
 
 function releaseNow({ address: { path, stamp }, descriptor }: OpenFile): void {
-  try {
+  errorsAbout({ file: path }, () => {
     try {
       if (stamp) assertUnchanged(stamp, fs.fstatSync(descriptor));
     } finally {
       fs.closeSync(descriptor);
     }
-  } catch (error) {
-    throw withDetails(error, { file: path });
-  }
+  });
 }
 
 /** `set` is four times slower on shared memory whose alignment differs from the other side's; `fill` is not. */

@@ -78,11 +78,7 @@ export const localStorage: Storage & { exchange: typeof exchange } = {
     errorsAbout({ file: path }, async () => {
       const names = await calls.readdir(path);
       const infos = await mapConcurrently(names, (name) => describe(`${path}/${name}`));
-      const found = new Map<string, FileInfo>();
-      for (const [index, info] of infos.entries()) {
-        if (info && info !== "special") found.set(names[index], info);
-      }
-      return found;
+      return new Map(infos.flatMap((info, index) => (info && info !== "special" ? [[names[index], info]] : [])));
     }),
 
   open(path, info) {

@@ -1,6 +1,6 @@
 import { fileURLToPath } from "node:url";
 import { RestitchError } from "../errors.ts";
-import { withoutSecrets } from "../secrets.ts";
+import { schemeOf, withoutSecrets } from "../secrets.ts";
 import { localStorage } from "./local.ts";
 import { Place } from "./place.ts";
 import type { UsualNames } from "./read-only.ts";
@@ -21,10 +21,6 @@ export const SCHEME_NAMES: readonly string[] = Object.keys(SCHEMES);
 
 async function onWeb(url: string, names: UsualNames): Promise<Place> {
   return (await import("./http/storage.ts")).locateOnWeb(url, names);
-}
-
-export function schemeOf(path: string): string | undefined {
-  return /^([a-z][a-z0-9+.-]+):\/\//i.exec(path)?.[1].toLowerCase();
 }
 
 /** The place that a path or a URL names; inside `storage`, if one is given. For a checkpoint, use `locateSource`. */

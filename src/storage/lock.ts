@@ -10,10 +10,6 @@ import { dropToken, HEARTBEAT_MS, isAlive, type Owner, takeToken } from "./liven
 const POLL_MS = 50;
 const SILENCE_MS = 180_000;
 
-function codeOf(error: unknown): string {
-  return (error as NodeJS.ErrnoException).code ?? "";
-}
-
 /** A holder's heartbeat is the time of its file. */
 function holderOf(file: string): Owner | undefined {
   const [, pid, token = "", host = ""] = /^1\.(\d+)\.([\w-]+)\.(.+)$/.exec(path.basename(file)) ?? [];
@@ -39,7 +35,7 @@ function enter(folder: string, name: string): boolean {
     if (contenders(folder).join() === name) return true;
   } catch (error) {
     // The last holder may just have taken the folder away.
-    if (codeOf(error) !== "ENOENT" || !fs.existsSync(path.dirname(folder))) {
+    if ((error as NodeJS.ErrnoException).code !== "ENOENT" || !fs.existsSync(path.dirname(folder))) {
       leave(folder, name);
       throw withDetails(error, { file: folder });
     }

@@ -112,11 +112,8 @@ async function assertAgree(folders: readonly Place[], perNode: readonly string[]
         hint: "The folders may be from different saves; if they are not, move one of the two away",
       });
     }
-    if (first.info.kind === "folder" && others.length > 0)
-      await assertAgree(
-        [first, ...others].map(({ place }) => place),
-        perNode,
-      );
+    const places = [first, ...others].map(({ place }) => place);
+    if (first.info.kind === "folder" && others.length > 0) await assertAgree(places, perNode);
   }
 }
 

@@ -21,19 +21,12 @@ export function masterChecks({ saved }: ModelStates, masters: ReadonlyMap<string
     const weight = module?.get(name);
     const isCopy = weight instanceof Tensor && weight.count > 1 && sameShape(weight.shape, master.shape);
     if (!isCopy || !isFloat(weight.dtype) || !isFloat(master.dtype)) return [];
-    return {
-      guards: master.byteLength <= SMALL_BYTES ? ["global_steps"] : [],
-      equal: [cast(master, weight.dtype), weight],
-      failure: (where) =>
-        new RestitchError(
-          "damaged",
-          `its master, rounded to ${weight.dtype}, differs from the weight in \`module\` ${where}`,
-          {
-            file,
-            tensor: `model.${name}`,
-            hint: `The model's file and the optimizer's may be from mixed steps. ${option("weightsOnly")} takes the masters alone`,
-          },
-        ),
+    const failure = (where: string): RestitchError => {
+      const reason = `its master, rounded to ${weight.dtype}, differs from the weight in \`module\` ${where}`;
+      const hint = `The model's file and the optimizer's may be from mixed steps. ${option("weightsOnly")} takes the masters alone`;
+      return new RestitchError("damaged", reason, { file, tensor: `model.${name}`, hint });
     };
+    const guards = master.byteLength <= SMALL_BYTES ? ["global_steps"] : [];
+    return { guards, equal: [cast(master, weight.dtype), weight], failure };
   });
 }

@@ -7,7 +7,8 @@ import { underlying } from "../../storage/overlay.ts";
 import { isShape, type Shape, sameShape } from "../../tensor/box.ts";
 import { cutApart } from "../../tensor/layouts/zero.ts";
 import { sourcesOf, Tensor } from "../../tensor/tensor.ts";
-import { type RankFolder, rankFileNames, readAllSaved } from "../rank-files.ts";
+import { rankFileNames, readAllSaved } from "../rank-files.ts";
+import type { ListedFolder } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { MODEL_FILE, STAGE3_MODEL_FILE, stage3ModelFile } from "./files.ts";
 
@@ -40,7 +41,7 @@ export function unsupported(feature: string, evidence: string): RestitchError {
   });
 }
 
-export async function readModelStates(source: RankFolder): Promise<ModelStates | undefined> {
+export async function readModelStates(source: ListedFolder): Promise<ModelStates | undefined> {
   const isPartitioned = !source.listing.has(MODEL_FILE);
   const name = isPartitioned ? [...source.listing.keys()].find((it) => STAGE3_MODEL_FILE.test(it)) : MODEL_FILE;
   if (name === undefined) return undefined;
@@ -60,7 +61,7 @@ export async function readModelStates(source: RankFolder): Promise<ModelStates |
 }
 
 /** With `use_node_local_storage` each node has a copy. Only rank 0's records ties, and buffers may differ. */
-async function readCopies({ folder, options }: RankFolder, name: string): Promise<PyDict> {
+async function readCopies({ folder, options }: ListedFolder, name: string): Promise<PyDict> {
   const copies: { path: string; saved: PyDict }[] = [];
   for (const file of underlying(folder.child(name))) {
     if (!(await file.stat())) continue;
@@ -98,7 +99,7 @@ function shapesOf(value: PyValue | undefined): Shapes {
 
 /** Stage 3 cuts frozen parameters as it does the others, but keeps the parts in each rank's model states. */
 async function readFrozen(
-  source: RankFolder,
+  source: ListedFolder,
   { saved, isPartitioned }: ModelStates,
   ranks: number,
 ): Promise<Map<string, Tensor>> {
@@ -119,7 +120,7 @@ async function readFrozen(
 
 /** The model's complete state dict, in its order: masters, frozen parameters, buffers, and every name of a tied weight. */
 export async function readWeights(
-  source: RankFolder,
+  source: ListedFolder,
   states: ModelStates,
   { masters, ranks }: { masters: ReadonlyMap<string, Tensor>; ranks: number },
 ): Promise<{ weights: Map<string, PyValue>; unsaved: string[] }> {

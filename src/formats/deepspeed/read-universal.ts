@@ -1,4 +1,5 @@
 // A Universal Checkpoint's `zero` folder, which has a folder of global tensors for each trained parameter.
+
 import { mapConcurrently } from "../../concurrency.ts";
 import { lookup, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
@@ -6,12 +7,13 @@ import { readScalars } from "../../state/scalars.ts";
 import { formatShape, type Shape, volume } from "../../tensor/box.ts";
 import { reshape } from "../../tensor/compose.ts";
 import { Tensor } from "../../tensor/tensor.ts";
-import { type RankFolder, readSaved } from "../rank-files.ts";
+import { readSaved } from "../rank-files.ts";
+import type { ListedFolder } from "../reader.ts";
 import { UNIVERSAL_FOLDER, UNIVERSAL_MASTER, UNIVERSAL_OPTIMIZER_FILE } from "./files.ts";
 import type { Trained } from "./groups.ts";
 import type { ModelStates } from "./model-states.ts";
 
-export async function readUniversal({ folder, options }: RankFolder, model: ModelStates): Promise<Trained> {
+export async function readUniversal({ folder, options }: ListedFolder, model: ModelStates): Promise<Trained> {
   const place = folder.child(UNIVERSAL_FOLDER);
   const zero = { folder: place, listing: await place.list(), options };
   const header = options.weightsOnly ? undefined : await readSaved(zero, UNIVERSAL_OPTIMIZER_FILE);
@@ -42,7 +44,11 @@ export async function readUniversal({ folder, options }: RankFolder, model: Mode
 }
 
 /** The content of each file, by its stem. Conversions from stage 3 store tensors bare and flat. */
-async function readParameter(zero: RankFolder, name: string, shape: Shape | undefined): Promise<Map<string, PyValue>> {
+async function readParameter(
+  zero: ListedFolder,
+  name: string,
+  shape: Shape | undefined,
+): Promise<Map<string, PyValue>> {
   const folder = zero.folder.child(name);
   const source = { ...zero, folder, listing: await folder.list() };
   const stems = [...source.listing.keys()].flatMap((file) => /^(\w+)\.pt$/.exec(file)?.[1] ?? []);

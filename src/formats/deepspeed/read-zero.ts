@@ -6,7 +6,9 @@ import { type Shape, volume } from "../../tensor/box.ts";
 import { narrow } from "../../tensor/compose.ts";
 import { cutApart, cutTogether, partitionLength } from "../../tensor/layouts/zero.ts";
 import { Tensor } from "../../tensor/tensor.ts";
-import { agreedStep, type RankFolder, rankFileNames, readAllSaved, readSaved } from "../rank-files.ts";
+import { mixedSaves } from "../mixed-steps.ts";
+import { agreedStep, rankFileNames, readAllSaved, readSaved } from "../rank-files.ts";
+import type { ListedFolder } from "../reader.ts";
 import { OPTIMIZER_FILE, optimizerFile } from "./files.ts";
 import type { Trained } from "./groups.ts";
 import type { Shapes } from "./model-states.ts";
@@ -15,7 +17,7 @@ import type { Shapes } from "./model-states.ts";
 export const ZERO_ALIGNMENT = 2;
 
 /** Each rank's `optimizer_state_dict`. `expected` is the number of ranks to name if no file is there to say. */
-export async function readPartitions(source: RankFolder, expected: number, warnings: string[]): Promise<PyValue[]> {
+export async function readPartitions(source: ListedFolder, expected: number, warnings: string[]): Promise<PyValue[]> {
   const found = [...source.listing.keys()].filter((name) => OPTIMIZER_FILE.test(name));
   const prefixes = new Set(found.map((name) => OPTIMIZER_FILE.exec(name)?.[1] ?? ""));
   if (prefixes.size > 1)
@@ -27,10 +29,8 @@ export async function readPartitions(source: RankFolder, expected: number, warni
   const files = [first as PyValue, ...(await readAllSaved(source, names.slice(1)))];
   const stray = files.findIndex((file) => partitionCount(file) !== ranks);
   if (stray >= 0) {
-    throw new RestitchError("damaged", `it is not one of ${ranks} partitions, as ${names[0]} is`, {
-      file: source.folder.child(names[stray]).path,
-      hint: "Files from different saves may be mixed",
-    });
+    const file = source.folder.child(names[stray]).path;
+    throw mixedSaves(`it is not one of ${ranks} partitions, as ${names[0]} is`, { file });
   }
   if (found.length > ranks) warnings.push(`${ranks} ranks saved it, so the files of higher ranks were ignored`);
   return files.map((file) => lookup(file, "optimizer_state_dict") as PyValue);
@@ -62,11 +62,10 @@ export async function joinPartitions(partitions: readonly PyValue[], flatGroups:
     ? ["fp32_flat_groups", "optimizer_state_dict", cutApart]
     : ["single_partition_of_fp32_groups", "base_optimizer_state", cutTogether(ZERO_ALIGNMENT)];
   const stored = itemsOf(lookup(partitions[0], mastersKey))?.length ?? 0;
-  if (stored !== flatGroups.length || stored === 0)
-    throw new RestitchError(
-      "damaged",
-      `the optimizer has ${stored} flat groups, and param_shapes ${flatGroups.length}`,
-    );
+  if (stored !== flatGroups.length || stored === 0) {
+    const reason = `the optimizer has ${stored} flat groups, and param_shapes ${flatGroups.length}`;
+    throw new RestitchError("damaged", reason);
+  }
   const paramGroups = lookup(partitions[0], optimizerKey, "param_groups") ?? lookup(partitions[0], "param_groups");
 
   const masters = new Map<string, Tensor>();

@@ -1,4 +1,5 @@
 // One tag folder, native or Universal, under the names that torch gives a model and its optimizer.
+
 import { entriesOf, lookup, type PyDict } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import { type Entry, entryAt, type Path } from "../../state/entry.ts";
@@ -6,7 +7,8 @@ import { commonStep } from "../../state/optimizer.ts";
 import { optimizerEntries, weightEntry } from "../../state/resumable.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
-import { type RankFolder, readSaved } from "../rank-files.ts";
+import { readSaved } from "../rank-files.ts";
+import type { ListedFolder } from "../reader.ts";
 import { MODEL_FILE, OPTIMIZER_FILE, STATES_FILE, stage3ModelFile, UNIVERSAL_FOLDER } from "./files.ts";
 import { namedGroups, type Trained } from "./groups.ts";
 import { masterChecks } from "./masters.ts";
@@ -22,14 +24,11 @@ const UNSUPPORTED: readonly [RegExp, string][] = [
   [/^offloaded_tensors$/, "NVMe offload"],
 ];
 
-export async function readDeepSpeed(source: RankFolder): Promise<Snapshot> {
+export async function readDeepSpeed(source: ListedFolder): Promise<Snapshot> {
   const { folder, listing, options } = source;
   const isUniversal = listing.get(UNIVERSAL_FOLDER)?.kind === "folder";
-  const common = {
-    format: isUniversal ? "deepspeed-universal" : "deepspeed",
-    origin: folder.path,
-    sideFiles: new Map(),
-  };
+  const format = isUniversal ? "deepspeed-universal" : "deepspeed";
+  const common = { format, origin: folder.path, sideFiles: new Map() };
   if (options.raw) return { ...common, entries: await storedEntries(source), evidence: { storesPlaceholders: true } };
   for (const [pattern, feature] of UNSUPPORTED) {
     const name = [...listing.keys()].find((each) => pattern.test(each));
@@ -74,7 +73,7 @@ export async function readDeepSpeed(source: RankFolder): Promise<Snapshot> {
   };
 }
 
-async function readNative(source: RankFolder, model: ModelStates, warnings: string[]): Promise<Trained> {
+async function readNative(source: ListedFolder, model: ModelStates, warnings: string[]): Promise<Trained> {
   const hasPartitions = [...source.listing.keys()].some((name) => OPTIMIZER_FILE.test(name));
   const isZero = model.flatGroups.length > 0;
   // Without ZeRO, and in stages 1 and 2, `module` holds unsharded weights.
@@ -103,7 +102,7 @@ function clientEntries(saved: PyDict): Entry[] {
 }
 
 /** The content of each file, under the file's path. */
-async function storedEntries(source: RankFolder, prefix: Path = []): Promise<Entry[]> {
+async function storedEntries(source: ListedFolder, prefix: Path = []): Promise<Entry[]> {
   const entries: Entry[][] = [];
   for (const [name, { kind }] of source.listing) {
     if (kind === "folder" && (prefix.length > 0 || name === UNIVERSAL_FOLDER)) {

@@ -35,13 +35,9 @@ export const writeDeepSpeed: Writer = async (snapshot, { report, reading }) => {
   const parameters = parametersOf(snapshot);
   const trained = new Map([...parameters].filter(([, { state }]) => state.size > 0));
   const { step, groups } = checked(await readOptimizerSettings(snapshot, reading), trained);
-  const weightsOf = (isTrained: boolean): Map<string, Tensor> =>
-    new Map(
-      [...parameters]
-        .filter(([name]) => trained.has(name) === isTrained)
-        .map(([name, it]) => [name, (it.rounded ?? it.weight).value]),
-    );
-  const [masters, untrained] = [weightsOf(true), weightsOf(false)];
+  const [masters, untrained] = [new Map<string, Tensor>(), new Map<string, Tensor>()];
+  for (const [name, { weight, rounded = weight }] of parameters)
+    (trained.has(name) ? masters : untrained).set(name, rounded.value);
   const aliases = await findAliases(untrained, masters, reading);
   for (const [alias, owner] of aliases) {
     report.omit((parameters.get(alias) as Parameter).weight, `tied to ${owner}, which is stored once`);
@@ -52,31 +48,25 @@ export const writeDeepSpeed: Writer = async (snapshot, { report, reading }) => {
     group.parameters.flatMap((name) => (masters.has(name) ? [[name, masters.get(name) as Tensor] as const] : [])),
   );
   const client = clientState(snapshot, step);
+  const shapes = members.map((group) => new Map(group.map(([name, { shape }]) => [name, torchSize(shape)])));
   const modelStates = (module: Named<Tensor>): PyDict =>
-    new Map([
-      ...client,
-      ...dict({
-        module: new Map(module),
-        param_shapes: members.map((group) => new Map(group.map(([name, { shape }]) => [name, torchSize(shape)]))),
-        shared_params: aliases,
-      }),
-    ]);
+    new Map([...client, ...dict({ module: new Map(module), param_shapes: shapes, shared_params: aliases })]);
   const counts = members.map((group) => group.reduce((sum, [, { count }]) => sum + count, 0));
   const hasScheduler = client.get("lr_scheduler") !== null;
   for (const limit of loaderLimits({ groups, counts, untrained: [...untrained.keys()], hasScheduler }))
     report.warn(limit);
 
+  for (const { rounded } of trained.values()) if (rounded) report.omit(rounded, "its float32 master is the weight");
   const tag = `global_step${numberOf(client.get("global_steps")) ?? step}_universal`;
   const files = [
-    ...[...trained].flatMap(([name, parameter]) => parameterFiles(name, parameter, step, report)),
+    ...[...trained].flatMap(([name, parameter]) => parameterFiles(name, parameter, step)),
     savedFile(`${UNIVERSAL_FOLDER}/${UNIVERSAL_OPTIMIZER_FILE}`, optimizerHeader(snapshot, { step, groups }, report)),
     // Stage 3 looks only for the first of these, and stages 1 and 2 only for the second.
     savedFile(stage3ModelFile(0), modelStates(new Map())),
     savedFile(MODEL_FILE, modelStates(untrained)),
   ];
-  const copies = Array.from(await withModelCode(snapshot.sideFiles, report), ([name, bytes]) =>
-    copiedFile(name, bytes),
-  );
+  const sideFiles = await withModelCode(snapshot.sideFiles, report);
+  const copies = Array.from(sideFiles, ([name, bytes]) => copiedFile(name, bytes));
   // transformers' Trainer resumes from a folder that holds its own files beside the tag.
   if (snapshot.sideFiles.has("trainer_state.json")) {
     const inTag = files.map((file) => ({ ...file, name: `${tag}/${file.name}` }));
@@ -103,13 +93,7 @@ function savedFile(name: string, value: PyValue, label = name): OutputFile {
   return { name, segments: torchArchive(value, () => label) };
 }
 
-function parameterFiles(
-  name: string,
-  { weight, rounded, state }: Parameter,
-  step: number,
-  report: Report,
-): OutputFile[] {
-  if (rounded) report.omit(rounded, "its float32 master is the weight");
+function parameterFiles(name: string, { weight, state }: Parameter, step: number): OutputFile[] {
   const { shape } = weight.value;
   const files = new Map([[UNIVERSAL_MASTER, weight], ...state, ["step", state.get("step")]]);
   return Array.from(files, ([key, entry]) => {

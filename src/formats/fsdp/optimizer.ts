@@ -28,8 +28,10 @@ export interface StoredState extends NumberedState {
   readonly slices?: number;
 }
 
-const weightsOnlyHint = (): string =>
-  `${option("weightsOnly")} reads the model alone, and ${option("raw")} shows the state as stored`;
+function unreadable(reason: string): RestitchError {
+  const hint = `${option("weightsOnly")} reads the model alone, and ${option("raw")} shows the state as stored`;
+  return new RestitchError("unsupported", reason, { hint });
+}
 
 const isMoment = (key: string, value: PyValue | undefined): value is Tensor =>
   key !== "step" && value instanceof Tensor && value.shape.length > 0;
@@ -39,10 +41,7 @@ export function joinSlots(files: readonly PyValue[], weights: ReadonlyMap<string
   const sharded = [...weights.values()].filter(({ isSharded }) => isSharded);
   const holders = sharded.length === 0 ? [0] : sharded.every((it) => it.holders) ? sharded[0].holders : undefined;
   const groups = itemsOf(lookup(files[0], "param_groups"));
-  if (!groups)
-    throw new RestitchError("unsupported", "its optimizer files are not a torch optimizer's state dict", {
-      hint: weightsOnlyHint(),
-    });
+  if (!groups) throw unreadable("its optimizer files are not a torch optimizer's state dict");
   const states = files.map((file) => entriesOf(lookup(file, "state")));
 
   return groups.flatMap((options, group) =>
@@ -52,9 +51,7 @@ export function joinSlots(files: readonly PyValue[], weights: ReadonlyMap<string
       let slices: number | undefined;
       for (const field of new Set(ofRanks.flatMap((stored) => [...(stored?.keys() ?? [])]))) {
         if (typeof field !== "string")
-          throw new RestitchError("unsupported", `optim.state.${repr(key)} has the key ${repr(field)}, not a name`, {
-            hint: weightsOnlyHint(),
-          });
+          throw unreadable(`optim.state.${repr(key)} has the key ${repr(field)}, not a name`);
         const values = ofRanks.map((stored) => stored?.get(field));
         const first = values.find((value) => value !== undefined) as PyValue;
         const isSlice = isMoment(field, first) && first.shape.length === 1;
@@ -75,7 +72,7 @@ function joinSlices(ofRanks: readonly (PyValue | undefined)[], holders: readonly
   const parts = holders?.map((rank) => ofRanks[rank]).filter((part) => part instanceof Tensor);
   if (parts?.length) return concat(parts, 0);
   const reason = "it is a flat slice of a layout that the weights do not show, as with FSDP1 over tensor parallelism";
-  throw new RestitchError("unsupported", reason, { hint: weightsOnlyHint() });
+  throw unreadable(reason);
 }
 
 export async function nameOptimizer(
@@ -127,5 +124,5 @@ async function inferNames(slots: readonly StoredState[], weights: ReadonlyMap<st
     if (naming && slots.every(({ state }, index) => state.size === 0 || naming[index].length > 0)) return naming;
   }
   const reason = `the optimizer's ${slots.length} numbered states cannot be matched with certainty to the model's ${candidates.size - aliases.size} parameters`;
-  throw new RestitchError("unsupported", reason, { hint: weightsOnlyHint() });
+  throw unreadable(reason);
 }

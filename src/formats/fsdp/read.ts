@@ -1,24 +1,23 @@
 // A folder of per-rank files, which has no index: `model_*`, `optim_*` and `extra_state_*` for each rank.
 
 import { entriesOf, lookup, type PyValue } from "../../encodings/pickle/values.ts";
-import { pickle } from "../../encodings/pickle/write.ts";
 import { errorsAbout, RestitchError } from "../../errors.ts";
 import { isModelFile } from "../../models/model-files.ts";
 import { type Entry, entryAt } from "../../state/entry.ts";
 import { optimizerEntries, weightEntry } from "../../state/resumable.ts";
-import { openSideFiles } from "../../state/side-files.ts";
+import { openSideFiles, sideFilesIn } from "../../state/side-files.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
-import { tensorsIn } from "../../state/tensors-only.ts";
 import { flatten } from "../../state/tree.ts";
 import type { ByteSource } from "../../tensor/source.ts";
-import { type RankFolder, rankFileNames, readAllSaved } from "../rank-files.ts";
+import { areEqualObjects, rankFileNames, readAllSaved } from "../rank-files.ts";
+import type { ListedFolder } from "../reader.ts";
 import { RANK_FILE } from "./files.ts";
 import { joinSlots, nameOptimizer } from "./optimizer.ts";
 import { type Joined, joinShards } from "./shards.ts";
 
 const MODEL_FOLDER = "huggingface";
 
-export async function readPerRank(source: RankFolder): Promise<Snapshot> {
+export async function readPerRank(source: ListedFolder): Promise<Snapshot> {
   const { folder, listing, options } = source;
   const found = [...listing.keys()].map((name) => RANK_FILE.exec(name)).filter((match) => match !== null);
   const sizes = [...new Set(found.map((match) => Number(match[2])))];
@@ -27,11 +26,10 @@ export async function readPerRank(source: RankFolder): Promise<Snapshot> {
     throw new RestitchError("invalid", `it mixes the saves of ${sizes.join(" and ")} ranks`, { hint });
   }
   const [ranks] = sizes;
-  const readPart = (part: string): Promise<PyValue[]> =>
-    readAllSaved(
-      source,
-      rankFileNames(source, ranks, (rank) => `${part}_world_size_${ranks}_rank_${rank}.pt`),
-    );
+  const readPart = (part: string): Promise<PyValue[]> => {
+    const names = rankFileNames(source, ranks, (rank) => `${part}_world_size_${ranks}_rank_${rank}.pt`);
+    return readAllSaved(source, names);
+  };
   const has = (part: string): boolean => found.some((match) => match[1] === part);
   const wants = (part: string): boolean => !options.weightsOnly && has(part);
 
@@ -47,14 +45,7 @@ export async function readPerRank(source: RankFolder): Promise<Snapshot> {
   }
   if (wants("extra_state")) entries.push(...sharedExtraState(await readPart("extra_state")));
 
-  return {
-    format: "fsdp",
-    origin: folder.path,
-    entries,
-    optimizer,
-    ranks,
-    sideFiles: await sideFilesOf(source),
-  };
+  return { format: "fsdp", origin: folder.path, entries, optimizer, ranks, sideFiles: await sideFilesOf(source) };
 }
 
 function joinModel(files: readonly PyValue[]): { weights: Map<string, Joined>; entries: Entry[] } {
@@ -95,23 +86,16 @@ function storedOptimizer(files: readonly PyValue[], weights: ReadonlyMap<string,
 
 /** What all ranks agree on, such as the scheduler. The rest has no single value, and travels in the files themselves. */
 function sharedExtraState(files: readonly PyValue[]): Entry[] {
-  const isShared = (key: PyValue, value: PyValue): boolean => {
-    const values = files.map((file) => entriesOf(file)?.get(key) ?? null);
-    if (values.some((each) => tensorsIn(each).length > 0)) return false;
-    const pickled = pickle(value);
-    return values.every((each) => pickle(each).equals(pickled));
-  };
-  const shared = [...(entriesOf(files[0]) ?? [])].filter(([key, value]) => isShared(key, value));
+  const isShared = (key: PyValue): boolean => areEqualObjects(files.map((file) => entriesOf(file)?.get(key) ?? null));
+  const shared = [...(entriesOf(files[0]) ?? [])].filter(([key]) => isShared(key));
   return shared.length === 0
     ? []
     : flatten(new Map(shared), ["extra_state"]).map((entry) => ({ ...entry, role: { kind: "other" } }));
 }
 
-async function sideFilesOf({ folder, listing }: RankFolder): Promise<Map<string, ByteSource>> {
+async function sideFilesOf({ folder, listing }: ListedFolder): Promise<Map<string, ByteSource>> {
   const isKept = (name: string): boolean =>
     isModelFile(name) || /^(extra_state_world_size_|lora_train_meta\.json$)/.test(name);
   const beside = await openSideFiles(folder, listing, isKept);
-  if (listing.get(MODEL_FOLDER)?.kind !== "folder") return beside;
-  const model = folder.child(MODEL_FOLDER);
-  return new Map([...beside, ...(await openSideFiles(model, await model.list(), isModelFile))]);
+  return new Map([...beside, ...(await sideFilesIn(folder.child(MODEL_FOLDER), isModelFile))]);
 }

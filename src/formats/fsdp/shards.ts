@@ -1,4 +1,5 @@
 // Pickled DTensors and ShardedTensors: from each rank's record of its own part to the global tensor.
+
 import {
   itemsOf,
   lookup,
@@ -14,6 +15,7 @@ import type { DType } from "../../tensor/dtype.ts";
 import { meshBox } from "../../tensor/layouts/mesh.ts";
 import { assemble, type Placement } from "../../tensor/primitives.ts";
 import { piecesIn, Tensor } from "../../tensor/tensor.ts";
+import { mixedSaves } from "../mixed-steps.ts";
 import { dtypeOf, unreadSubclass } from "../torch/tensors.ts";
 
 /** A tensor as all ranks hold it together. Replicas stay, so that they can be compared. */
@@ -76,7 +78,7 @@ export function joinShards(ofRanks: readonly (PyValue | undefined)[]): Joined | 
   const odd = all.findIndex((it) => describe(it) !== describe(first));
   if (odd >= 0) {
     const reason = `rank ${present[0]} holds ${describe(first)}, and rank ${present[odd]} ${describe(all[odd])}`;
-    throw new RestitchError("damaged", reason, { hint: "Files from different saves may be mixed" });
+    throw mixedSaves(reason);
   }
   if (first instanceof Tensor) {
     const copies = (all as Tensor[]).flatMap((copy) => piecesIn(copy));
@@ -178,7 +180,7 @@ export function placeShard(
   });
   if (sameShape(tensor.shape, size) || (tensor.count === 0 && size.includes(0))) return { tensor, offset, shard };
   const reason = `rank ${rank} holds ${formatShape(tensor.shape)}, and its place in the mesh gives it ${formatShape(size)}`;
-  throw new RestitchError("damaged", reason, { hint: "Files from different saves may be mixed" });
+  throw mixedSaves(reason);
 }
 
 function cutsOf(spec: PyValue | undefined, mesh: Shape): Cut[] {
@@ -204,11 +206,10 @@ export function orderCuts(placements: readonly PyValue[], mesh: Shape, kindOf: (
     let [position, parts] = [0, 1];
     for (; parts < factor && position < cuts.length; position++)
       if (cuts[position].axis === axis) parts *= mesh[cuts[position].dimension];
-    if (parts !== factor)
-      throw new RestitchError(
-        "unsupported",
-        `its shards are strided by ${factor}, which the mesh ${formatShape(mesh)} does not explain`,
-      );
+    if (parts !== factor) {
+      const reason = `its shards are strided by ${factor}, which the mesh ${formatShape(mesh)} does not explain`;
+      throw new RestitchError("unsupported", reason);
+    }
     cuts.splice(position, 0, { dimension, axis, isStrided: factor > 1 });
   }
   return cuts;

@@ -4,9 +4,9 @@ import { CONFIG_FILE } from "../../models/model-files.ts";
 import { type Entry, entryAt, isTensorEntry } from "../../state/entry.ts";
 import { openSideFiles } from "../../state/side-files.ts";
 import { flatten } from "../../state/tree.ts";
-import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
+import { isJsonObject, readJsonObject } from "../../storage/json.ts";
 import type { Place } from "../../storage/place.ts";
-import type { FolderReader, Listing } from "../reader.ts";
+import type { FolderReader, ListedFolder, Listing } from "../reader.ts";
 import { readSafetensors } from "../safetensors/read.ts";
 import { readTorchFile } from "../torch/read.ts";
 
@@ -31,7 +31,7 @@ export const huggingFaceReader: FolderReader = {
   recognizes: (listing) =>
     ENTRY_POINTS.some((name) => listing.has(name)) || [...listing.keys()].some((name) => SHARD.test(name)),
 
-  async read(folder, listing, { check }) {
+  async read(folder, listing, options) {
     const named = listing.has(CONFIG_FILE) ? weightsNamedIn(await folder.child(CONFIG_FILE).readText()) : undefined;
     const entryPoint = named ?? ENTRY_POINTS.find((name) => listing.has(name));
     if (named !== undefined && !(await folder.child(named).stat())) {
@@ -42,13 +42,13 @@ export const huggingFaceReader: FolderReader = {
       const hint = "The index is written last, so the save or the download did not finish";
       throw new RestitchError("damaged", "it has shards of a model, and no index of them", { file: folder.path, hint });
     }
-    const { files, entries } = await readWeights(folder, listing, entryPoint, check);
-    const otherCopies = ENTRY_POINTS.filter((name) => !named && name !== entryPoint && listing.has(name)).map(
-      (name) => ({
-        file: folder.child(name).path,
-        read: async () => (await readWeights(folder, listing, name, check)).entries,
-      }),
-    );
+    const { files, entries } = await readWeights({ folder, listing, options }, entryPoint);
+    const others = ENTRY_POINTS.filter((name) => !named && name !== entryPoint && listing.has(name));
+    const otherCopies = others.map((name) => ({
+      file: folder.child(name).path,
+      read: async () => (await readWeights({ folder, listing, options }, name)).entries,
+    }));
+    const isSideFile = (name: string): boolean => ![entryPoint, ...files].includes(name) && !isOtherWeights(name);
     const shadowed = `${entryPoint}.index.json`;
     return {
       format: "hf",
@@ -56,11 +56,7 @@ export const huggingFaceReader: FolderReader = {
       origin: folder.path,
       entries,
       evidence: { otherCopies },
-      sideFiles: await openSideFiles(
-        folder,
-        listing,
-        (name) => ![entryPoint, ...files].includes(name) && !isOtherWeights(name),
-      ),
+      sideFiles: await openSideFiles(folder, listing, isSideFile),
       warnings: listing.has(shadowed)
         ? [`${entryPoint} was read and ${shadowed} ignored, as transformers does; one may be stale`]
         : [],
@@ -68,17 +64,13 @@ export const huggingFaceReader: FolderReader = {
   },
 };
 
-async function readWeights(
-  folder: Place,
-  listing: Listing,
-  entryPoint: string,
-  check: boolean | undefined,
-): Promise<{ files: string[]; entries: Entry[] }> {
+async function readWeights(source: ListedFolder, entryPoint: string): Promise<{ files: string[]; entries: Entry[] }> {
+  const { folder } = source;
   const weightMap = entryPoint.endsWith(".json")
     ? await readWeightMap(folder.child(entryPoint))
     : new Map<string, string>();
   const files = weightMap.size > 0 ? [...new Set(weightMap.values())].sort() : [entryPoint];
-  const contents = await mapConcurrently(files, (name) => readWeightFile(folder, listing, name, check));
+  const contents = await mapConcurrently(files, (name) => readWeightFile(source, name));
 
   const entries = new Map<string, Entry>();
   for (const [index, file] of files.entries()) {
@@ -95,16 +87,11 @@ async function readWeights(
 
 /** Repositories often hold the same weights in several formats. */
 function isOtherWeights(name: string): boolean {
-  return (
-    name.startsWith(".") ||
-    ENTRY_POINTS.includes(name) ||
-    SHARD.test(name) ||
-    /\.(h5|msgpack|ot|onnx|tflite|gguf)$/.test(name)
-  );
+  return ENTRY_POINTS.includes(name) || SHARD.test(name) || /^\.|\.(h5|msgpack|ot|onnx|tflite|gguf)$/.test(name);
 }
 
 async function readWeightMap(index: Place): Promise<Map<string, string>> {
-  const { weight_map: weightMap } = parseJsonObject(await index.readText(), index.path);
+  const { weight_map: weightMap } = await readJsonObject(index);
   const pairs = isJsonObject(weightMap) ? Object.entries(weightMap) : [];
   if (pairs.length === 0 || pairs.some(([, file]) => typeof file !== "string")) {
     throw new RestitchError("damaged", "it has no weight_map from names to files", { file: index.path });
@@ -112,12 +99,7 @@ async function readWeightMap(index: Place): Promise<Map<string, string>> {
   return new Map(pairs as [string, string][]);
 }
 
-async function readWeightFile(
-  folder: Place,
-  listing: Listing,
-  name: string,
-  check: boolean | undefined,
-): Promise<Entry[]> {
+async function readWeightFile({ folder, listing, options: { check } }: ListedFolder, name: string): Promise<Entry[]> {
   const file = folder.child(name);
   const info = listing.get(name) ?? (await file.stat());
   if (!info) throw new RestitchError("damaged", "the index names this file, and it is missing", { file: file.path });

@@ -28,10 +28,8 @@ export const writeHuggingFace: Writer = async (snapshot, { options, report, read
   const files = isAdapter
     ? weightFiles("adapter_model", slots, Number.POSITIVE_INFINITY)
     : weightFiles(isDiffusers ? "diffusion_pytorch_model" : "model", slots, maxShardSize);
-  return {
-    kind: "folder",
-    files: [...(await copies(modelFiles, mainDtype(weights), files[files.length - 1].name)), ...files],
-  };
+  const beside = await copies(modelFiles, mainDtype(weights), files[files.length - 1].name);
+  return { kind: "folder", files: [...beside, ...files] };
 };
 
 /** That of most elements. Beside quantized weights, most may be scales, so a mixture says nothing. */

@@ -2,10 +2,10 @@
 import {
   attributesOf,
   entriesOf,
-  instance,
   numberOf,
   type PyDict,
   PyGlobal,
+  PyObject,
   type PyValue,
 } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
@@ -44,9 +44,7 @@ export class Args {
   }
 
   toNamespace(): PyValue {
-    const namespace = instance(NAMESPACE);
-    namespace.state = this.#fields;
-    return namespace;
+    return new PyObject("new", NAMESPACE, [], this.#fields);
   }
 
   get degrees(): Degrees {

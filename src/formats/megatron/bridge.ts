@@ -1,11 +1,12 @@
 // Megatron-Bridge keeps its settings in `run_config.yaml` and its data position in `train_state.pt`, inside each step.
+
 import { entriesOf, type PyValue } from "../../encodings/pickle/values.ts";
 import { copiedFile, type OutputFile, textFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { isTokenizerFile, type ModelFiles } from "../../models/model-files.ts";
 import { readScalars } from "../../state/scalars.ts";
-import { openSideFiles } from "../../state/side-files.ts";
-import { readRange } from "../../storage/bytes.ts";
+import { sideFilesIn } from "../../state/side-files.ts";
+import { readAll } from "../../storage/bytes.ts";
 import { isJsonObject, type JsonObject } from "../../storage/json.ts";
 import { type Place, readText } from "../../storage/place.ts";
 import type { Tracker } from "../../storage/staging/tracker.ts";
@@ -33,7 +34,7 @@ const PROGRESS = ["consumed_train_samples", "skipped_train_samples", "consumed_v
 export async function readBridgeContext(step: Place, listing: Listing): Promise<TrainerContext | undefined> {
   if (!listing.has(RUN_CONFIG_FILE)) return undefined;
   const file = step.child(RUN_CONFIG_FILE);
-  const config = await readYaml(await file.readText(), file.path);
+  const config = await readYaml(file);
   if (!isJsonObject(config) || !isJsonObject(config.model))
     throw new RestitchError("damaged", "it has no `model`", { file: file.path });
   const [ddp, train, rng] = [config.ddp, config.train, config.rng].map(plainFields);
@@ -49,9 +50,7 @@ export async function readBridgeContext(step: Place, listing: Listing): Promise<
     // Megatron has no such argument.
     bridge_code: codeOf(config.model) ?? null,
   });
-  const tokenizer = step.child("tokenizer");
-  const hasTokenizer = listing.get(tokenizer.name)?.kind === "folder";
-  const modelFiles = hasTokenizer ? await openSideFiles(tokenizer, await tokenizer.list(), isTokenizerFile) : new Map();
+  const modelFiles = await sideFilesIn(step.child("tokenizer"), isTokenizerFile);
   return { args: withLeastDataParallelism(args), modelFiles };
 }
 
@@ -88,7 +87,7 @@ export async function bridgeFiles(sideFiles: ModelFiles, args: Args, isRelease: 
 /** Bridge's own tracker, for a step that has these files. Where there is none, Bridge goes by Megatron's. */
 export async function bridgeTracker(sideFiles: ModelFiles, files: readonly OutputFile[]): Promise<Tracker["second"]> {
   const state = files.some(({ name }) => name === TRAIN_STATE_FILE) ? sideFiles.get(TRAIN_STATE_FILE) : undefined;
-  return { name: LATEST_TRAIN_STATE_FILE, bytes: state && (await readRange(state, 0, state.size)) };
+  return { name: LATEST_TRAIN_STATE_FILE, bytes: state && (await readAll(state)) };
 }
 
 export async function readBridgeTracker(file: Place): Promise<string> {

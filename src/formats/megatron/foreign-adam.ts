@@ -34,27 +34,18 @@ export function regroupAdam(
 
   const refuse = (reason: string, tensor?: string): void =>
     report.refuseUnlessAllowed("optimizer-settings", reason, { tensor, hint: withoutOptimizer() });
-  const assertShared = (
-    what: string,
-    among: readonly Member[],
-    model: PyDict,
-    of: (options: PyDict) => string,
-  ): void => {
+  const assertShared = (what: string, among: readonly Member[], model: PyDict, of: (it: PyDict) => string): void => {
     const other = among.find((member) => of(optionsOf(member)) !== of(model));
     if (other)
       refuse(`its ${what} is ${of(optionsOf(other))}, and Megatron would resume it with ${of(model)}`, other.name);
   };
   const rate = (options: PyDict): string => [...new Set(asText(rates(options)).split("/"))].join(" from ");
   const vocabulary = members.filter(({ name }) => isVocabulary(name));
+  const others = members.filter(({ name }) => !isVocabulary(name));
   const own = vocabulary.length > 0 ? optionsOf(vocabulary[0]) : base;
   const isDecoupled = asText([peakRate(own)]) !== asText([peakRate(base)]);
   assertShared("learning rate", vocabulary, isDecoupled ? own : base, rate);
-  assertShared(
-    "learning rate",
-    members.filter(({ name }) => !isVocabulary(name)),
-    base,
-    rate,
-  );
+  assertShared("learning rate", others, base, rate);
   assertShared("weight decay", decayed, base, (options) => String(decayOf(options)));
   assertShared("betas/eps", members, base, (it) => asText([...(itemsOf(it.get("betas")) ?? []), it.get("eps")]));
 
@@ -72,14 +63,9 @@ export function regroupAdam(
   const group = (changes: Record<string, PyValue>): PyDict =>
     new Map([...base, ...dict({ bias_correction: true, ...changes })]);
   const decoupled = group({ wd_mult: float(1), lr: rates(own)[0], max_lr: peakRate(own) });
-  return {
-    groups: [
-      group({ wd_mult: float(1) }),
-      ...(isDecoupled ? [decoupled] : []),
-      group({ wd_mult: float(0), weight_decay: float(0) }),
-    ],
-    decoupledRate: isDecoupled ? peakRate(own) : undefined,
-  };
+  const [withDecay, without] = [group({ wd_mult: float(1) }), group({ wd_mult: float(0), weight_decay: float(0) })];
+  if (!isDecoupled) return { groups: [withDecay, without] };
+  return { groups: [withDecay, decoupled, without], decoupledRate: peakRate(own) };
 }
 
 /** Adamax, Lion, RAdam and LAMB have betas too. The last two even keep the same state, and only their options tell. */

@@ -22,12 +22,9 @@ const TARGET = {
   needs: ["args"],
 } as const;
 
-async function readFinished(
-  folder: Place,
-  listing: Listing,
-  options: ReadOptions,
-  others?: readonly Place[],
-): Promise<Snapshot> {
+/** `others` are folders that hold more of the same step. */
+async function readStep(folder: Place, listing: Listing, options: ReadOptions, others?: Place[]): Promise<Snapshot> {
+  if (!listing.has(METADATA_FILE)) return readPlainDcp(folder, listing, options);
   const { readTorchDist } = await import("./read-dist.ts");
   const evidence: Snapshot["evidence"] = {
     index: INDEX_FILE,
@@ -61,8 +58,7 @@ export const megatron = {
   indexes: [METADATA_FILE],
   folder: {
     recognizes: (listing) => listing.has(INDEX_FILE) || (listing.has(METADATA_FILE) && listing.has(COMMON_FILE)),
-    read: (folder, listing, options) =>
-      (listing.has(METADATA_FILE) ? readFinished : readPlainDcp)(folder, listing, options),
+    read: readStep,
   },
   target: { ...TARGET, load: async () => (await import("./write-dist.ts")).writeMegatron },
 } as const satisfies Format;
@@ -75,12 +71,7 @@ export const verlMegatron = {
       listing.has(VERL_CONFIG_FILE)
         ? listing.has(VERL_FOLDER) || listing.has("model")
         : listing.has(VERL_FOLDER) && listing.has("huggingface"),
-    read: async (...input) =>
-      (await import("./verl.ts")).readVerlActor(...input, (folder, listing, options, others) =>
-        listing.has(METADATA_FILE)
-          ? readFinished(folder, listing, options, others)
-          : readPlainDcp(folder, listing, options),
-      ),
+    read: async (...input) => (await import("./verl.ts")).readVerlActor(...input, readStep),
   },
 } as const satisfies Format;
 

@@ -1,6 +1,8 @@
 // A snapshot's optimizer, from any framework, as Megatron would hold it in the layout to be written.
+
 import { numberOf, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
+import { flagOf } from "../../models/blocks/block.ts";
 import { option } from "../../option-names.ts";
 import { isTensorEntry } from "../../state/entry.ts";
 import { MASTER, type Parameter, readOptimizerSettings } from "../../state/optimizer.ts";
@@ -123,7 +125,7 @@ function flagsFor(chain: readonly ChainedOptimizer[], args: Args): string[] {
   // A per-rank file records the buckets' alignment gaps, so the job must make the same buckets.
   const bucketing = ["ddp_bucket_size", "ddp_num_buckets"]
     .filter((name) => args.get(name) !== undefined)
-    .map((name) => `--${name.replaceAll("_", "-")} ${args.number(name)}`);
+    .map((name) => `${flagOf(name)} ${args.number(name)}`);
   const hasBuckets = isPerRank && args.flag("overlap_grad_reduce");
   return ["--use-distributed-optimizer", ...(hasBuckets ? ["--overlap-grad-reduce", ...bucketing] : []), ...rates];
 }

@@ -1,9 +1,11 @@
 // From what a reader found to the logical view, with checks that optimizer state got the right names.
-import { itemsOf, lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
+
+import { dict, itemsOf, lookup, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import type { ValueCheck } from "../../state/checks.ts";
-import { type Entry, entryAt } from "../../state/entry.ts";
+import { type Entry, entryAt, weightAt } from "../../state/entry.ts";
 import { MASTER } from "../../state/optimizer.ts";
+import { stateEntry } from "../../state/resumable.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
 import { formatShape, sameShape } from "../../tensor/box.ts";
@@ -17,6 +19,9 @@ import { Modules, withoutOptimizer } from "./modules.ts";
 
 /** In place of a master, a precision-aware optimizer may keep only the 16 bits that the bfloat16 weight lacks. */
 export const MASTER_REMAINDER = "param_remainder";
+
+/** Stands for optimizer state that was saved and is not read. */
+export const UNREAD_OPTIMIZER = entryAt(["optimizer"], "not read", { kind: "optimizer" });
 
 export interface FoundOptimizer {
   /** Global tensors, by the name of the state and then of the parameter. */
@@ -56,12 +61,11 @@ export async function logicalView(found: FoundModel, origin: string, weightsOnly
   const shared = [...common].filter(([key]) => key !== "args" && key !== "optimizer");
   const others = [entryAt(["args"], args.toNamespace()), ...(shared.length > 0 ? flatten(new Map(shared)) : [])];
   const entries: Entry[] = [
-    ...names.map((name) => entryAt([name], weights.get(name) as Tensor, { kind: "weight", parameter: name })),
+    ...names.map((name) => weightAt(name, weights.get(name) as Tensor)),
     ...[...others, ...found.others].map((entry): Entry => ({ ...entry, role: { kind: "other" } })),
   ];
   if (!readOptimizer) return { entries };
-  const unread = entryAt(["optimizer"], "not read", { kind: "optimizer" });
-  if (weightsOnly) return { entries: [...entries, unread] };
+  if (weightsOnly) return { entries: [...entries, UNREAD_OPTIMIZER] };
   try {
     const view = await optimizerView(await readOptimizer(), names, weights, args, origin);
     return { ...view, entries: [...entries, ...view.entries] };
@@ -72,8 +76,8 @@ export async function logicalView(found: FoundModel, origin: string, weightsOnly
       tensor: error.tensor,
       hint: withoutOptimizer(),
     });
-    const checks = [{ guards: [unread.name], failure: () => failure }];
-    return { entries: [...entries, unread], checks, warnings: [failure.message] };
+    const checks = [{ guards: [UNREAD_OPTIMIZER.name], failure: () => failure }];
+    return { entries: [...entries, UNREAD_OPTIMIZER], checks, warnings: [failure.message] };
   }
 }
 
@@ -103,7 +107,7 @@ async function optimizerView(
         const reason = `its ${state} has shape ${formatShape(tensor.shape)}, not ${formatShape(weight.shape)}`;
         throw new RestitchError("damaged", reason, { tensor: name });
       }
-      return entryAt(["optimizer", "state", name, state], tensor, { kind: "optimizer", parameter: name, state });
+      return stateEntry(name, state, tensor);
     });
     entries.push(...own);
     members.push({ name, shape: weight.shape });
@@ -119,33 +123,21 @@ async function optimizerView(
   }));
   const step = await findStep(saved);
   const scaler = saved.flatMap((state) => dictsWith("grad_scaler", state))[0]?.get("grad_scaler");
-  const settings: PyDict = new Map();
-  settings.set(
-    "param_groups",
-    groups.map((group) => new Map([...group.options, ["params", group.parameters]])),
-  );
-  if (step !== undefined) settings.set("step", step);
-  const rest = [
-    ...flatten(settings, ["optimizer"]),
-    ...(scaler ? [entryAt(["optimizer", "grad_scaler"], scaler)] : []),
-  ];
+  const stored = groups.map((group): PyDict => new Map([...group.options, ["params", group.parameters]]));
+  const rest = flatten(dict({ param_groups: stored, ...(step !== undefined && { step }) }), ["optimizer"]);
+  if (scaler) rest.push(entryAt(["optimizer", "grad_scaler"], scaler));
   for (const entry of rest) entries.push({ ...entry, role: { kind: "optimizer" } });
   const warning = `${unproven} weights are FP8 or have no float32 master, so only the lengths of their optimizer state can be checked`;
   return { entries, checks, optimizer: { step, groups }, warnings: unproven > 0 ? [warning] : [] };
 }
 
 function namingCheck(name: string, master: Tensor, weight: Tensor, own: readonly Entry[], file: string): ValueCheck {
-  return {
-    guards: own.map((entry) => entry.name),
-    equal: [cast(master, weight.dtype), weight],
-    failure: (where) =>
-      new RestitchError(
-        "damaged",
-        `its optimizer state is shifted, misnamed or damaged: the master weight, rounded to ${weight.dtype}, ` +
-          `differs from the stored weight ${where}`,
-        { file, tensor: name, hint: withoutOptimizer() },
-      ),
+  const failure = (where: string): RestitchError => {
+    const evidence = `the master weight, rounded to ${weight.dtype}, differs from the stored weight ${where}`;
+    const reason = `its optimizer state is shifted, misnamed or damaged: ${evidence}`;
+    return new RestitchError("damaged", reason, { file, tensor: name, hint: withoutOptimizer() });
   };
+  return { guards: own.map((entry) => entry.name), equal: [cast(master, weight.dtype), weight], failure };
 }
 
 /** FusedAdam and the distributed optimizer count in each group that has parameters, and torch's Adam in each parameter. */

@@ -1,8 +1,9 @@
 // A NeMo 2 checkpoint is Megatron's `torch_dist` in `weights/`. In place of `args` it has `context/model.yaml`.
 // NeMo 1 has it in `model_weights/`, beside `model_config.yaml`.
+
 import { RestitchError } from "../../errors.ts";
 import { isModelFile } from "../../models/model-files.ts";
-import { openSideFiles } from "../../state/side-files.ts";
+import { sideFilesIn } from "../../state/side-files.ts";
 import { isJsonObject } from "../../storage/json.ts";
 import type { Place } from "../../storage/place.ts";
 import { Args } from "./args.ts";
@@ -18,17 +19,12 @@ export async function readNemoContext(weights: Place): Promise<TrainerContext | 
   const context = weights.parent.child("context");
   const file = context.child("model.yaml");
   if (!(await file.stat())) return undefined;
-  const model = await readYaml(await file.readText(), file.path);
+  const model = await readYaml(file);
   const config = isJsonObject(model) ? model.config : undefined;
   if (!isJsonObject(config)) throw new RestitchError("damaged", "it has no `config`", { file: file.path });
 
-  const listing = await context.list();
-  const modelFiles = await openSideFiles(context, listing, isModelFile);
-  if (listing.get("nemo_tokenizer")?.kind === "folder") {
-    const folder = context.child("nemo_tokenizer");
-    for (const [name, bytes] of await openSideFiles(folder, await folder.list(), isModelFile))
-      modelFiles.set(name, bytes);
-  }
+  const tokenizer = await sideFilesIn(context.child("nemo_tokenizer"), isModelFile);
+  const modelFiles = new Map([...(await sideFilesIn(context, isModelFile)), ...tokenizer]);
   const warnings = Object.entries(FIXED_ROPE_SCALING)
     .filter(([field, fixed]) => (config[field] ?? fixed) !== fixed)
     .map(
@@ -42,12 +38,8 @@ export async function readNemoContext(weights: Place): Promise<TrainerContext | 
 /** Its fields are not Megatron's, so a config must describe the model. Only what no config can say is taken. */
 async function readNemo1Context(file: Place): Promise<TrainerContext | undefined> {
   if (!(await file.stat())) return undefined;
-  const config = await readYaml(await file.readText(), file.path);
+  const config = await readYaml(file);
   const isZeroCentered =
     isJsonObject(config) && (config.normalization === "layernorm1p" || config.layernorm_zero_centered_gamma === true);
-  return {
-    args: new Args().with(isZeroCentered ? { apply_layernorm_1p: true } : {}),
-    modelFiles: new Map(),
-    warnings: [],
-  };
+  return { args: new Args().with(isZeroCentered ? { apply_layernorm_1p: true } : {}), modelFiles: new Map() };
 }

@@ -75,12 +75,6 @@ const SYMBOLS: Record<string, string> = { embedding: "E", decoder: "t", mtp: "m"
 
 /** In code, a layout may also be a list of stages, each a list of such names. */
 export function layoutText(stages: readonly unknown[]): string {
-  return stages
-    .map((stage) =>
-      [stage]
-        .flat()
-        .map((name) => SYMBOLS[String(name)] ?? "?")
-        .join(""),
-    )
-    .join("|");
+  const symbolOf = (name: unknown): string => SYMBOLS[String(name)] ?? "?";
+  return stages.map((stage) => [stage].flat().map(symbolOf).join("")).join("|");
 }

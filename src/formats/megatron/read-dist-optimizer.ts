@@ -1,4 +1,5 @@
 // The forms that optimizer state takes in `torch_dist`: shaped as the model, or flat for each model-parallel rank.
+import { getOrInsert } from "../../collections.ts";
 import { entriesOf, itemsOf, lookup, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import { type Entry, isTensorEntry } from "../../state/entry.ts";
@@ -21,7 +22,7 @@ const SHAPED = /^(?:chained_\d+\.)*optimizer\.state\.(\w+)\.(.+)$/;
 const PER_RANK = /^((?:chained_\d+\.)*)optimizer\.distributed\.dp_group_idx_(\d+)\.(.+)$/;
 const BUCKET = /^gbuf_idx_(\d+)\.dtype_\(?torch\.(\w+).*\.bucket_idx_(\d+)\.(\w+)$/;
 
-type Tensors = ReadonlyMap<string, Tensor>;
+export type Tensors = ReadonlyMap<string, Tensor>;
 
 export interface DistOptimizerSource {
   readonly entries: readonly Entry[];
@@ -48,8 +49,7 @@ export function readDistOptimizer(source: DistOptimizerSource): FoundOptimizer {
     const [, chain, group, rest] = PER_RANK.exec(entry.name) ?? [];
     const [, stored, key] = SHAPED.exec(entry.name) ?? [];
     if (rest !== undefined) {
-      const groups = perRank.get(chain) ?? [];
-      perRank.set(chain, groups);
+      const groups = getOrInsert(perRank, chain, () => []);
       groups[Number(group)] = (groups[Number(group)] ?? new Map()).set(rest, entry);
       const setting = /^(optimizer|grad_scaler)\//.exec(rest)?.[1];
       if (setting) saved.push(new Map([[setting, lookup(entry.value, 0) ?? null]]));

@@ -1,10 +1,11 @@
 // Megatron's `torch_dist` format: DCP, with conventions for keys, objects and the state that all ranks share.
+
 import { entriesOf, itemsOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import { type Entry, entryAt, isTensorEntry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
-import { parseJsonObject } from "../../storage/json.ts";
+import { readJsonObject } from "../../storage/json.ts";
 import type { Place } from "../../storage/place.ts";
 import { concat } from "../../tensor/compose.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
@@ -19,7 +20,7 @@ import { holdsExtraState, logicalView, rngName } from "./logical.ts";
 import { joinSections, Modules } from "./modules.ts";
 import { isExtraState } from "./names.ts";
 import { readNemoContext } from "./nemo.ts";
-import { isOptimizerKey, readDistOptimizer } from "./read-dist-optimizer.ts";
+import { isOptimizerKey, readDistOptimizer, type Tensors } from "./read-dist-optimizer.ts";
 import { readVerlContext } from "./verl.ts";
 
 /** `others` are folders that hold more of the same step, such as its optimizer. */
@@ -29,8 +30,7 @@ export async function readTorchDist(
   options: ReadOptions,
   others: readonly Place[] = [],
 ): Promise<Snapshot> {
-  const metadata = folder.child(METADATA_FILE);
-  const backend = parseJsonObject(await metadata.readText(), metadata.path).sharded_backend;
+  const { sharded_backend: backend } = await readJsonObject(folder.child(METADATA_FILE));
   if (backend !== undefined && backend !== "torch_dist") {
     throw new RestitchError("unsupported", `Megatron's ${backend} backend cannot be read`, {
       hint: "Load it in Megatron, and save it with --ckpt-format torch_dist",
@@ -39,10 +39,8 @@ export async function readTorchDist(
   const dcp = await dcpFormat.folder.read(folder, listing, options);
   if (backend === undefined) return dcp;
 
-  const parts = [
-    dcp,
-    ...(await Promise.all(others.map(async (it) => dcpFormat.folder.read(it, await it.list(), options)))),
-  ];
+  const more = await Promise.all(others.map(async (it) => dcpFormat.folder.read(it, await it.list(), options)));
+  const parts = [dcp, ...more];
   const common: PyDict = new Map();
   for (const part of parts) for (const [key, value] of await readCommon(part, options)) common.set(key, value);
   const stored = parts.flatMap(({ entries }) => entries).filter(({ name }) => name !== COMMON_OBJECT);
@@ -98,11 +96,7 @@ function withoutWrappers(key: string): string {
 }
 
 /** Stored tensors under logical names. `model` is needed where they are not the model's own. */
-export function toLogical(
-  stored: ReadonlyMap<string, Tensor>,
-  args: Args,
-  model?: ReadonlyMap<string, Tensor>,
-): Map<string, Tensor> {
+export function toLogical(stored: Tensors, args: Args, model?: Tensors): Map<string, Tensor> {
   const tensors = new Map<string, Tensor>();
   for (const [key, tensor] of stored) {
     // With `singleton_local_shards`, gate and up have a key each.

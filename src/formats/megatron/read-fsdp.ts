@@ -67,11 +67,10 @@ function ungrouped(name: string): string {
 function assertGlobal(tensors: ReadonlyMap<string, Tensor>, args: Args): void {
   const { tp, etp, pp } = args.degrees;
   const layers = countStacks(tensors.keys()).get("decoder")?.layers ?? 0;
-  if (pp > 1 && layers !== args.number("num_layers"))
-    throw new RestitchError(
-      "unsupported",
-      "Megatron-FSDP stored the layers of its pipeline stages under the same names",
-    );
+  if (pp > 1 && layers !== args.number("num_layers")) {
+    const reason = "Megatron-FSDP stored the layers of its pipeline stages under the same names";
+    throw new RestitchError("unsupported", reason);
+  }
   for (const [name, { shape }] of tensors) {
     const down = name.endsWith("linear_fc1.weight") ? tensors.get(name.replace(/1\.weight$/, "2.weight")) : undefined;
     const hasSections = /\.(in_proj\.weight|conv1d[._]weight)$/.test(name) || shape[0] === 2 * (down?.shape[1] ?? -1);

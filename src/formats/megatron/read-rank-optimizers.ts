@@ -16,18 +16,18 @@ import { ownedParameters } from "./ownership.ts";
 import { allRanks, expertDataParallelism, type Rank } from "./ranks.ts";
 import { type Chunks, GlobalStates, type Shard } from "./shards.ts";
 
-export interface RankFolder {
+export interface RankSave {
   readonly rank: Rank;
   readonly place: Place;
   /** The content of its model file. */
   readonly saved: PyValue;
-  readonly chunks: Chunks;
+  readonly chunks: Shard[][];
 }
 
-type Load = (file: Place) => Promise<PyValue>;
+export type Load = (file: Place) => Promise<PyValue>;
 
 export async function readRankOptimizers(
-  folders: readonly RankFolder[],
+  folders: readonly RankSave[],
   args: Args,
   load: Load,
 ): Promise<FoundOptimizer> {
@@ -88,7 +88,7 @@ function addIndexed(optimizer: PyValue, members: Shard[][], states: GlobalStates
 }
 
 async function readLayerWise(
-  folders: readonly RankFolder[],
+  folders: readonly RankSave[],
   args: Args,
   load: Load,
   states: GlobalStates,
@@ -97,7 +97,7 @@ async function readLayerWise(
   const owners = allRanks(degrees).map((rank) => {
     const { place, chunks } = folders.find(
       ({ rank: { tp, pp, ep } }) => tp === rank.tp && pp === rank.pp && ep === rank.ep,
-    ) as RankFolder;
+    ) as RankSave;
     return { rank, chunks, file: place.child(layerWiseFileName(rank.dp)) };
   });
   // Megatron names the files by the data-parallel rank alone. A Checkpointer gives each rank its own.

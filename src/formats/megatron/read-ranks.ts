@@ -13,7 +13,7 @@ import type { Snapshot } from "../../state/snapshot.ts";
 import { flatten } from "../../state/tree.ts";
 import type { Place } from "../../storage/place.ts";
 import { Tensor } from "../../tensor/tensor.ts";
-import { mixedSteps } from "../mixed-steps.ts";
+import { mixedSaves, mixedSteps } from "../mixed-steps.ts";
 import type { Listing, ReadOptions } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { Args } from "./args.ts";
@@ -22,11 +22,10 @@ import { holdsExtraState, logicalView, rngName } from "./logical.ts";
 import { Modules } from "./modules.ts";
 import { isExtraState, isVocabulary, layerOf, renumber, ungroupExpert } from "./names.ts";
 import { type Degrees, rankFolderName, savingRanks } from "./ranks.ts";
-import { type RankFolder, readRankOptimizers } from "./read-rank-optimizers.ts";
+import { type Load, type RankSave, readRankOptimizers } from "./read-rank-optimizers.ts";
 import { GlobalTensors, placeShard, type Shard } from "./shards.ts";
 
 const MODEL_KEY = /^model\d*$/;
-const MIXED = "Files from different saves may be mixed";
 
 export async function readRankFolders(folder: Place, listing: Listing, options: ReadOptions): Promise<Snapshot> {
   const names = [...listing.keys()].filter((name) => RANK_FOLDER.test(name));
@@ -39,13 +38,11 @@ export async function readRankFolders(folder: Place, listing: Listing, options: 
   const args = argsOf(names, files);
   const ranks = savingRanks(args.degrees).map((rank) => ({ rank, name: rankFolderName(rank, args.degrees) }));
   assertSameFolders(names, ranks, args.degrees);
-  const folders = ranks.map(({ rank, name }): RankFolder & { chunks: Shard[][] } => {
+  const folders = ranks.map(({ rank, name }): RankSave => {
     const [place, saved] = [folder.child(name), files[names.indexOf(name)]];
     const [own, first] = [saved, files[0]].map((file) => repr(lookup(file, "iteration") ?? null));
-    if (own !== first) {
-      const reason = `it is from iteration ${own}, and ${names[0]} from ${first}`;
-      throw mixedSteps(reason, { file: place.path });
-    }
+    if (own !== first)
+      throw mixedSteps(`it is from iteration ${own}, and ${names[0]} from ${first}`, { file: place.path });
     return { rank, place, saved, chunks: [] };
   });
 
@@ -72,11 +69,7 @@ export async function readRankFolders(folder: Place, listing: Listing, options: 
   return { ...base, ...(await logicalView(found, folder.path, options.weightsOnly)) };
 }
 
-async function storedEntries(
-  folder: Place,
-  names: string[],
-  load: (file: Place) => Promise<PyValue>,
-): Promise<Entry[]> {
+async function storedEntries(folder: Place, names: string[], load: Load): Promise<Entry[]> {
   const perFolder = await mapConcurrently(names, async (name) => {
     const files = [...(await folder.child(name).list()).keys()].filter((file) => file.endsWith(".pt"));
     const read = async (file: string): Promise<Entry[]> =>
@@ -108,9 +101,8 @@ function argsOf(names: readonly string[], files: readonly PyValue[]): Args {
 }
 
 function hasEnd(file: PyValue): boolean {
-  return [...(entriesOf(lookup(file, "model"))?.keys() ?? [])].some((name) =>
-    String(name).startsWith("decoder.final_"),
-  );
+  const names = [...(entriesOf(lookup(file, "model"))?.keys() ?? [])];
+  return names.some((name) => String(name).startsWith("decoder.final_"));
 }
 
 function assertSameFolders(found: readonly string[], expected: readonly { name: string }[], degrees: Degrees): void {
@@ -125,14 +117,11 @@ function assertSameFolders(found: readonly string[], expected: readonly { name: 
     });
   }
   const stray = found.find((name) => !wanted.has(name));
-  if (stray) throw new RestitchError("damaged", `it was saved at ${layout}, which has no ${stray}`, { hint: MIXED });
+  if (stray) throw mixedSaves(`it was saved at ${layout}, which has no ${stray}`);
 }
 
 /** Fills in each folder's chunks. Each stack's layers are numbered by a running count over the stages, however uneven they are. */
-function joinModel(
-  folders: readonly (RankFolder & { chunks: Shard[][] })[],
-  args: Args,
-): { weights: Map<string, Tensor>; others: Entry[] } {
+function joinModel(folders: readonly RankSave[], args: Args): { weights: Map<string, Tensor>; others: Entry[] } {
   const { pp, vpp } = args.degrees;
   const tied = args.get("untie_embeddings_and_output_weights") === false;
   const isCopied = tied || (args.number("mtp_num_layers") ?? 0) > 0;
@@ -149,10 +138,8 @@ function joinModel(
         const globalName = (name: string): string =>
           renumber(name, earlier.get(layerOf(name)?.stack ?? "") ?? 0, rank.ep * modules.experts);
         const shards = Array.from(tensors, ([localName, { dtype, shape, count }]): Shard => {
-          const name =
-            tied && isVocabulary(localName) && !tensors.has(modules.embedding)
-              ? modules.embedding
-              : globalName(localName);
+          const isCopy = tied && isVocabulary(localName) && !tensors.has(modules.embedding);
+          const name = isCopy ? modules.embedding : globalName(localName);
           const placed = placeShard(name, rank, args.degrees, () => modules.cutOf(localName), isCopied);
           return { name, localName, dtype, shape, count, ...placed };
         });
@@ -172,7 +159,7 @@ function joinModel(
   const held = Math.max(0, ...counts.values());
   if (stated !== undefined && stated !== held && ![...counts.values()].includes(stated)) {
     const reason = `args.num_layers is ${stated}, and the files hold ${held} layers under Megatron-Core's names`;
-    throw new RestitchError(held > 0 ? "damaged" : "unsupported", reason, { hint: held > 0 ? MIXED : undefined });
+    throw held > 0 ? mixedSaves(reason) : new RestitchError("unsupported", reason);
   }
   return { weights: weights.join(), others: [...others.values()] };
 }
@@ -189,10 +176,8 @@ function tensorsOf(model: ReadonlyMap<string, PyValue>): Map<string, Tensor> {
     if (isExtraState(name) || value === null) continue;
     if (!(value instanceof Tensor)) {
       const reason = `it is not a plain tensor of a Megatron-Core model, but ${repr(value, 3)}`;
-      throw new RestitchError("unsupported", reason, {
-        tensor: name,
-        hint: `${option("raw")} shows the files as they are`,
-      });
+      const hint = `${option("raw")} shows the files as they are`;
+      throw new RestitchError("unsupported", reason, { tensor: name, hint });
     }
     tensors.set(name, value);
   }

@@ -1,11 +1,13 @@
 // What one rank holds of a model, and how that is cut from global tensors and joined into them.
-import { RestitchError, withDetails } from "../../errors.ts";
+import { getOrInsert } from "../../collections.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import type { Stack } from "../../models/blocks/block.ts";
 import { EMBEDDING } from "../../models/blocks/decoder.ts";
 import { formatShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import { type Cut, canCut, joinShards, shardOf } from "../../tensor/layouts/tensor-parallel.ts";
 import { piecesIn, Tensor } from "../../tensor/tensor.ts";
+import { mixedSaves } from "../mixed-steps.ts";
 import type { Args } from "./args.ts";
 import { isTrained, parseName } from "./descriptions.ts";
 import { Modules } from "./modules.ts";
@@ -118,34 +120,27 @@ export function cutShard(tensor: Tensor, { share }: Shard): Tensor {
 
 /** Collects ranks' parts into global tensors. Replicas stay, so that they can be compared. */
 export class GlobalTensors {
-  readonly #found = new Map<string, { shard: Shard; parts: [rank: number, Tensor][] }>();
+  readonly #found = new Map<string, { share: Shard["share"]; parts: [rank: number, Tensor][] }>();
 
   has({ name, share }: Shard): boolean {
     return this.#found.get(name)?.parts.some(([rank]) => rank === (share?.rank ?? 0)) ?? false;
   }
 
   add(shard: Shard, tensor: Tensor): void {
-    const found = this.#found.get(shard.name) ?? { shard, parts: [] };
-    this.#found.set(shard.name, found);
+    const found = getOrInsert(this.#found, shard.name, () => ({ share: shard.share, parts: [] }));
     found.parts.push([shard.share?.rank ?? 0, tensor]);
     const [[, first]] = found.parts;
     if (first.dtype !== tensor.dtype || !sameShape(first.shape, tensor.shape)) {
       const [a, b] = [first, tensor].map(({ dtype, shape }) => `${dtype} ${formatShape(shape)}`);
-      throw new RestitchError("damaged", `one rank holds it as ${a}, and another as ${b}`, {
-        tensor: shard.name,
-        hint: "Files from different saves may be mixed",
-      });
+      throw mixedSaves(`one rank holds it as ${a}, and another as ${b}`, { tensor: shard.name });
     }
   }
 
   join(): Map<string, Tensor> {
     const tensors = new Map<string, Tensor>();
-    for (const [name, { shard, parts }] of this.#found) {
-      try {
-        tensors.set(name, shard.share ? joinShards(parts, shard.share.cut, shard.share.ranks) : overlay(parts));
-      } catch (error) {
-        throw withDetails(error, { tensor: name });
-      }
+    for (const [name, { share, parts }] of this.#found) {
+      const join = (): Tensor => (share ? joinShards(parts, share.cut, share.ranks) : overlay(parts));
+      tensors.set(name, errorsAbout({ tensor: name }, join));
     }
     return tensors;
   }
@@ -163,8 +158,7 @@ export class GlobalStates {
   readonly #parameters = new Set<string>();
 
   add(shard: Shard, state: string, tensor: Tensor): void {
-    const tensors = this.#states.get(state) ?? new GlobalTensors();
-    this.#states.set(state, tensors);
+    const tensors = getOrInsert(this.#states, state, () => new GlobalTensors());
     this.#parameters.add(shard.name);
     if (!tensors.has(shard)) tensors.add(shard, tensor);
   }

@@ -168,6 +168,7 @@ function objectionToTp(tp: number, etp: number, weights: Weights, modules: Modul
 /** The flags that give a Megatron job this layout. */
 export function layoutFlags(args: Args): string[] {
   const { tp, pp, ep, etp } = args.degrees;
+  const pattern = String(args.get("hybrid_layer_pattern"));
   const stages = STAGE_FIELDS.flatMap((field) => {
     const value = args.get(field);
     if (typeof value === "number" || typeof value === "string")
@@ -178,9 +179,7 @@ export function layoutFlags(args: Args): string[] {
     `--tensor-model-parallel-size ${tp}`,
     `--pipeline-model-parallel-size ${pp}`,
     ...stages,
-    ...(String(args.get("hybrid_layer_pattern")).includes("|")
-      ? [`--hybrid-layer-pattern='${args.get("hybrid_layer_pattern")}'`]
-      : []),
+    ...(pattern.includes("|") ? [`--hybrid-layer-pattern='${pattern}'`] : []),
     ...(ep > 1 || args.get("num_experts") ? [`--expert-model-parallel-size ${ep}`] : []),
     ...(etp !== tp ? [`--expert-tensor-parallel-size ${etp}`] : []),
   ];

@@ -1,8 +1,10 @@
 // Trainers that build Megatron-Core's model in code store its `TransformerConfig` in place of `args`.
+
 import { float, PyGlobal, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import type { ModelFiles } from "../../models/model-files.ts";
 import { isJsonObject, type JsonObject } from "../../storage/json.ts";
+import type { Place } from "../../storage/place.ts";
 import type { Args } from "./args.ts";
 import { leastCommonMultiple } from "./buckets.ts";
 import { layoutText } from "./pipeline.ts";
@@ -30,7 +32,8 @@ const ALIASES: Record<string, string> = {
   yarn_mscale_all_dim: "mscale_all_dim",
 };
 
-export async function readYaml(text: string, file: string): Promise<unknown> {
+export async function readYaml(place: Place): Promise<unknown> {
+  const [text, file] = [await place.readText(), place.path];
   const { parseYaml } = await import("../../storage/yaml.ts");
   // Looking for repeated keys takes quadratic time.
   const document = parseYaml(text, file, { uniqueKeys: false });
@@ -54,13 +57,12 @@ export function activationOf(config: JsonObject): string {
 
 /** Scalars and lists of them. The rest of a config names Python functions and classes. */
 export function plainFields(config: unknown): Record<string, PyValue> {
-  const isPlain = (value: unknown): boolean =>
+  const isPlain = (value: unknown): value is PyValue =>
     Array.isArray(value) ? value.every(isPlain) : value === null || typeof value !== "object";
   const fields = Object.entries(isJsonObject(config) ? config : {});
-  return Object.fromEntries(fields.filter(([name, value]) => !name.startsWith("_") && isPlain(value))) as Record<
-    string,
-    PyValue
-  >;
+  return Object.fromEntries(
+    fields.flatMap(([name, value]) => (!name.startsWith("_") && isPlain(value) ? [[name, value]] : [])),
+  );
 }
 
 export function argsOf(config: JsonObject): Record<string, PyValue> {

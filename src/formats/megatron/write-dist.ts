@@ -1,4 +1,5 @@
 // Writes `torch_dist`, with optimizer state in the model's shape: the one form that Megatron loads at any layout.
+import { getOrInsert } from "../../collections.ts";
 import { dict, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
 import { textFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
@@ -43,9 +44,8 @@ export const writeMegatron: Writer = async (snapshot, context) => {
   for (const [prefix, name, tensor] of tensorsOf(job)) {
     const { key, ...place } = locate(name);
     const sections = job.modules.splitSections(name, tensor);
-    for (const item of sections.flatMap(([suffix, part]) =>
-      chunksOf({ key: prefix + key + suffix, ...place }, part, tp),
-    )) {
+    const chunks = sections.flatMap(([suffix, part]) => chunksOf({ key: prefix + key + suffix, ...place }, part, tp));
+    for (const item of chunks) {
       const emptiest = shares.reduce((best, share) => (share.bytes < best.bytes ? share : best));
       emptiest.items.push(item);
       emptiest.bytes += (item.value as Tensor).byteLength;
@@ -76,18 +76,15 @@ function assertStackable(weights: Job["weights"], locate: Locate): void {
   const stacks = new Map<string, { first: Tensor; missing: number }>();
   for (const [name, tensor] of weights) {
     const { key, grid } = locate(name);
-    const stack = stacks.get(key) ?? { first: tensor, missing: volume(grid) };
-    stacks.set(key, stack);
+    const stack = getOrInsert(stacks, key, () => ({ first: tensor, missing: volume(grid) }));
     stack.missing--;
     if (tensor.dtype === stack.first.dtype && sameShape(tensor.shape, stack.first.shape)) continue;
     const reason = `it is ${tensor.dtype} ${formatShape(tensor.shape)}, unlike the others that Megatron stacks as ${key}`;
     throw new RestitchError("invalid", reason, { tensor: name });
   }
   for (const [key, { missing }] of stacks) {
-    if (missing > 0)
-      throw new RestitchError("invalid", `Megatron stacks it, and ${missing} layers or experts lack it`, {
-        tensor: key,
-      });
+    const reason = `Megatron stacks it, and ${missing} layers or experts lack it`;
+    if (missing > 0) throw new RestitchError("invalid", reason, { tensor: key });
   }
 }
 

@@ -113,22 +113,16 @@ class RankWriter {
   }
 
   #statesOf(shard: Shard, { states }: JobOptimizer): Map<string, Tensor> {
-    const cut = ([state, source]: [string, Tensor]): [string, Tensor] => [
-      state,
-      this.#cut(source, shard, `optimizer.state.${shard.name}.${state}`),
-    ];
-    return new Map(Array.from(states.get(shard.name) ?? [], cut));
+    const own = [...(states.get(shard.name) ?? [])];
+    return new Map(own.map(([state, it]) => [state, this.#cut(it, shard, `optimizer.state.${shard.name}.${state}`)]));
   }
 
   /** Entire parameters by index: all of the rank's, or under a layer-wise optimizer those it owns. */
   #indexed(optimizer: JobOptimizer): PyValue {
     const { args } = this.#job;
     const trained = this.#chunks.flat().filter(({ name }) => optimizer.states.has(name));
-    const members = assignToGroups(
-      trained,
-      optimizer.chain.flatMap(({ groups }) => groups),
-      args,
-    );
+    const allGroups = optimizer.chain.flatMap(({ groups }) => groups);
+    const members = assignToGroups(trained, allGroups, args);
     const dense = { rank: this.#rank.dp, ranks: args.degrees.dp };
     const expert = { rank: this.#rank.expertDp, ranks: expertDataParallelism(args.degrees) };
     const waiting = args.isLayerWise ? ownedParameters(members, dense, expert) : members;

@@ -76,11 +76,8 @@ export function reinterpret(tensor: Tensor, dtype: DType): Tensor {
   if (tensor.dtype === dtype) return tensor;
   const retype = (source: Source): Source =>
     source.kind === "converted" ? converted(retype(source.from), source.conversion) : { ...source, dtype };
-  return new Tensor(
-    dtype,
-    tensor.shape,
-    piecesIn(tensor).map((piece) => ({ ...piece, source: retype(piece.source) })),
-  );
+  const pieces = piecesIn(tensor).map((piece) => ({ ...piece, source: retype(piece.source) }));
+  return new Tensor(dtype, tensor.shape, pieces);
 }
 
 /** Paddle has no uint16: that is how it stores bfloat16. */

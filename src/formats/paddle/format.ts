@@ -34,7 +34,7 @@ const paddleFolderReader: FolderReader = {
     if (id === undefined)
       throw new RestitchError("not-found", `it has no save with id ${iteration}, only ${ids.join(", ")}`);
     const { readPaddleFolder } = await import("./read-folder.ts");
-    const { entries, ranks, losses } = await readPaddleFolder(folder, listing, id, check);
+    const { entries, ranks, losses } = await readPaddleFolder({ folder, listing, options: { check } }, id);
     const warnings = [...losses];
     if (ids.length > 1 && iteration === undefined)
       warnings.push(

@@ -55,12 +55,8 @@ export function parseMetadata(bytes: Buffer): StoredTensor[] {
   return Array.from(described, ([key, records]) => {
     const name = String(key);
     const pieces = (itemsOf(records) ?? []).map((record): StoredPiece => {
-      const [offset, size, globalShape, range] = [
-        "global_offset",
-        "local_shape",
-        "global_shape",
-        "flattened_range",
-      ].map((field) => countsOf(record, field, name));
+      const fields = ["global_offset", "local_shape", "global_shape", "flattened_range"];
+      const [offset, size, globalShape, range] = fields.map((field) => countsOf(record, field, name));
       if (!offset || offset.length !== size?.length || (range && !(range[0] <= range[1]))) throw malformed(name);
       const files = (holders.get(placeKey(name, record)) ?? [])
         .filter((holder) => !holder.size || String(holder.size) === String(size))

@@ -35,11 +35,11 @@ export function readPaddleFile(bytes: ByteSource, options: PaddleFileOptions = {
       return unpickleInPlace(bytes, (value) => interpret(value, options, crcs));
     }
     if (head.length < 2) throw cutShort(bytes.name, 2, bytes.size);
-    throw new RestitchError(
-      "unsupported",
-      "it is not a pickle: Paddle's programs, inference weights and use_binary_format=True files cannot be read",
-      { hint: "Load it in Paddle, and save its state_dict() with paddle.save" },
-    );
+    const reason =
+      "it is not a pickle: Paddle's programs, inference weights and use_binary_format=True files cannot be read";
+    throw new RestitchError("unsupported", reason, {
+      hint: "Load it in Paddle, and save its state_dict() with paddle.save",
+    });
   });
 }
 

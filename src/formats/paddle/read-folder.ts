@@ -13,7 +13,7 @@ import type { DType } from "../../tensor/dtype.ts";
 import { assemble } from "../../tensor/primitives.ts";
 import { Tensor, tensorOver } from "../../tensor/tensor.ts";
 import { missingRanks } from "../missing-ranks.ts";
-import type { Listing } from "../reader.ts";
+import type { ListedFolder, Listing } from "../reader.ts";
 import { internalNames, reinterpret, STORED_AS } from "./arrays.ts";
 import { parseMetadata, type StoredPiece, type StoredTensor } from "./metadata.ts";
 import { DATA_FILE } from "./names.ts";
@@ -21,22 +21,14 @@ import { readPaddleFile } from "./read-file.ts";
 
 const STALE_HINT = "Paddle keeps the old metadata when it saves into a folder again, so two saves may be mixed";
 
-export interface PaddleFolder {
-  readonly entries: Entry[];
-  readonly ranks: number;
-  readonly losses: string[];
-}
-
 /** A rank's arrays, or why they cannot be had. */
 type RankFiles = ReadonlyMap<string, PyDict | RestitchError>;
 
 /** Reads the save with this id. A file that is missing or damaged harms only the tensors that need it. */
 export async function readPaddleFolder(
-  folder: Place,
-  listing: Listing,
+  { folder, listing, options: { check } }: ListedFolder,
   id: number,
-  check?: boolean,
-): Promise<PaddleFolder> {
+): Promise<{ entries: Entry[]; ranks: number; losses: string[] }> {
   const tensors = await readMetadata(folder, listing, `${id}.metadata`);
   const names = [...new Set(tensors.flatMap(({ pieces }) => pieces.flatMap(({ files }) => files)))];
   const absent = names.filter((name) => !listing.has(name));
@@ -82,12 +74,10 @@ async function readRank(file: Place, info: FileInfo, check?: boolean): Promise<P
 }
 
 function stitch({ name, pieces }: StoredTensor, files: RankFiles, folder: Place): Tensor {
-  const fault = (reason: string, file?: string): RestitchError =>
-    new RestitchError("damaged", reason, {
-      file: (file ? folder.child(file) : folder).path,
-      tensor: name,
-      hint: STALE_HINT,
-    });
+  const fault = (reason: string, file?: string): RestitchError => {
+    const { path } = file ? folder.child(file) : folder;
+    return new RestitchError("damaged", reason, { file: path, tensor: name, hint: STALE_HINT });
+  };
   const arrayIn = (file: string): Tensor | RestitchError => {
     const arrays = files.get(file);
     if (!(arrays instanceof Map)) return withDetails(arrays, { tensor: name }) as RestitchError;

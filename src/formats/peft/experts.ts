@@ -76,12 +76,10 @@ function stacksIn(module: string, base: Weights, adapter: Adapter, nameInBase: (
     const fitting = (isOrdered ? [wrappers[index]] : wrappers)
       .map((factors) => ({ parameter, weight, factors }))
       .filter((stack) => fits(stack, true) || fits(stack, false));
-    if (fitting.length === 0)
-      throw mismatch(
-        file,
-        tensor,
-        `no factors fit the experts ${parameter}, which are ${formatShape(weight.value.shape)}`,
-      );
+    if (fitting.length === 0) {
+      const reason = `no factors fit the experts ${parameter}, which are ${formatShape(weight.value.shape)}`;
+      throw mismatch(file, tensor, reason);
+    }
     if (fitting.length > 1) {
       const reason = `several pairs of factors fit ${parameter}, and the adapter does not say which is for it`;
       throw new RestitchError("unsupported", reason, { file, tensor, hint: "Use peft itself for this one" });

@@ -144,29 +144,16 @@ function withMagnitudes(
   file: string,
 ): Tensor {
   const [rows, columns] = sum.shape;
-  const [block, grid] = isTransposed
-    ? [
-        [rows, 1],
-        [1, columns],
-      ]
-    : [
-        [1, columns],
-        [rows, 1],
-      ];
+  const block = isTransposed ? [rows, 1] : [1, columns];
+  const grid = isTransposed ? [1, columns] : [rows, 1];
   assertMergeable(file, [magnitudes]);
-  if (magnitudes.value.count !== volume(grid))
-    throw mismatch(
-      file,
-      magnitudes.name,
-      `it is ${formatShape(magnitudes.value.shape)}, and ${name} has ${volume(grid)} outputs`,
-    );
-  const [inverseNorms] = blockSummaries(
-    name,
-    sum,
-    { statistic: "sum-of-squares", block },
-    ["float32"],
-    (squares, view, at) => view.setFloat32(at, squares === 0 ? 0 : 1 / Math.sqrt(squares), true),
-  );
+  if (magnitudes.value.count !== volume(grid)) {
+    const reason = `it is ${formatShape(magnitudes.value.shape)}, and ${name} has ${volume(grid)} outputs`;
+    throw mismatch(file, magnitudes.name, reason);
+  }
+  const writeInverse = (squares: number, view: DataView, at: number): void =>
+    view.setFloat32(at, squares === 0 ? 0 : 1 / Math.sqrt(squares), true);
+  const [inverseNorms] = blockSummaries(name, sum, { statistic: "sum-of-squares", block }, ["float32"], writeInverse);
   const factors = timesBlockScales(name, inverseNorms, reshape(magnitudes.value, grid), [1, 1]);
   return timesBlockScales(name, sum, factors, block);
 }

@@ -60,10 +60,7 @@ export function moduleOf(name: string): string {
 }
 
 export function sortWeights(weights: Weights, file: string): AdaptedModel {
-  const halves = new Map<
-    string,
-    { A?: TensorEntry; B?: TensorEntry; magnitude?: TensorEntry; isEmbedding?: boolean }
-  >();
+  const halves = new Map<string, Partial<Factors>>();
   const [trained, rest]: Weights[] = [new Map(), new Map()];
   const adapters = new Set<string | undefined>();
   for (const [stored, entry] of weights) {
@@ -76,7 +73,7 @@ export function sortWeights(weights: Weights, file: string): AdaptedModel {
       const [, module, linear, linearAdapter, embedding, embeddingAdapter] = factor;
       adapters.add(linearAdapter ?? embeddingAdapter);
       const key = module + (INNER_WRAPPERS.exec(stored)?.[0] ?? "");
-      halves.set(key, { ...halves.get(key), [linear ?? embedding]: entry, isEmbedding: !linear });
+      halves.set(key, { ...halves.get(key), [(linear ?? embedding).toLowerCase()]: entry, isEmbedding: !linear });
     } else if (magnitude) {
       adapters.add(magnitude[2]);
       halves.set(magnitude[1], { ...halves.get(magnitude[1]), magnitude: entry });
@@ -100,12 +97,9 @@ export function sortWeights(weights: Weights, file: string): AdaptedModel {
     throw new RestitchError("invalid", `it holds several adapters: ${names.join(", ")}`, { file, hint });
   }
   const factors = new Map<string, Factors>();
-  for (const [module, { A: a, B: b, magnitude, isEmbedding = false }] of halves) {
-    if (!a || !b)
-      throw new RestitchError("damaged", `its lora_${a ? "B" : "A"} is missing`, {
-        file,
-        tensor: (a ?? b ?? magnitude)?.name,
-      });
+  for (const [module, { a, b, magnitude, isEmbedding = false }] of halves) {
+    const tensor = (a ?? b ?? magnitude)?.name;
+    if (!a || !b) throw new RestitchError("damaged", `its lora_${a ? "B" : "A"} is missing`, { file, tensor });
     factors.set(module, checked({ a, b, isEmbedding, magnitude }, file));
   }
   return { factors, trained, rest };

@@ -47,14 +47,9 @@ export async function assertUpdateSurvives(
   }
   const share = Math.sqrt(lost / whole);
   if (!(share > MAX_SHARE_LOST)) return;
-  throw new RestitchError(
-    "invalid",
-    `merging in ${narrow} would round away ${Math.round(100 * share)}% of the update`,
-    {
-      file,
-      hint: `Keep it with ${option("dtype", "float32")}, or accept the loss with ${option("dtype", narrow)}`,
-    },
-  );
+  const reason = `merging in ${narrow} would round away ${Math.round(100 * share)}% of the update`;
+  const hint = `Keep it with ${option("dtype", "float32")}, or accept the loss with ${option("dtype", narrow)}`;
+  throw new RestitchError("invalid", reason, { file, hint });
 }
 
 /** A small model whole, and of a large one boxes spread over all its updates. */

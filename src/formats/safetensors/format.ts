@@ -1,6 +1,6 @@
-import { RestitchError } from "../../errors.ts";
 import { entryAt } from "../../state/entry.ts";
 import type { Format } from "../format.ts";
+import { asOneRank } from "../missing-ranks.ts";
 import { CHECKSUMS_KEY } from "./checksums.ts";
 import { readSafetensors, startsAsSafetensors } from "./read.ts";
 
@@ -24,13 +24,7 @@ export const safetensors = {
       const notes = new Map([...metadata].filter(([key]) => key !== CHECKSUMS_KEY && key !== SHARDING_KEY));
       const snapshot = { format: "safetensors", origin: bytes.name, entries, sideFiles: new Map(), notes };
       if (!holdsShards(file.name, metadata.get(SHARDING_KEY))) return snapshot;
-      const reason = "it holds one rank's shards, and not the tensors that they are cut from";
-      const failure = (): RestitchError =>
-        new RestitchError("invalid", reason, {
-          file: bytes.name,
-          hint: "Give its folder, with the files of every rank",
-        });
-      return { ...snapshot, warnings: [reason], checks: [{ guards: [...tensors.keys()], failure }] };
+      return asOneRank(snapshot, "Give its folder, with the files of every rank");
     },
   },
   target: {

@@ -1,7 +1,7 @@
 import { RestitchError } from "../../errors.ts";
 import { MAX_HEADER_BYTES } from "../../limits.ts";
 import { cutShort, readRange } from "../../storage/bytes.ts";
-import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
+import { isJsonObject, type JsonObject, parseJsonObject } from "../../storage/json.ts";
 import { formatShape, isShape, volume } from "../../tensor/box.ts";
 import { itemSize } from "../../tensor/dtype.ts";
 import type { ByteSource, StoredSource } from "../../tensor/source.ts";
@@ -46,10 +46,8 @@ export async function readSafetensors(bytes: ByteSource, position = 0, { check =
     const { name, source } = entry;
     if (crcs) entry.source = { ...source, crc: crcs[index] };
     if (source.position !== end) {
-      throw new RestitchError("damaged", `its data starts at byte ${source.position}, not ${end}`, {
-        file,
-        tensor: name,
-      });
+      const reason = `its data starts at byte ${source.position}, not ${end}`;
+      throw new RestitchError("damaged", reason, { file, tensor: name });
     }
     end += source.length;
     if (end > bytes.size) throw cutShort(file, end, bytes.size, name);
@@ -72,11 +70,8 @@ function parseEntry(
   dataAt: number,
 ): { name: string; source: StoredSource; shape: readonly number[] } {
   const where = { file: bytes.name, tensor: name };
-  const {
-    dtype: code,
-    shape: stored,
-    data_offsets: range,
-  } = isJsonObject(entry) ? entry : ({} as Record<string, unknown>);
+  const fields: JsonObject = isJsonObject(entry) ? entry : {};
+  const { dtype: code, shape: stored, data_offsets: range } = fields;
   if (typeof code !== "string" || !isShape(stored) || !isShape(range) || range.length !== 2) {
     throw new RestitchError("damaged", "its entry in the header is malformed", where);
   }

@@ -1,13 +1,13 @@
 // From what each rank saved under one name to the checkpoint's entries.
+
 import { itemsOf, numberOf, type PyValue } from "../../encodings/pickle/values.ts";
-import { pickle } from "../../encodings/pickle/write.ts";
 import { RestitchError } from "../../errors.ts";
 import { type Entry, entryAt, nameOf, type Path } from "../../state/entry.ts";
-import { tensorsIn } from "../../state/tensors-only.ts";
 import { sameShape } from "../../tensor/box.ts";
 import { piecesIn, Tensor } from "../../tensor/tensor.ts";
 import { isShard, joinShards } from "../fsdp/shards.ts";
-import { mixedSteps } from "../mixed-steps.ts";
+import { mixedSaves, mixedSteps } from "../mixed-steps.ts";
+import { areEqualObjects } from "../rank-files.ts";
 import { isCut, joinByRecord, type TensorRecord } from "./metadata.ts";
 
 /** One name of an item, with the value of each rank that has it. */
@@ -53,21 +53,13 @@ function couldBeReplicas(tensors: readonly Tensor[]): boolean {
   return areAlike || (shape.length > 1 && dtype.includes("float"));
 }
 
-function areEqualObjects(values: readonly PyValue[]): boolean {
-  if (values.some((value) => tensorsIn(value).length > 0)) return false;
-  const first = pickle(values[0]);
-  return values.every((value) => pickle(value).equals(first));
-}
-
 function joinTensor({ path, values }: Leaf): Entry {
   const ofRanks: (PyValue | undefined)[] = [];
   for (const [rank, value] of values) ofRanks[rank] = value;
   try {
     const joined = joinShards(ofRanks);
     if (joined) return entryAt(path, joined.tensor);
-    throw new RestitchError("damaged", "it is a tensor on only some ranks", {
-      hint: "Files from different saves may be mixed",
-    });
+    throw mixedSaves("it is a tensor on only some ranks");
   } catch (error) {
     // Low-bit optimizer state, say, must not keep the weights from being read.
     const isOptional = error instanceof RestitchError && error.code === "unsupported" && /^optim/.test(nameOf(path));

@@ -141,11 +141,8 @@ export function joinByRecord({ shardings }: TensorRecord, shards: ReadonlyMap<nu
     });
   });
   const [first] = shards.values();
-  return assemble(
-    first.dtype,
-    shape,
-    parts.filter(({ tensor }) => tensor.count > 0),
-  );
+  const filled = parts.filter(({ tensor }) => tensor.count > 0);
+  return assemble(first.dtype, shape, filled);
 }
 
 /** Whether the folder's metadata says that this file holds a part of some tensor. */

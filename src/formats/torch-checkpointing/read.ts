@@ -1,4 +1,5 @@
 // Finds each item's files, by `metadata.pkl` or by their names, and reads them as one nested state.
+
 import { getOrInsert, groupBy } from "../../collections.ts";
 import { mapConcurrently } from "../../concurrency.ts";
 import { float, type PyValue } from "../../encodings/pickle/values.ts";
@@ -12,14 +13,15 @@ import { isJsonObject, parseJsonObject } from "../../storage/json.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { isShard, leastWorldSize } from "../fsdp/shards.ts";
 import { missingRanks } from "../missing-ranks.ts";
-import { type RankFolder, readSaved } from "../rank-files.ts";
+import { readSaved } from "../rank-files.ts";
+import type { ListedFolder } from "../reader.ts";
 import { readSafetensors } from "../safetensors/read.ts";
 import { ITEM_FILE, METADATA_FILE } from "./files.ts";
 import { areCopies, joinLeaf, type Leaf } from "./join.ts";
 import { type Encoding, type Item, type ItemFile, readMetadata } from "./metadata.ts";
 
 /** Nothing, if the numbers in the files' names may as well count epochs as ranks. */
-export async function readItems(source: RankFolder): Promise<Snapshot | undefined> {
+export async function readItems(source: ListedFolder): Promise<Snapshot | undefined> {
   const { folder, listing } = source;
   const metadata = listing.has(METADATA_FILE) ? await readMetadata(folder) : undefined;
   const listed = metadata?.items ?? new Map<string, Item>();
@@ -52,30 +54,23 @@ export async function readItems(source: RankFolder): Promise<Snapshot | undefine
   return { format: "torch-checkpointing", origin: folder.path, entries, ranks, sideFiles };
 }
 
-function itemsByName({ listing }: RankFolder, taken: ReadonlySet<string>, ranks: number): Map<string, Item> {
+function itemsByName({ listing }: ListedFolder, taken: ReadonlySet<string>, ranks: number): Map<string, Item> {
   const files = [...listing].flatMap(([name, { kind }]) => {
     const [, item, rank, encoding] = ITEM_FILE.exec(name) ?? [];
     const isItem = kind === "file" && Number(rank) < ranks && !taken.has(name) && !name.startsWith(".");
     return isItem ? { item, name, rank: Number(rank), encoding: encoding as Encoding } : [];
   });
   files.sort((a, b) => a.rank - b.rank);
-  return new Map(
-    Array.from(
-      groupBy(files, ({ item }) => item),
-      ([item, own]) => [item, { files: own }],
-    ),
-  );
+  const byItem = groupBy(files, ({ item }) => item);
+  return new Map(Array.from(byItem, ([item, own]) => [item, { files: own }]));
 }
 
 /** Sharded tensors show that the files are ranks'. So do weights that are the same in every file. */
 function countRanks(items: ReadonlyMap<string, Item>, leaves: readonly Leaf[]): number | undefined {
   const found = [...items.values()].reduce((most, { files }) => Math.max(most, files[files.length - 1].rank + 1), 0);
   const shards = leaves.map(({ values }) => [...values.values()][0]).filter(isShard);
-  if (shards.length > 0)
-    return Math.min(
-      MAX_RANKS,
-      shards.reduce((most: number, shard) => Math.max(most, leastWorldSize(shard)), found),
-    );
+  const least = shards.reduce((most: number, shard) => Math.max(most, leastWorldSize(shard)), found);
+  if (shards.length > 0) return Math.min(MAX_RANKS, least);
   const matrices = leaves
     .map(({ values }) => [...values.values()])
     .filter(([first]) => first instanceof Tensor && first.shape.length > 1 && first.count > 0);
@@ -92,12 +87,12 @@ function absentFiles(items: ReadonlyMap<string, Item>, ranks: number): ItemFile[
   });
 }
 
-function assertNoneAbsent({ folder }: RankFolder, absent: readonly ItemFile[]): void {
+function assertNoneAbsent({ folder }: ListedFolder, absent: readonly ItemFile[]): void {
   const ranks = new Map(absent.map(({ name, rank }) => [name, String(rank)]));
   if (ranks.size > 0) throw missingRanks(folder, [...ranks.keys()], (name) => ranks.get(name));
 }
 
-async function readLeaves(source: RankFolder, item: string, { files, tensors }: Item): Promise<Leaf[]> {
+async function readLeaves(source: ListedFolder, item: string, { files, tensors }: Item): Promise<Leaf[]> {
   const contents = await mapConcurrently(files, (file) => readFile(source, file, tensors));
   const leaves = new Map<string, Leaf>();
   for (const [index, entries] of contents.entries()) {
@@ -116,7 +111,11 @@ async function readLeaves(source: RankFolder, item: string, { files, tensors }: 
   });
 }
 
-async function readFile(source: RankFolder, { name, encoding }: ItemFile, tensors: Item["tensors"]): Promise<Entry[]> {
+async function readFile(
+  source: ListedFolder,
+  { name, encoding }: ItemFile,
+  tensors: Item["tensors"],
+): Promise<Entry[]> {
   const file = source.folder.child(name);
   if (encoding === "raw") return [];
   if (encoding === "pt") return flatten(await readSaved(source, name));

@@ -11,7 +11,7 @@ import { readRange, wholeRange, withHeldEnds } from "../../storage/bytes.ts";
 import { whileOpen } from "../../storage/open-file.ts";
 import type { ByteRange, ByteSource } from "../../tensor/source.ts";
 import { isLegacyTorch, LEGACY_HEAD_BYTES, readLegacy } from "./legacy.ts";
-import { type StorageRange, tensorHooks } from "./tensors.ts";
+import { type StorageId, type StorageRange, tensorHooks } from "./tensors.ts";
 
 /** The two ends of a file with a few tensors hold all that describes them. */
 const END_BYTES = 2 ** 12;
@@ -72,23 +72,18 @@ export async function readTorchArchive(
 
   const storages = new Map<string, StorageRange>();
   const stored = [...records].filter(([name]) => name.startsWith("data/"));
-  const located = await locateEntries(
-    archive,
-    stored.map(([, entry]) => entry),
-    range.bytes,
-  );
+  const entries = stored.map(([, entry]) => entry);
+  const located = await locateEntries(archive, entries, range.bytes);
   for (const [name, entry] of stored) {
     const { bytes, position, length } = located.get(entry) as ByteRange;
     // torch writes 0 when it was told not to compute checksums.
     storages.set(name, { bytes, position, length, crc: entry.crc || undefined });
   }
-  const hooks = tensorHooks(
-    ({ key }) => {
-      const storage = storages.get(`data/${key}`);
-      if (!storage) throw new RestitchError("damaged", `storage ${key} is missing from the archive`);
-      return storage;
-    },
-    (await readRecord("byteorder"))?.toString() === "big",
-  );
-  return { value: unpickle(pickled, hooks), records };
+  const find = ({ key }: StorageId): StorageRange => {
+    const storage = storages.get(`data/${key}`);
+    if (!storage) throw new RestitchError("damaged", `storage ${key} is missing from the archive`);
+    return storage;
+  };
+  const isBigEndian = (await readRecord("byteorder"))?.toString() === "big";
+  return { value: unpickle(pickled, tensorHooks(find, isBigEndian)), records };
 }

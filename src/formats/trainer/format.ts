@@ -38,14 +38,10 @@ export const trainerFsdp = {
 
       // The optimizer's state is under the names that the model had in memory, which a published copy may not have.
       const { entries, ranks } = await readPart(folder.child(model), options);
+      // An export of the weights does not need the optimizer.
+      const unlessNeeded = (error: unknown) => (options.weightsOnly ? [] : Promise.reject(error));
       const states = await Promise.all(
-        optimizers.map((name) =>
-          readOptimizer(folder.child(name), options).catch((error) => {
-            // An export of the weights does not need it.
-            if (!options.weightsOnly) throw error;
-            return [];
-          }),
-        ),
+        optimizers.map((name) => readOptimizer(folder.child(name), options).catch(unlessNeeded)),
       );
       const files = published?.sideFiles ?? (await openSideFiles(folder, listing, (name) => !name.startsWith(".")));
       const readStored = async (): Promise<readonly Entry[]> => published?.entries ?? [];

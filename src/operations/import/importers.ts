@@ -4,8 +4,9 @@ import { RestitchError } from "../../errors.ts";
 import { locateSource } from "../../formats/locate-source.ts";
 import { CONFIG_FILE } from "../../models/model-files.ts";
 import { option } from "../../option-names.ts";
+import { schemeOf } from "../../secrets.ts";
 import { readJsonObject } from "../../storage/json.ts";
-import { SCHEME_NAMES, schemeOf } from "../../storage/locate.ts";
+import { SCHEME_NAMES } from "../../storage/locate.ts";
 import type { Place } from "../../storage/place.ts";
 import type { ImportOptions } from "./options.ts";
 

@@ -124,14 +124,9 @@ export function remoteBytes(file: RemoteFile): ByteSource {
     size: file.size,
     version: file.version,
     cheapGap: CHEAP_GAP,
-    read: (into, position) =>
-      transfer(
-        file,
-        position,
-        position + into.length,
-        (chunk, at) => into.set(chunk, at - position),
-        undefined,
-        latest,
-      ),
+    read(into, position) {
+      const take = (chunk: Buffer, at: number): void => into.set(chunk, at - position);
+      return transfer(file, position, position + into.length, take, undefined, latest);
+    },
   };
 }

@@ -1,6 +1,7 @@
 // Any web server, as a storage that is only read. It has no listing, so a folder is found by its well-known names.
 
 import querystring from "node:querystring";
+import { getOrInsert } from "../../collections.ts";
 import { mapConcurrently } from "../../concurrency.ts";
 import { RestitchError } from "../../errors.ts";
 import { Place } from "../place.ts";
@@ -46,18 +47,15 @@ function webStorage(resourceAt: (path: string) => Resource, { marks, others, fol
   const warnings: string[] = [];
 
   /** Object stores answer 403 for what is not there, so that is given back, to be judged with the other answers. */
-  const probe = (path: string): Promise<FileInfo | HttpError | undefined> => {
-    const answer =
-      answers.get(path) ??
+  const probe = (path: string): Promise<FileInfo | HttpError | undefined> =>
+    getOrInsert(answers, path, () =>
       describe(resourceAt(path)).catch((error) => {
         if (error instanceof HttpError && error.status === 416) return { kind: "file" as const, size: 0 };
         if (error instanceof HttpError && error.status === 403) return error;
         if (error.code === "not-found") return undefined;
         throw error;
-      });
-    answers.set(path, answer);
-    return answer;
-  };
+      }),
+    );
   const filesAmong = async (folder: string, names: readonly string[]): Promise<Map<string, FileInfo>> => {
     const found = await mapConcurrently(names, (name) => probe(`${folder}/${name}`));
     return new Map(

@@ -110,8 +110,8 @@ function objectsIn(list: unknown, name: string): JsonObject[] {
   throw unexpectedAnswer(name);
 }
 
-function unexpectedAnswer(file: string): RestitchError {
-  return new RestitchError("io", "the server's answer does not describe a model", { file, hint: "Check HF_ENDPOINT" });
+function unexpectedAnswer(file: string, reason = "the server's answer does not describe a model"): RestitchError {
+  return new RestitchError("io", reason, { file, hint: "Check HF_ENDPOINT" });
 }
 
 export function hubFile(size: unknown, hash: unknown): HubFile | undefined {
@@ -129,8 +129,5 @@ async function describe(file: Resource): Promise<HubFile> {
   const hash = String(headers["x-linked-etag"] ?? headers.etag).replace(/^W\/|"/g, "");
   const found = hubFile(Number(headers["x-linked-size"] ?? headers["content-length"]), hash);
   if (found) return found;
-  throw new RestitchError("io", "the server does not give its size and hash", {
-    file: file.name,
-    hint: "Check HF_ENDPOINT",
-  });
+  throw unexpectedAnswer(file.name, "the server does not give its size and hash");
 }

@@ -20,10 +20,8 @@ export function hasherFor({ size, hash = "" }: HubFile): Hash {
 
 export function wrongHash(file: string): RestitchError {
   const hint = "Try again; if it persists, check HF_ENDPOINT and any proxy";
-  return new RestitchError("damaged", "it was changed on the way, and lacks the hash that the Hub gives", {
-    file,
-    hint,
-  });
+  const reason = "it was changed on the way, and lacks the hash that the Hub gives";
+  return new RestitchError("damaged", reason, { file, hint });
 }
 
 function sizeOf(file: string): number | undefined {

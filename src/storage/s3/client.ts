@@ -82,17 +82,11 @@ export function explain(cause: unknown, file: string): RestitchError {
     return new RestitchError("io", "no AWS credentials were found", { file, hint, cause });
   }
   if (status === 401 || status === 403) {
-    return new RestitchError("io", `access is denied (${status})`, {
-      file,
-      hint: "Check the credentials and the bucket's policy",
-      cause,
-    });
+    const hint = "Check the credentials and the bucket's policy";
+    return new RestitchError("io", `access is denied (${status})`, { file, hint, cause });
   }
-  if (status === 404)
-    return new RestitchError("not-found", name === "NoSuchBucket" ? "no such bucket" : "no such object", {
-      file,
-      cause,
-    });
+  const missing = name === "NoSuchBucket" ? "no such bucket" : "no such object";
+  if (status === 404) return new RestitchError("not-found", missing, { file, cause });
   const hint =
     status === 400 && addressesByPath(process.env) && (name === "Unknown" || /path.?style/i.test(name + message))
       ? "If the server takes only virtual-hosted URLs, set AWS_S3_ADDRESSING_STYLE=virtual"

@@ -41,14 +41,8 @@ export function s3Storage(connection: Connection, pageSize = MAX_PAGE_KEYS): Sto
     const Prefix = Key && `${Key}/`;
     let ContinuationToken: string | undefined;
     do {
-      const command = new sdk.ListObjectsV2Command({
-        Bucket,
-        Prefix,
-        ContinuationToken,
-        MaxKeys: pageSize,
-        ...options,
-      });
-      const page = await request(path, () => client.send(command));
+      const query = { Bucket, Prefix, ContinuationToken, MaxKeys: pageSize, ...options };
+      const page = await request(path, () => client.send(new sdk.ListObjectsV2Command(query)));
       yield [page, Prefix];
       ContinuationToken = page.IsTruncated ? page.NextContinuationToken : undefined;
     } while (ContinuationToken);
