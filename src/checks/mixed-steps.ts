@@ -1,4 +1,4 @@
-// A save over an old step that only some ranks finished passes every checksum. What gives it away is that the ranks
+// A save over an old step that only some ranks finished passes every checksum. It shows only in that the ranks
 // disagree on how far training had come.
 
 import { examples, getOrInsert } from "../collections.ts";

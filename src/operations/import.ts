@@ -147,7 +147,7 @@ async function make({ conversion, origin, key, destination, options }: Job): Pro
     (await readRecord(destination, output))?.files.map(({ name }) => name) ?? [];
   const committed = await carryOut({ ...conversion, plan }, destination, {
     ...options,
-    // What lies in the cache and is not complete is of use to nobody.
+    // An incomplete import in the cache is always replaced.
     overwrite: options.overwrite || options.output === undefined,
     addition: isFolder ? { files: addFiles, replaces } : undefined,
   });

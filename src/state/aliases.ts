@@ -21,7 +21,7 @@ export class AliasMap<T> {
     return candidates?.find(([other]) => sameElements(other, tensor))?.[1];
   }
 
-  /** Gives `value` back. The first value of a key stays, and an empty tensor is nobody's alias. */
+  /** Gives `value` back. The first value of a key stays, and an empty tensor is never an alias. */
   add(tensor: Tensor, value: T): T {
     const first = firstPiece(tensor);
     if (!first) return value;

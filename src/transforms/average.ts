@@ -69,10 +69,10 @@ export function averaged(
       if (last.dtype === "float64") report.warn("float64 weights were averaged in float32");
       if (other >= 0 && !willCast)
         report.warn("weights whose dtype differs between the sources are written as float32");
-      const twin = tied.get(last);
-      const isTied = twin?.parts.every((part, index) => sameElements(part, parts[index]));
+      const alias = tied.get(last);
+      const isTied = alias?.parts.every((part, index) => sameElements(part, parts[index]));
       const dtype = willCast || other >= 0 ? "float32" : last.dtype;
-      const value = twin && isTied ? twin.value : cast(blended(name, parts, blend), dtype);
+      const value = alias && isTied ? alias.value : cast(blended(name, parts, blend), dtype);
       values.set(name, tied.add(last, { parts, value }).value);
     } else if (other >= 0) {
       const reason = `it is ${parts[other].dtype} here, and ${last.dtype} in ${snapshot.origin}`;

@@ -1,4 +1,4 @@
-// Holds an export's weights to its config: mends the config where the weights settle it, and otherwise refuses.
+// Holds an export's weights to its config: corrects the config where the weights settle it, and otherwise refuses.
 import {
   faultsOfWeights,
   fieldsIn,
@@ -28,7 +28,7 @@ const STORED_QUANTIZED = /^(fp8|fbgemm_fp8|mxfp4|gptq|awq|bitsandbytes|compresse
 const SIZE = /^(hidden_size|num_hidden_layers|num_(attention|key_value)_heads|head_dim|intermediate_size)$/;
 
 /** An edit to the config's text, and what the user is told of it. */
-interface Mend {
+interface Correction {
   readonly field: string;
   readonly note: string;
   edit(text: string): string;
@@ -43,8 +43,8 @@ export interface FitContext {
   readonly report: Report;
 }
 
-/** `made` holds the mends so far. Each is made once: an embedding and a head may each ask for a vocabulary. */
-export async function fitConfig(snapshot: Snapshot, context: FitContext, made: Mend[] = []): Promise<Snapshot> {
+/** `made` holds the corrections so far. Each is made once: an embedding and a head may each ask for a vocabulary. */
+export async function fitConfig(snapshot: Snapshot, context: FitContext, made: Correction[] = []): Promise<Snapshot> {
   const { source, isOwnConfig, willQuantize, report } = context;
   const refuse = (misfit: Misfit | undefined): void =>
     misfit && report.refuseUnlessAllowed("misfit", misfit.reason, { file: source.origin, hint: misfit.hint });
@@ -57,12 +57,12 @@ export async function fitConfig(snapshot: Snapshot, context: FitContext, made: M
   const model = await findModel(config, [...weights.keys()]);
   const isChecked = model && !isQuantized(weights) && !obstacleTo(model);
   const faults = isChecked ? faultsOfWeights(model, weights) : [];
-  const mend =
+  const correction =
     (!willQuantize && staleQuantization(config, weights)) ||
     (isChecked && ((!isOwnConfig && otherHead(model, weights, faults)) || otherVocabulary(config, faults)));
-  if (mend && !made.some(({ field }) => field === mend.field)) {
-    report.warn(mend.note);
-    return fitConfig(await withEditedConfig(snapshot, mend.edit), context, [...made, mend]);
+  if (correction && !made.some(({ field }) => field === correction.field)) {
+    report.warn(correction.note);
+    return fitConfig(await withEditedConfig(snapshot, correction.edit), context, [...made, correction]);
   }
   if (!model && (config.model_type !== undefined || hasOwnCode(config))) {
     const why = hasOwnCode(config) ? "the model has code of its own" : `this ${config.model_type} model is not known`;
@@ -114,7 +114,7 @@ function invalidSize(config: JsonObject): Misfit | undefined {
   return { reason: `the config's ${key} must be a whole number, not ${JSON.stringify(value)}`, hint: "Correct it" };
 }
 
-function staleQuantization({ quantization_config: settings }: JsonObject, weights: Weights): Mend | undefined {
+function staleQuantization({ quantization_config: settings }: JsonObject, weights: Weights): Correction | undefined {
   if (!isJsonObject(settings) || isQuantized(weights)) return undefined;
   if (!STORED_QUANTIZED.test(String(settings.quant_method ?? "bitsandbytes"))) return undefined;
   const note = "the weights are not quantized, so quantization_config was taken out of the config";
@@ -122,7 +122,7 @@ function staleQuantization({ quantization_config: settings }: JsonObject, weight
 }
 
 /** Tokens were added or padding was cut: the only faults are rows of the vocabulary, and they all agree. */
-function otherVocabulary(config: JsonObject, faults: readonly Fault[]): Mend | undefined {
+function otherVocabulary(config: JsonObject, faults: readonly Fault[]): Correction | undefined {
   const changes = faults.flatMap((fault) => {
     if (fault.kind !== "shape") return [];
     return fault.wanted.flatMap((was, axis) => {
@@ -156,7 +156,7 @@ function labelsOf(weights: Weights): number | undefined {
 }
 
 /** The config is the base model's, and the weights have a head that only one class has, such as a reward model's. */
-function otherHead(model: TransformersModel, weights: Weights, faults: readonly Fault[]): Mend | undefined {
+function otherHead(model: TransformersModel, weights: Weights, faults: readonly Fault[]): Correction | undefined {
   if (!faults.some(({ kind }) => kind === "stray")) return undefined;
   const isBiasFree = weights.has("score.weight") && !weights.has("score.bias");
   const [fitting, ...others] = classesThatFit(model, weights)

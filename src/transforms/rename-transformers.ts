@@ -58,12 +58,12 @@ export async function renameForTransformers(
     snapshot.naming === "hf" && to === "hf" ? [name, name.replace(".vision_model.", ".")] : [name];
   const renamed = [...weightsIn(naming, model, weights)];
   if (renamed.every(([name, entry]) => spellings(name).some((it) => weights.get(it) === entry))) return snapshot;
-  if (to === "transformers") assertJoinsWhole(model, weights, context.report);
+  if (to === "transformers") assertStacksComplete(model, weights, context.report);
   return rewriteModel(snapshot, context, (parameters, effects) => parametersIn(naming)(model, parameters, effects));
 }
 
-/** Rules stack however many experts they find. */
-function assertJoinsWhole(model: TransformersModel, weights: Weights, report: Report): void {
+/** Rules stack however many experts they find, so each stack is checked against the config first. */
+function assertStacksComplete(model: TransformersModel, weights: Weights, report: Report): void {
   const joined = new Set(
     [...place(model, weights.keys()).places.values()].flatMap((it) => (it.isConverted ? it.held : [])),
   );

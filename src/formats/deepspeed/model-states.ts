@@ -12,7 +12,7 @@ import type { ListedFolder } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
 import { MODEL_FILE, STAGE3_MODEL_FILE, stage3ModelFile } from "./files.ts";
 
-export type Shapes = ReadonlyMap<string, Shape>;
+export type FlatGroup = ReadonlyMap<string, Shape>;
 
 export interface ModelStates {
   /** Rank 0's file. */
@@ -22,7 +22,7 @@ export interface ModelStates {
   /** The data-parallel size. */
   readonly ranks: number;
   /** The trained parameters of each flat group, in the order in which they lie there. */
-  readonly flatGroups: readonly Shapes[];
+  readonly flatGroups: readonly FlatGroup[];
 }
 
 /** The keys that only describe where weights lie. */
@@ -87,7 +87,7 @@ function fingerprint(saved: PyDict): string {
   return [numberOf(saved.get("global_steps")), ...checksums].join();
 }
 
-function shapesOf(value: PyValue | undefined): Shapes {
+function shapesOf(value: PyValue | undefined): FlatGroup {
   return new Map(
     Array.from(entriesOf(value) ?? [], ([name, size]) => {
       const shape: unknown = itemsOf(size);

@@ -11,7 +11,7 @@ import { agreedStep, rankFileNames, readAllSaved, readSaved } from "../rank-file
 import type { ListedFolder } from "../reader.ts";
 import { OPTIMIZER_FILE, optimizerFile } from "./files.ts";
 import type { Trained } from "./groups.ts";
-import type { Shapes } from "./model-states.ts";
+import type { FlatGroup } from "./model-states.ts";
 
 /** Stages 1 and 2 begin every partition on a 4-byte boundary of 16-bit elements. */
 export const ZERO_ALIGNMENT = 2;
@@ -56,7 +56,10 @@ function partitionsOfMomentum(buffers: (PyValue | undefined)[], shapes: readonly
 }
 
 /** `param_shapes` gives the order. `param_slice_mappings` is not used: under `round_robin_gradients` it is wrong. */
-export async function joinPartitions(partitions: readonly PyValue[], flatGroups: readonly Shapes[]): Promise<Trained> {
+export async function joinPartitions(
+  partitions: readonly PyValue[],
+  flatGroups: readonly FlatGroup[],
+): Promise<Trained> {
   const isStage3 = lookup(partitions[0], "fp32_flat_groups") !== undefined;
   const [mastersKey, optimizerKey, unflatten] = isStage3
     ? ["fp32_flat_groups", "optimizer_state_dict", cutApart]

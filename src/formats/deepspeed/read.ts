@@ -16,7 +16,7 @@ import { LAYOUT_KEYS, type ModelStates, readModelStates, readWeights, unsupporte
 import { readUniversal } from "./read-universal.ts";
 import { joinPartitions, readPartitions } from "./read-zero.ts";
 
-/** Files that betray a layout in which a rank holds only some of the model. The first match decides. */
+/** Files that show a layout in which a rank holds only some of the model. The first match decides. */
 const UNSUPPORTED: readonly [RegExp, string][] = [
   [/^(layer_\d+_expert_|expp_rank_)/, "expert parallelism"],
   [/^layer_\d+-/, "pipeline parallelism"],

@@ -5,7 +5,7 @@ import { type Shape, sameShape, volume } from "../../tensor/box.ts";
 import { partitionLength } from "../../tensor/layouts/zero.ts";
 
 /** The model's parameters, each tied one once, in the model's order. */
-export type Shapes = ReadonlyMap<string, Shape>;
+export type ParameterShapes = ReadonlyMap<string, Shape>;
 
 /** One numbered parameter of the optimizer. */
 export interface NumberedState {
@@ -18,7 +18,11 @@ export interface NumberedState {
 export type Members = readonly (readonly string[])[];
 
 /** For states that each hold one parameter, in its own shape or, as `isFlat` says, flattened. */
-export function nameParameters(states: readonly NumberedState[], shapes: Shapes, isFlat = false): Members | undefined {
+export function nameParameters(
+  states: readonly NumberedState[],
+  shapes: ParameterShapes,
+  isFlat = false,
+): Members | undefined {
   const names = [...shapes.keys()];
   const shapeOf = (name: string): Shape => (isFlat ? [volume(shapes.get(name) as Shape)] : (shapes.get(name) as Shape));
   const isOneGroup = states.every(({ group }) => group === states[0].group);
@@ -53,7 +57,11 @@ export function nameParameters(states: readonly NumberedState[], shapes: Shapes,
 const MAX_BLOCK_KINDS = 6;
 
 /** For FSDP1's states, which each hold a wrapped unit's parameters end to end, padded to a multiple of `ranks`. */
-export function nameUnits(states: readonly NumberedState[], shapes: Shapes, ranks: number): Members | undefined {
+export function nameUnits(
+  states: readonly NumberedState[],
+  shapes: ParameterShapes,
+  ranks: number,
+): Members | undefined {
   const fits = (unit: readonly string[], { shape }: NumberedState): boolean => {
     const count = unit.reduce((sum, name) => sum + volume(shapes.get(name) as Shape), 0);
     return !shape || shape[0] === partitionLength(count, ranks) * ranks;

@@ -13,7 +13,7 @@ import { concat } from "../../tensor/compose.ts";
 import { cutTogether } from "../../tensor/layouts/zero.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { agreedStep } from "../rank-files.ts";
-import { type Members, type NumberedState, nameParameters, nameUnits, type Shapes } from "./naming.ts";
+import { type Members, type NumberedState, nameParameters, nameUnits, type ParameterShapes } from "./naming.ts";
 import { type Joined, joinShards } from "./shards.ts";
 
 /** What the optimizer keeps under one of its numbers. */
@@ -117,7 +117,7 @@ async function inferNames(slots: readonly StoredState[], weights: ReadonlyMap<st
   const isFlat = slots.every(({ shape, slices }) => !shape || slices);
   // Two matrices can be equal and not tied, so the lengths have the last word.
   for (const skipped of [aliases, new Map()]) {
-    const shapes: Shapes = new Map(
+    const shapes: ParameterShapes = new Map(
       [...candidates].filter(([name]) => !skipped.has(name)).map(([name, it]) => [name, it.shape]),
     );
     const naming = (isFlat ? nameUnits(slots, shapes, slices) : undefined) ?? nameParameters(slots, shapes, isFlat);

@@ -159,7 +159,7 @@ function placeOnMesh(wrappers: readonly Wrapper[]): Placed {
 }
 
 /** A dimension of a mesh that cuts a tensor, and the axis that it cuts. */
-export interface Cut {
+export interface MeshCut {
   readonly dimension: number;
   readonly axis: number;
   readonly isStrided: boolean;
@@ -170,7 +170,7 @@ export function placeShard(
   tensor: Tensor,
   rank: number,
   shape: Shape,
-  { mesh, cuts, coordinate }: { mesh: Shape; cuts: readonly Cut[]; coordinate: Shape },
+  { mesh, cuts, coordinate }: { mesh: Shape; cuts: readonly MeshCut[]; coordinate: Shape },
 ): Placement & { shard: number } {
   const shard = cuts.reduce((index, { dimension }) => index * mesh[dimension] + coordinate[dimension], 0);
   const { offset, size } = meshBox(shape, {
@@ -183,7 +183,7 @@ export function placeShard(
   throw mixedSaves(reason);
 }
 
-function cutsOf(spec: PyValue | undefined, mesh: Shape): Cut[] {
+function cutsOf(spec: PyValue | undefined, mesh: Shape): MeshCut[] {
   const cuts = orderCuts(itemsOf(lookup(spec, "placements")) ?? [], mesh, className);
   if (cuts.some(({ isStrided }) => isStrided)) return cuts;
   const order = (itemsOf(lookup(spec, "shard_order")) ?? []).flatMap((entry) =>
@@ -193,8 +193,12 @@ function cutsOf(spec: PyValue | undefined, mesh: Shape): Cut[] {
 }
 
 /** The cuts that placements make, in the order in which they make them. */
-export function orderCuts(placements: readonly PyValue[], mesh: Shape, kindOf: (placement: PyValue) => string): Cut[] {
-  const cuts: Cut[] = [];
+export function orderCuts(
+  placements: readonly PyValue[],
+  mesh: Shape,
+  kindOf: (placement: PyValue) => string,
+): MeshCut[] {
+  const cuts: MeshCut[] = [];
   for (const [dimension, placement] of [...placements.entries()].reverse()) {
     const kind = kindOf(placement);
     if (kind === "Replicate" || mesh[dimension] === 1) continue;

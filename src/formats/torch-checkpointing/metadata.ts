@@ -9,7 +9,7 @@ import type { Place } from "../../storage/place.ts";
 import { formatShape, isShape, type Shape, sameShape, unravel, volume } from "../../tensor/box.ts";
 import { assemble } from "../../tensor/primitives.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
-import { type Cut, orderCuts, placeShard } from "../fsdp/shards.ts";
+import { type MeshCut, orderCuts, placeShard } from "../fsdp/shards.ts";
 import { METADATA_FILE } from "./files.ts";
 
 export type Encoding = "pt" | "safetensors" | "json" | "raw";
@@ -34,7 +34,7 @@ interface Sharding {
   readonly mesh: Shape;
   /** The rank at each place of the mesh. */
   readonly members: Shape;
-  readonly cuts: readonly Cut[];
+  readonly cuts: readonly MeshCut[];
 }
 
 export interface TensorRecord {

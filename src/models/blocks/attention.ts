@@ -16,17 +16,17 @@ export interface Attention {
   readonly sinks?: boolean;
   /** Whether a sigmoid gate, projected beside the queries, scales its output. */
   readonly gated?: boolean;
-  readonly window?: Window;
+  readonly window?: SlidingWindow;
 }
 
-export interface Window {
+export interface SlidingWindow {
   /** How many tokens a token attends to, itself included. */
   readonly size: number;
   /** For each layer, whether it has the window. */
   readonly layers: readonly boolean[];
 }
 
-export function slidingWindow(size: number | undefined, layers: readonly boolean[]): Window | undefined {
+export function slidingWindow(size: number | undefined, layers: readonly boolean[]): SlidingWindow | undefined {
   return size !== undefined && layers.includes(true) ? { size, layers } : undefined;
 }
 
@@ -96,7 +96,7 @@ export const attention: Block<Attention> = {
   },
 };
 
-function readWindow(args: Fields, layers: number): Window | undefined {
+function readWindow(args: Fields, layers: number): SlidingWindow | undefined {
   const [before, after] = args.list("window_size", 2) ?? [-1, 0];
   if (after !== 0 || !Number.isInteger(before)) args.reject("window_size");
   const slides = readFrequency(args, "window_attn_skip_freq", layers, (layer, period) => (layer + 1) % period !== 0);

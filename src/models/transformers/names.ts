@@ -8,7 +8,7 @@ import { type RuleEffects, runRules } from "../../rules/run.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import type { Weights } from "../weights.ts";
 import { ABSENT, fitsShape, KNOWN, lookUp, type TransformersModel } from "./structure.ts";
-import type { Conversion } from "./table.ts";
+import type { WeightConversion } from "./table.ts";
 
 /** One submodel's conversion, in one direction. */
 interface Scoped {
@@ -16,11 +16,11 @@ interface Scoped {
   readonly scopes: readonly string[];
   readonly renames: readonly (readonly (readonly [RegExp, string])[])[];
   readonly rules: readonly CompiledRule[];
-  readonly conversion: Conversion;
+  readonly conversion: WeightConversion;
 }
 
 /** Where a stored tensor goes in the model. */
-export interface Placement {
+export interface WeightPlace {
   /** Its name once renamed, and before any rule has cut it or joined it to others. */
   readonly renamed: string;
   /** The tensors of the model that it ends up in. */
@@ -29,9 +29,9 @@ export interface Placement {
   readonly certainty: number;
 }
 
-export interface Placements {
+export interface WeightPlaces {
   /** By stored name. One that the model has no place for is not among them. */
-  readonly places: ReadonlyMap<string, Placement>;
+  readonly places: ReadonlyMap<string, WeightPlace>;
   /** Whether some tensors have a place only once they are converted. */
   readonly isPublished: boolean;
 }
@@ -56,7 +56,7 @@ function stepsOf({ table, submodels, module: { prefix } }: TransformersModel, di
 function scoped(
   scopes: string[],
   renames: readonly (readonly (readonly string[])[])[],
-  conversion: Conversion,
+  conversion: WeightConversion,
   direction: "load" | "save",
 ): Scoped {
   return {
@@ -96,14 +96,14 @@ function afterRules(steps: readonly Scoped[], original: string): string[] {
 }
 
 /** Takes any mixture of the two namings, such as transformers 4 holds. */
-export function place(model: TransformersModel, names: Iterable<string>): Placements {
+export function place(model: TransformersModel, names: Iterable<string>): WeightPlaces {
   const steps = stepsOf(model, "load");
   const base = `${model.module.prefix}.`;
-  const asItIs = (renamed: string): Placement => {
+  const asItIs = (renamed: string): WeightPlace => {
     return { renamed, held: [renamed], isConverted: false, certainty: lookUp(model, renamed).certainty };
   };
-  const loaded = (name: string): Placement => {
-    let best: Placement | undefined;
+  const loaded = (name: string): WeightPlace => {
+    let best: WeightPlace | undefined;
     for (const each of new Set([afterRenames(steps, name), name])) {
       for (const renamed of [each, base + each, ...(each.startsWith(base) ? [each.slice(base.length)] : [])]) {
         const held = afterRules(steps, renamed);
@@ -113,7 +113,7 @@ export function place(model: TransformersModel, names: Iterable<string>): Placem
         if (best?.certainty === KNOWN) return best;
       }
     }
-    return best as Placement;
+    return best as WeightPlace;
   };
   const both = Array.from(names, (name) => ({ name, kept: asItIs(name), moved: loaded(name) }));
   const isPublished = both.some(({ kept, moved }) => moved.certainty > kept.certainty);

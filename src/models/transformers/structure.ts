@@ -1,10 +1,10 @@
 // The modules and tensors that one class of transformers has under one config.
 import { isJsonObject, type JsonObject } from "../../storage/json.ts";
-import { type Member, type Module, own, type Size, type Table } from "./table.ts";
+import { type Member, own, type Size, type Table, type TableModule } from "./table.ts";
 
 /** A module, and the part of the config that it is built from. */
 export interface Built {
-  readonly module: Module;
+  readonly module: TableModule;
   readonly config: JsonObject;
 }
 
@@ -78,15 +78,15 @@ export function memberOf({ module, config }: Built, key: string): Member | undef
   return member?.when !== undefined && fieldOf(config, member.when) === false ? undefined : member;
 }
 
-export interface Found {
+export interface Presence {
   readonly certainty: number;
   readonly shape?: readonly (number | undefined)[];
 }
 
 /** `name` is one that the model would have in memory. */
-export function lookUp(model: TransformersModel, name: string): Found {
+export function lookUp(model: TransformersModel, name: string): Presence {
   const keys = name.split(".");
-  const search = (built: Built, depth: number): Found => {
+  const search = (built: Built, depth: number): Presence => {
     const member = memberOf(built, keys[depth]);
     if (!member) return { certainty: built.module.open ? POSSIBLE : ABSENT };
     if (depth === keys.length - 1) {
@@ -94,7 +94,7 @@ export function lookUp(model: TransformersModel, name: string): Found {
       return { certainty: KNOWN, shape: member.shape?.map((size) => sizeIn(built.config, size)) };
     }
     const kinds = kindsOf(model.table, member, built.config);
-    let best: Found = { certainty: member.open || (kinds.length === 0 && !member.shape) ? POSSIBLE : ABSENT };
+    let best: Presence = { certainty: member.open || (kinds.length === 0 && !member.shape) ? POSSIBLE : ABSENT };
     for (const kind of kinds) {
       const found = search(kind, depth + 1);
       if (found.certainty > best.certainty) best = found;

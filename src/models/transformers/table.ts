@@ -21,7 +21,7 @@ export interface Member {
   readonly auto?: string;
 }
 
-export interface Module {
+export interface TableModule {
   /** A list of layers has the one member `#`. */
   readonly members: Readonly<Record<string, Member>>;
   /** How long such a list is. */
@@ -56,7 +56,7 @@ export interface Steps {
 }
 
 /** Loading renames and then runs rules. Saving does it the other way round. */
-export interface Conversion {
+export interface WeightConversion {
   readonly load: Steps;
   readonly save: Steps;
   /** What published multimodal models have before the names of this vision tower. */
@@ -82,8 +82,8 @@ export interface Table {
   readonly types: Readonly<Record<string, ModelType>>;
   /** By class or model type. Many share one conversion. */
   readonly conversionKeys: Readonly<Record<string, string>>;
-  readonly conversions: Readonly<Record<string, Conversion>>;
-  readonly modules: Readonly<Record<string, Module>>;
+  readonly conversions: Readonly<Record<string, WeightConversion>>;
+  readonly modules: Readonly<Record<string, TableModule>>;
 }
 
 let table: Promise<Table> | undefined;

@@ -51,7 +51,7 @@ export async function lastSteps(
   });
 }
 
-/** Holds a source to what `convert` would. `checks` are those that need values. */
+/** Opens a source and checks it as `convert` would. `checks` are those that need values, and have yet to run. */
 export async function openTerm(
   { place, iteration }: StepSource,
   { include, exclude, check = true, sourceRanks, signal, memory, threads }: ConvertOptions,
