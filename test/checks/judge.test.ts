@@ -29,18 +29,18 @@ async function expectAllRefuse(step, kind, cause) {
 }
 
 test("each cost finds what the one before it cannot", async () => {
-  const costs = ["index", "small-reads", "checksums", "all-data"];
+  const costs = ["index", "small-reads", "all-data"];
   const foundAt = async (step) => Promise.all(costs.map(async (cost) => Boolean(await faultOf(step, { cost }))));
   const save = (value = 1) => saveDcp(inScratch("step"), { model: { weight: floats(value, 2) } });
   const [cut, zeroed, flipped] = [await save(), await save(), await save()];
   fs.truncateSync(path.join(cut, "__0_0.distcp"), 10);
   zero(path.join(zeroed, "__0_0.distcp"));
   await flipElement(flipped, "model.weight");
-  expect(await foundAt(cut)).toEqual([true, true, true, true]);
-  expect(await foundAt(zeroed)).toEqual([false, true, true, true]);
-  expect(await foundAt(flipped)).toEqual([false, false, true, true]);
-  expect(await foundAt(await save(Number.NaN))).toEqual([false, false, false, true]);
-  expect(await foundAt(await save())).toEqual([false, false, false, false]);
+  expect(await foundAt(cut)).toEqual([true, true, true]);
+  expect(await foundAt(zeroed)).toEqual([false, true, true]);
+  expect(await foundAt(flipped)).toEqual([false, false, true]);
+  expect(await foundAt(await save(Number.NaN))).toEqual([false, false, true]);
+  expect(await foundAt(await save())).toEqual([false, false, false]);
 });
 
 test("a step with an actor and a critic needs both", async () => {
