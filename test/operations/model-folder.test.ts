@@ -161,3 +161,13 @@ test("other settings that transformers 4 would miss are spelled for it too", () 
     text_config: { ...text_config, num_experts: 4, tie_word_embeddings: true },
   });
 });
+
+test("a missing expert is named as the checkpoint would have it", async () => {
+  const source = fixture("hf/mixtral").source;
+  const exclude = ["*.layers.0.*.experts.1.{w1,w3}.weight"];
+  const { message } = await refusal(
+    convert(source, path.join(scratch(), "out.pt"), { exclude, names: "transformers" }),
+  );
+  expect(message).toMatch(/experts\.1\.w1\.weight/);
+  expect(message).not.toContain("#");
+});

@@ -136,9 +136,24 @@ function converted(steps: readonly Scoped[], parameters: readonly Parameter[], e
   let current = [...parameters];
   for (const step of steps) {
     const byScope = groupBy(current, ({ name }) => scopeOf(step, name) !== undefined);
-    current = [...(byScope.get(false) ?? []), ...runRules(step.rules, byScope.get(true) ?? [], effects)];
+    try {
+      current = [...(byScope.get(false) ?? []), ...runRules(step.rules, byScope.get(true) ?? [], effects)];
+    } catch (error) {
+      throw error instanceof RestitchError ? withoutInterimNames(error, step.rules) : error;
+    }
   }
   return current;
+}
+
+/** Between two of the table's rules, expert 1 of a stack is `NAME#1#`. No checkpoint has that name. */
+function withoutInterimNames(error: RestitchError, rules: readonly CompiledRule[]): RestitchError {
+  const { code, reason, file, tensor, hint } = error;
+  const indexed = (text: string): string => text.replace(/#(\d+)#/g, "[$1]");
+  const parts = rules.flatMap(({ verb, from, to }) => {
+    const captures = verb === "concat" && tensor?.includes("#") && to[0].match(tensor);
+    return captures ? from[0].fill(captures) : [];
+  });
+  return new RestitchError(code, indexed(reason), { file, tensor: parts[0] ?? (tensor && indexed(tensor)), hint });
 }
 
 /** The parameters in three: those that loading converts, those that it at most renames, and those that it ignores. */
