@@ -1,14 +1,13 @@
 import type { Blend } from "../engine/computed.ts";
 import { RestitchError } from "../errors.ts";
 import { locateSource } from "../formats/locate-source.ts";
-import { isModuleWeights } from "../models/model-files.ts";
 import { option } from "../option-names.ts";
 import { Report } from "../state/report.ts";
 import { locate } from "../storage/locate.ts";
 import { Place } from "../storage/place.ts";
 import { averaged, matchWeights, type Term } from "../transforms/average.ts";
 import { withoutModelCard } from "../transforms/given-files.ts";
-import { assertScaledAlike, lastSteps, openTerm, published } from "./average/sources.ts";
+import { assertSameModules, assertScaledAlike, lastSteps, openTerm, published } from "./average/sources.ts";
 import { type ConvertOptions, type ConvertResult, carryOut, planConversion, resultOf } from "./convert.ts";
 
 /** Options of {@link average}. With neither `weights` nor `ema`, all sources count alike. */
@@ -66,8 +65,7 @@ export async function average(
     if (matched instanceof RestitchError) throw matched;
   }
   const mean = averaged(terms, matched, { blend, willCast: options.dtype !== undefined, report });
-  for (const name of [...mean.sideFiles.keys()].filter(isModuleWeights))
-    report.warn(`${name} is the last source's, and was not averaged`);
+  await assertSameModules(opened, report);
   const guards = [matched[0][terms.length - 1].name];
   const checks = [...opened.flatMap((it) => it.checks.map((check) => ({ ...check, guards }))), ...(mean.checks ?? [])];
   const snapshot = { ...withoutModelCard(mean, report), checks, warnings: report.warnings };

@@ -64,7 +64,9 @@ export function averaged(
     const { name, value: last } = versions[versions.length - 1];
     const parts = versions.map(({ value }) => value);
     const other = parts.findIndex(({ dtype }) => dtype !== last.dtype);
-    if (parts.every(({ dtype }) => isFloat(dtype))) {
+    // Sums are made in float32, which would silently round float64.
+    const isTooWide = last.dtype === "float64" && other < 0 && !willCast;
+    if (!isTooWide && parts.every(({ dtype }) => isFloat(dtype))) {
       if (parts.length === 1) continue;
       if (last.dtype === "float64") report.warn("float64 weights were averaged in float32");
       if (other >= 0 && !willCast)
@@ -94,8 +96,9 @@ function isCounter(name: string, { dtype, count }: Tensor): boolean {
 }
 
 function unequal(tensor: string, dtype: DType, where: string, file: string): RestitchError {
+  const otherwise = dtype === "float64" ? `, or average in float32 with ${option("dtype", "float32")}` : "";
   const hint = isNarrowFloat(dtype)
     ? `Convert each source with ${option("dequantize")} first`
-    : `Leave it out with ${option("exclude")}`;
+    : `Leave it out with ${option("exclude")}${otherwise}`;
   return new RestitchError("invalid", `it differs ${where}, and ${dtype} cannot be averaged`, { file, tensor, hint });
 }

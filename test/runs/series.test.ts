@@ -65,6 +65,33 @@ describe("average", () => {
     expect(valuesIn(wide, "w")).toEqual([64.75]);
   });
 
+  test("keeps float64 exact, and refuses to average it in float32 unasked", async () => {
+    const [a, b] = await Promise.all(
+      [0.1, 0.3].map((it) => fileOf({ w: tensorOf(Float64Array.of(it), [1], "float64") })),
+    );
+    const [same, narrow] = [output(), output()];
+    await average([a, a], same, QUICK);
+    expect(valuesIn(same, "w", Float64Array)).toEqual([0.1]);
+    expect((await refusal(average([a, b], output(), QUICK))).message).toMatch(/float64 cannot be averaged/);
+    await average([a, b], narrow, { ...QUICK, dtype: "float32" });
+    expect(valuesIn(narrow, "w")).toEqual([fround(fround(0.1) + fround(0.3)) / 2]);
+  });
+
+  test("refuses sources whose sentence-transformers modules differ, since those are only copied", async () => {
+    const model = async (start) => {
+      const folder = path.dirname(await fileOf({ w: counting([2]) }));
+      fs.writeFileSync(path.join(folder, "modules.json"), "[]");
+      fs.mkdirSync(path.join(folder, "2_Dense"));
+      await saveSafetensors(path.join(folder, "2_Dense/model.safetensors"), { w: counting([2], start) });
+      return folder;
+    };
+    const [a, b, options] = [await model(0), await model(1), { sync: false, to: "hf" } as const];
+    await average([a, await model(0)], output(), options);
+    expect((await refusal(average([a, b], output(), options))).message).toMatch(/2_Dense.* differs between/);
+    const { warnings } = await average([a, b], output(), { ...options, allow: ["misfit"] });
+    expect(warnings.join()).toMatch(/2_Dense.* differs between/);
+  });
+
   test("takes counters from the last source, and refuses what does not pair up", async () => {
     const model = (seen, changes = {}) =>
       fileOf({

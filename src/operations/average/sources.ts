@@ -4,7 +4,7 @@ import { isDeepStrictEqual } from "node:util";
 import { refuseDamage } from "../../checks/judge.ts";
 import { assertPositiveIntegers, RestitchError } from "../../errors.ts";
 import { TARGETS } from "../../formats/registry.ts";
-import { ADAPTER_CONFIG_FILE, CONFIG_FILE, readConfig } from "../../models/model-files.ts";
+import { ADAPTER_CONFIG_FILE, CONFIG_FILE, isModuleWeights, readConfig } from "../../models/model-files.ts";
 import { dropTies } from "../../models/ties.ts";
 import { modelWeights } from "../../models/weights.ts";
 import { option } from "../../option-names.ts";
@@ -14,6 +14,7 @@ import { openRun } from "../../runs/steps.ts";
 import { checksOf, type ValueCheck } from "../../state/checks.ts";
 import { isTensorEntry, weightAt } from "../../state/entry.ts";
 import { Report } from "../../state/report.ts";
+import { readAll } from "../../storage/bytes.ts";
 import { readJsonObject } from "../../storage/json.ts";
 import type { Place } from "../../storage/place.ts";
 import { applyTransforms } from "../../transforms/apply.ts";
@@ -114,4 +115,17 @@ export async function assertScaledAlike(terms: readonly Term[], report: Report):
     });
   }
   report.warn("each tensor of the adapters was averaged apart: for the mean of the models, merge each first");
+}
+
+/** The weights of a sentence-transformers module are a side file, which is copied from the last source. */
+export async function assertSameModules(terms: readonly Term[], report: Report): Promise<void> {
+  const sources = terms.map(({ snapshot }) => snapshot.sideFiles);
+  for (const [name, last] of [...sources[sources.length - 1]].filter(([name]) => isModuleWeights(name))) {
+    const content = await readAll(last);
+    for (const other of sources.slice(0, -1).map((files) => files.get(name))) {
+      if (other && content.equals(await readAll(other))) continue;
+      const reason = `${name} differs between the sources and is not averaged, so the output has the last source's`;
+      report.refuseUnlessAllowed("misfit", reason, { file: last.name });
+    }
+  }
 }
