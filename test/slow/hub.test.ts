@@ -82,6 +82,22 @@ test.each([false, true])(
   },
 );
 
+test("a file that a mirror lists and does not hold fails only a job that needs it and has no copy", async () => {
+  const { hub, publish } = await startHub({ namesOnly: true });
+  publish("org/llama", new Map(FILES).set("onnx/model.onnx", Buffer.from("graph")));
+  const withhold = (name) => {
+    hub.fault = ({ url }, response) => url.endsWith(name) && response.writeHead(404).end();
+  };
+  for (const name of ["/config.json", "/model.safetensors"]) {
+    withhold(name);
+    expect((await refusal(expectCopy())).message).toMatch(new RegExp(`${name}: .*404.*lists the file`));
+  }
+  withhold("/model.onnx");
+  expect((await expectCopy()).warnings).toEqual([]);
+  withhold("/model.safetensors");
+  expect((await expectCopy()).warnings.join()).toMatch(/cached files/);
+});
+
 test("HF_HUB_CACHE is used, also when the Hub is down", async () => {
   const { hub, commit } = await hubWithLlama();
   const cache = scratch();

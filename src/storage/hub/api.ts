@@ -27,6 +27,8 @@ export interface HubFile {
   readonly size: number;
   /** SHA-256 for a large file, and git's SHA-1 for a small one. Unknown for a file that was found in the cache. */
   readonly hash?: string;
+  /** Set where a mirror lists the file and does not hold it. Only a job that opens it fails. */
+  readonly absence?: HttpError;
 }
 
 export interface Revision {
@@ -123,7 +125,12 @@ export function hubFile(size: unknown, hash: unknown): HubFile | undefined {
 /** Mirrors, and gated models, list names alone. The redirect to a large file's content has its size and hash. */
 async function describe(file: Resource): Promise<HubFile> {
   const stopsAt = ({ headers }: IncomingMessage): boolean => "x-linked-etag" in headers && "x-linked-size" in headers;
-  const answer = await request(file, { method: "HEAD", stopsAt });
+  const hint = (status: number): string | undefined =>
+    status === 404 ? "The server lists the file and does not hold it: check HF_ENDPOINT" : file.hint?.(status);
+  const answer = await request({ ...file, hint }, { method: "HEAD", stopsAt }).catch((error) =>
+    error instanceof HttpError && error.status === 404 ? error : Promise.reject(error),
+  );
+  if (answer instanceof HttpError) return { size: 0, absence: answer };
   discard(answer);
   const { headers } = answer.response;
   const hash = String(headers["x-linked-etag"] ?? headers.etag).replace(/^W\/|"/g, "");

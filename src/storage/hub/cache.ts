@@ -89,7 +89,7 @@ export class ModelCache {
   }
 
   setListing({ commit, files }: Revision): void {
-    if (sizeOf(this.#ownListing(commit))) return;
+    if (sizeOf(this.#ownListing(commit)) || [...files.values()].some(({ absence }) => absence)) return;
     const entries = [...files].map(([name, { size, hash }]) => [name, { size, blob_id: hash }]);
     const text = JSON.stringify({ format_version: 1, files: Object.fromEntries(entries) });
     publish(this.#ownListing(commit), (draft) => fs.writeFileSync(draft, text));

@@ -68,7 +68,10 @@ async function findRevision(
   if (listed && [...listed.files.keys()].every((file) => cached?.files.has(file) || NEVER_READ.test(file)))
     return listed;
   try {
-    return await fetchRevision(settings, repository, revision, { name, optional: hasWeights });
+    const found = await fetchRevision(settings, repository, revision, { name, optional: hasWeights });
+    const lacking = [...found.files].find(([file, { absence }]) => absence && cached?.files.has(file));
+    if (lacking) throw lacking[1].absence;
+    return found;
   } catch (error) {
     const isOutage =
       error instanceof NetworkError || (error instanceof HttpError && error.hubCode !== "RevisionNotFound");
@@ -105,7 +108,8 @@ function ifWritable(change: () => void): void {
 /** Reads from the cache if the file is there, and else by range. */
 function hubBytes({ settings, cache, repository, revision, commit, files }: Model, name: string): ByteSource {
   const file = files.get(name) as HubFile;
-  const { size, hash } = file;
+  const { size, hash, absence } = file;
+  if (absence) throw absence;
   const remote = { ...fileResource(settings, repository, commit, name), size };
   const ranges = remoteBytes(remote);
   // No time is noted, since another process may put the same content in its place at any moment.

@@ -1,5 +1,6 @@
 """A transformers model under FSDP2: training, saving and resuming it, and loading what was exported from it."""
 
+import os
 from pathlib import Path
 
 import huggingface_hub
@@ -20,7 +21,9 @@ SENTENCE = "A checkpoint is a set of named tensors."
 
 
 def download(name):
-    return huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    """File by file, since `snapshot_download` needs a listing that some mirrors do not serve."""
+    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    return os.path.commonpath([huggingface_hub.hf_hub_download(name, file) for file in files])
 
 
 def _tokens(model):
