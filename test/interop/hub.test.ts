@@ -7,8 +7,8 @@ import { scratch } from "../support/scratch.ts";
 import { distance, fromArgs, withPrintedFlags } from "./support/logits.ts";
 import { pythonModule } from "./support/python.ts";
 
-const MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
-/** Thirty layers of float32, and logits of up to about 30. */
+const MODEL = "distilbert/distilgpt2";
+/** For float32, and logits of up to about 100. */
 const TOLERANCE = 1e-3;
 
 const [hf, megatron, clients] = ["families_hf.py", "families_megatron.py", "hub_cache.py"].map((it) =>
@@ -16,7 +16,7 @@ const [hf, megatron, clients] = ["families_hf.py", "families_megatron.py", "hub_
 );
 afterAll(() => Promise.all([hf.close(), megatron.close(), clients.close()]));
 
-test("SmolLM2 imports in one command, has its logits in Megatron, and exports to the same tensors", async () => {
+test("DistilGPT2 imports in one command, has its logits in Megatron, and exports to the same tensors", async () => {
   const home = scratch();
   const cache = path.join(home, "hub");
   const restitch = async (...args) => {
@@ -28,17 +28,21 @@ test("SmolLM2 imports in one command, has its logits in Megatron, and exports to
   const { path: imported, warnings } = await restitch("import", `hf://${MODEL}`);
 
   // transformers takes the download for its own.
-  expect(await clients.call("parameters", { source: MODEL, cache })).toBe(134_515_008);
+  expect(await clients.call("parameters", { source: MODEL, cache })).toBe(81_912_576);
   const original = await clients.call("snapshot", { source: MODEL, cache });
 
-  const { vocab_size } = readJson(path.join(original, "config.json"));
-  const flags = fromArgs(withPrintedFlags(imported, warnings), vocab_size);
+  const { vocab_size, n_positions } = readJson(path.join(original, "config.json"));
+  // The judge's own number of positions would win over the checkpoint's.
+  const flags = `${fromArgs(withPrintedFlags(imported, warnings), vocab_size)} --max-position-embeddings ${n_positions}`;
   const { tokens, logits } = await megatron.call("logits", { checkpoint: imported, flags, rows: 1 }, { ranks: 1 });
-  expect(distance(logits.flat(2), await hf.call("logits", { folder: original, tokens }))).toBeLessThan(TOLERANCE);
+  const unpadded = logits.flat().flatMap((token) => token.slice(0, vocab_size));
+  expect(distance(unpadded, await hf.call("logits", { folder: original, tokens }))).toBeLessThan(TOLERANCE);
 
   const exported = path.join(home, "exported");
   await restitch("convert", imported, exported, "--to", "hf");
-  expect(await describeTensors(exported)).toEqual(await describeTensors(original));
-  const encoded = (source) => clients.call("tokens", { source, text: "A stitch in time<|im_end|>" });
+  // The published file also holds the causal masks, which are no weights.
+  const weights = Object.entries(await describeTensors(original)).filter(([name]) => !name.endsWith(".attn.bias"));
+  expect(await describeTensors(exported)).toEqual(Object.fromEntries(weights));
+  const encoded = (source) => clients.call("tokens", { source, text: "A stitch in time<|endoftext|>" });
   expect(await encoded(exported)).toEqual(await encoded(original));
 });
