@@ -53,7 +53,10 @@ await build({
     table: "src/models/transformers/table.generated.ts",
   },
   plugins: [tableApart, librariesApart],
-  minifyWhitespace: true,
+  // Parsing is a quarter of a short command's time. `node --enable-source-maps` gives stack traces their names back.
+  minify: !process.argv.includes("--readable"),
+  sourcemap: true,
+  sourcesContent: false,
   lineLimit: 200,
   // Modules that find files by their own URL lie one folder below dist/, as the bundles do.
   define: { "import.meta.url": "bundleUrl" },

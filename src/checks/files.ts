@@ -28,7 +28,8 @@ export function isRankFile(path: string): boolean {
 }
 
 export function usedFiles({ entries }: Snapshot): Set<string> {
-  const files = new Set(entries.filter(isTensorEntry).flatMap(({ value }) => filesOf(value).map(({ name }) => name)));
+  const files = new Set<string>();
+  for (const { value } of entries.filter(isTensorEntry)) for (const { name } of filesOf(value)) files.add(name);
   files.delete("");
   return files;
 }

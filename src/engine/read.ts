@@ -1,5 +1,4 @@
 // Jobs whose output is memory or a consumer, rather than files.
-import { createHash } from "node:crypto";
 import { RestitchError } from "../errors.ts";
 import type { MemoryRange } from "../storage/bytes.ts";
 import type { Tensor } from "../tensor/tensor.ts";
@@ -78,6 +77,8 @@ export async function stream(
 
 /** The SHA-256 of each tensor's row-major bytes, in hex. */
 export async function hashTensors(slots: readonly Slot[], options: ReadOptions = {}): Promise<string[]> {
+  // Loading it takes a twentieth of a small `inspect`.
+  const { createHash } = process.getBuiltinModule("node:crypto");
   const digests = new Array<string>(slots.length);
   const hasher = (index: number): Consumer => {
     const hash = createHash("sha256");
