@@ -3,7 +3,7 @@ import { createRequire } from "node:module";
 import { Command, CommanderError } from "commander";
 import { withDetails } from "../errors.ts";
 import { spellOptionsWith } from "../option-names.ts";
-import { optimizeLater } from "../v8-flags.ts";
+import { tuneV8 } from "../v8-flags.ts";
 import { asFlag } from "./arguments.ts";
 import { defineCareCommands } from "./care-commands.ts";
 import { defineCommands } from "./commands.ts";
@@ -13,7 +13,7 @@ import { say } from "./output.ts";
 
 const USAGE_HINT = "--help shows the usage";
 
-optimizeLater();
+tuneV8();
 spellOptionsWith(asFlag);
 
 const { version, description } = createRequire(import.meta.url)("../../package.json");

@@ -1,11 +1,11 @@
 // The process that the Python package starts. It ends when its input has ended and its work is done.
 import { spellOptionsWith } from "../option-names.ts";
-import { optimizeLater } from "../v8-flags.ts";
+import { tuneV8 } from "../v8-flags.ts";
 import { COMMANDS } from "./commands.ts";
 import { encodeFrame, readFrames } from "./frames.ts";
 import { type Incoming, serve } from "./serve.ts";
 
-optimizeLater();
+tuneV8();
 spellOptionsWith((name, value) => {
   const keyword = name === "from" ? "source" : name.replace(/[A-Z]/g, (letter) => `_${letter.toLowerCase()}`);
   if (value === undefined) return `\`${keyword}\``;
