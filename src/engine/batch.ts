@@ -21,6 +21,8 @@ export class Batch {
   /** Endpoint `n` is `sources[n - 1]`. */
   readonly sources: ByteSource[] = [];
   readonly late: { segment: LateBytes; position: number }[] = [];
+  /** By arena address: the columns of a product's right factor that its instructions so far leave there. */
+  readonly factors = new Map<number, { bytes: ByteSource; column: number; columns: number }>();
   /** The range of the output file that the batch fills. */
   readonly start: number;
   length = 0;

@@ -52,6 +52,7 @@ export function gatherComputed(
     return;
   }
   if (formula.kind === "decode-mxfp4") {
+    batch.factors.delete(areas[2]);
     const fetch = (index: number, box: Box): void => load(batch, inner, slice(inputs[index], box), areas[index]);
     for (const box of blocks(2 * inputs[0].shape[1], view.start, view.axes, view.at)) {
       decodeMxfp4(batch, box, tileBytes, fetch, areas);
@@ -70,8 +71,12 @@ export function gatherComputed(
       operand(0, { offset: [row, column], size: [rows, columns] });
       if (formula.kind === "add-product") {
         const left = operand(1, { offset: [row, 0], size: [rows, rank] });
-        const right = operand(2, { offset: [0, column], size: [rank, columns] });
-        batch.code.push(ADD_PRODUCT, target, left, right, rows, columns, rank, formula.scale);
+        // Each tile of a matrix needs the same one, and it can be costly to read: peft interleaves those of experts.
+        const last = batch.factors.get(areas[2]);
+        if (last?.bytes !== bytes || last.column !== column || last.columns !== columns) {
+          batch.factors.set(operand(2, { offset: [0, column], size: [rank, columns] }), { bytes, column, columns });
+        }
+        batch.code.push(ADD_PRODUCT, target, left, areas[2], rows, columns, rank, formula.scale);
       } else if (formula.kind === "blend") {
         for (const [index, [keep, add]] of formula.factors.entries()) {
           load(batch, inner, slice(inputs[index + 1], { offset: [row, column], size: [rows, columns] }), areas[1]);

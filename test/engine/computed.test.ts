@@ -56,6 +56,22 @@ test("any view of a product added to scaled blocks equals the same view of the p
   await fc.assert(property, { seed: 5, numRuns: 40 });
 });
 
+test("parts of products that take turns in one batch each get their own right factor", async () => {
+  const [a, b] = [1, 2].map((seed) =>
+    plusProduct("x", over(wave(128, 0), [4, 32]), over(wave(8, 0), [4, 2]), over(wave(64, seed), [2, 32]), 1),
+  );
+  const bytesOver = (shape) => {
+    const bytes = memoryBytes(new Uint8Array(shape[0] * shape[1]).fill(127));
+    return tensorOver({ kind: "stored", dtype: "uint8", bytes, position: 0, length: bytes.size }, shape);
+  };
+  const decoded = fromMxfp4("x", bytesOver([1, 16]), bytesOver([1, 1]));
+  const [first, second, third, fourth] = split(a, 0, [1, 1, 1, 1]);
+  const swapped = concat(split(fourth, 1, [16, 16]).reverse(), 1);
+  const parts = [first, b, second, decoded, third, swapped];
+  const apart = await Promise.all(parts.map((part) => read(part)));
+  expect([...(await read(concat(parts, 0)))]).toEqual(apart.flatMap((values) => [...values]));
+});
+
 test.each([0, 1, 2])("the stored checksum of input %i is checked", async (damaged) => {
   const inputs = [0, 1, 2].map((index) => {
     const data = wave(64, index);
