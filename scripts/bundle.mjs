@@ -44,24 +44,47 @@ const tableApart = {
 
 fs.rmSync("dist/bin", { recursive: true, force: true });
 
-await build({
-  ...forNode,
-  entryPoints: {
-    restitch: "src/cli/main.ts",
-    sidecar: "src/sidecar/main.ts",
-    worker: "src/engine/worker.ts",
-    table: "src/models/transformers/table.generated.ts",
+/** These commands need no writer. They run from a bundle without writers and other commands, which parses sooner. */
+const READING = ["inspect", "show", "verify", "latest"];
+const onlyReading = {
+  name: "only-reading",
+  setup({ onResolve }) {
+    onResolve({ filter: /^\.\/commands\// }, ({ path: file }) =>
+      READING.includes(path.basename(file, ".ts")) ? undefined : { path: file, external: true },
+    );
+    onResolve({ filter: /^\.\/(target|write)/ }, ({ path: file, kind, importer }) =>
+      kind === "dynamic-import" && path.basename(importer) === "format.ts" ? { path: file, external: true } : undefined,
+    );
   },
-  plugins: [tableApart, librariesApart],
-  // Parsing is a quarter of a short command's time. `node --enable-source-maps` gives stack traces their names back.
-  minify: !process.argv.includes("--readable"),
-  sourcemap: true,
-  sourcesContent: false,
-  lineLimit: 200,
-  // Modules that find files by their own URL lie one folder below dist/, as the bundles do.
-  define: { "import.meta.url": "bundleUrl" },
-  banner: { js: '"use strict";\nconst bundleUrl = require("node:url").pathToFileURL(__filename).href;' },
+};
+
+const bundle = (entryPoints, ...plugins) =>
+  build({
+    ...forNode,
+    entryPoints,
+    plugins: [...plugins, tableApart, librariesApart],
+    // Parsing is a quarter of a short command's time. `node --enable-source-maps` gives stack traces their names back.
+    minify: !process.argv.includes("--readable"),
+    sourcemap: true,
+    sourcesContent: false,
+    lineLimit: 200,
+    // Modules that find files by their own URL lie one folder below dist/, as the bundles do.
+    define: { "import.meta.url": "bundleUrl" },
+    banner: { js: '"use strict";\nconst bundleUrl = require("node:url").pathToFileURL(__filename).href;' },
+  });
+
+await bundle({ "reading-commands": "src/cli/main.ts" }, onlyReading);
+await bundle({
+  "all-commands": "src/cli/main.ts",
+  sidecar: "src/sidecar/main.ts",
+  worker: "src/engine/worker.ts",
+  table: "src/models/transformers/table.generated.ts",
 });
+
+const launcher = `#!/usr/bin/env node
+require(${JSON.stringify(READING)}.includes(process.argv[2]) ? "./reading-commands.cjs" : "./all-commands.cjs");
+`;
+fs.writeFileSync("dist/bin/restitch.cjs", launcher, { mode: 0o755 });
 
 const withLibraries = await Promise.all([
   build({ ...forNode, entryPoints: libraries, minifyWhitespace: true, lineLimit: 200 }),

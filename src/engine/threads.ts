@@ -1,4 +1,4 @@
-import { Worker } from "node:worker_threads";
+import type { Worker } from "node:worker_threads";
 import { fromErrorRecord, RestitchError } from "../errors.ts";
 import { spareAddressSpace } from "./address-space.ts";
 import type { ArenaLayout } from "./budget.ts";
@@ -40,6 +40,7 @@ export class Thread {
   }
 
   private constructor() {
+    const { Worker } = process.getBuiltinModule("node:worker_threads");
     this.#worker = new Worker(WORKER_FILE, { execArgv: [], resourceLimits: RESOURCE_LIMITS });
     this.ready = new Promise((resolve) => {
       const fail = (cause: unknown): void => {

@@ -24,9 +24,9 @@ export function callsAreSlow(): boolean {
 
 /** Makes a synchronous call that moves `bytes`, and notes how long it took. */
 export function timed<T>(call: () => T, bytes = 0): T {
-  const start = performance.now();
+  const start = process.uptime();
   const result = call();
-  const isSlow = performance.now() - start > SLOW_MS + bytes / COPIED_BYTES_PER_MS;
+  const isSlow = 1000 * (process.uptime() - start) > SLOW_MS + bytes / COPIED_BYTES_PER_MS;
   score = isSlow ? Math.min(score + (bytes > SHORT_CALL_BYTES ? 1 : 3), MAX_SCORE) : Math.max(score - 1, 0);
   leftToPool = isSlow && callsAreSlow() ? POOLED_CALLS : 0;
   return result;

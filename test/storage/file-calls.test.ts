@@ -12,8 +12,8 @@ afterEach(() => void vi.restoreAllMocks());
 /** Makes every call seem to take `milliseconds`. */
 function pace(milliseconds) {
   let now = 0;
-  vi.spyOn(performance, "now").mockImplementation(() => {
-    now += milliseconds;
+  vi.spyOn(process, "uptime").mockImplementation(() => {
+    now += milliseconds / 1000;
     return now;
   });
   for (let call = 0; call < 12; call++) timed(() => {});
