@@ -40,6 +40,7 @@ export class Thread {
   }
 
   private constructor() {
+    // Loaded here, since a small job starts no thread.
     const { Worker } = process.getBuiltinModule("node:worker_threads");
     this.#worker = new Worker(WORKER_FILE, { execArgv: [], resourceLimits: RESOURCE_LIMITS });
     this.ready = new Promise((resolve) => {

@@ -2,7 +2,7 @@
 import path from "node:path";
 import { RestitchError } from "../errors.ts";
 import { type RunFolder, readRunFolder } from "../formats/run-steps.ts";
-import { parseJsonObject } from "../storage/json.ts";
+import { readJsonObject } from "../storage/json.ts";
 import { localStorage } from "../storage/local.ts";
 import { isWriteProtected, linksUnder } from "../storage/local-tree.ts";
 import type { Place } from "../storage/place.ts";
@@ -22,7 +22,7 @@ export async function whyReserved(run: RunFolder, step: Place, kept: Place): Pro
 async function bestStepOf(step: Place): Promise<string | undefined> {
   const file = step.child("trainer_state.json");
   if (!(await file.stat())) return undefined;
-  const best = parseJsonObject(await file.readText(), file.path).best_model_checkpoint;
+  const best = (await readJsonObject(file)).best_model_checkpoint;
   return typeof best === "string" ? path.win32.basename(best) : undefined;
 }
 

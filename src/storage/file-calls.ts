@@ -24,6 +24,7 @@ export function callsAreSlow(): boolean {
 
 /** Makes a synchronous call that moves `bytes`, and notes how long it took. */
 export function timed<T>(call: () => T, bytes = 0): T {
+  // `performance` would be loaded for this alone, which slows a short command.
   const start = process.uptime();
   const result = call();
   const isSlow = 1000 * (process.uptime() - start) > SLOW_MS + bytes / COPIED_BYTES_PER_MS;

@@ -5,7 +5,7 @@ import { readInto } from "../../engine/read.ts";
 import { RestitchError } from "../../errors.ts";
 import { MAX_STATE_DEPTH, overLimit } from "../../limits.ts";
 import { type Entry, entryAt, nameOf } from "../../state/entry.ts";
-import { isJsonObject, type JsonObject, parseJsonObject } from "../../storage/json.ts";
+import { isJsonObject, type JsonObject, readJsonObject } from "../../storage/json.ts";
 import type { Place } from "../../storage/place.ts";
 import { isComplex, isFloat } from "../../tensor/dtype.ts";
 import { elementReader } from "../../tensor/elements.ts";
@@ -46,7 +46,7 @@ async function present(file: Place): Promise<Place> {
 }
 
 export async function readJson(file: Place): Promise<JsonObject> {
-  return parseJsonObject(await (await present(file)).readText(), file.path);
+  return readJsonObject(await present(file));
 }
 
 function once<T>(make: () => Promise<T>): () => Promise<T> {

@@ -221,5 +221,5 @@ async function missingFolders(place: Place): Promise<Place[]> {
  */
 async function mustStay(folder: Place): Promise<boolean> {
   if (folder.storage.uploads || isFixed(folder)) return true;
-  return (await folder.stat())?.kind === "folder" && (await namesIn(folder)).every(isStagingName);
+  return (await folder.isFolder()) && (await namesIn(folder)).every(isStagingName);
 }

@@ -104,7 +104,7 @@ async function judgeIfSeen(
 async function withAllIndexes(group: ProcessGroup, folder: Place): Promise<Place> {
   const own = await group.collectively("listing the checkpoint", async () => {
     const found = new Map<string, Uint8Array | undefined>();
-    for (const [name, info] of (await folder.stat())?.kind === "folder" ? await folder.list() : []) {
+    for (const [name, info] of await folder.listIfFolder()) {
       if (info.kind === "folder") found.set(name, undefined);
       else if (isIndex(name)) found.set(name, await readAll(await folder.child(name).open(info)));
     }

@@ -40,7 +40,7 @@ export async function gatherToFile(optimizer: FlatState, path: string, options: 
 
 async function writeAtomically(path: string, value: PyValue, options: Resources): Promise<void> {
   const target = await locate(path);
-  if ((await target.stat())?.kind === "folder") throw new RestitchError("exists", "it is a folder, and not a file");
+  if (await target.isFolder()) throw new RestitchError("exists", "it is a folder, and not a file");
   const plan = planFiles([{ name: target.name, segments: torchArchive(value, () => target.name) }]);
   const staging = await Staging.begin(target, { kind: "file", sync: true, key: randomBytes(6).toString("hex") });
   try {

@@ -1,10 +1,10 @@
 // Between a live layer-wise optimizer and its `layer_wise_optimizer_<dp>.pt` files.
 import { itemsOf, lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pickle/values.ts";
-import { RestitchError } from "../../errors.ts";
 import { NAMES_KEY } from "../../formats/megatron/distrib-optim.ts";
 import { groupsIn } from "../../formats/megatron/groups.ts";
 import { chainOf, formatIndexedState, parseIndexedState } from "../../formats/megatron/indexed-optim.ts";
 import type { GroupRank } from "../../formats/megatron/ownership.ts";
+import { mixedSaves } from "../../formats/mixed-steps.ts";
 import { groupOptions } from "../../state/optimizer.ts";
 import { readScalars, scalarTensor } from "../../state/scalars.ts";
 import { tensorIn } from "../state/shard.ts";
@@ -60,10 +60,8 @@ export function nameShare(
 
 function recordedMembers(optimizer: PyValue, savedRanks: number): MegatronParameter[][] {
   const { ranks, parameters } = parseNames(lookup(optimizer, NAMES_KEY) ?? null);
-  if (ranks !== savedRanks) {
-    const reason = `it is from ${ranks} data-parallel ranks, and the model from ${savedRanks}`;
-    throw new RestitchError("damaged", reason, { hint: "Files from different saves may be mixed" });
-  }
+  if (ranks !== savedRanks)
+    throw mixedSaves(`it is from ${ranks} data-parallel ranks, and the model from ${savedRanks}`);
   const byIndex = new Map<PyValue, MegatronParameter>(parameters.map((parameter) => [parameter.at, parameter]));
   return groupsIn(optimizer).map((group) =>
     (itemsOf(group.get("params")) ?? []).flatMap((at) => byIndex.get(at) ?? []),

@@ -4,6 +4,7 @@ import { lookup, numberOf, type PyDict, type PyValue } from "../../encodings/pic
 import { RestitchError } from "../../errors.ts";
 import { DISTRIB_OPTIM_FILE } from "../../formats/megatron/distrib-optim.ts";
 import { chainOf, layerWiseFileName } from "../../formats/megatron/indexed-optim.ts";
+import { mixedSaves } from "../../formats/mixed-steps.ts";
 import { option } from "../../option-names.ts";
 import type { LoadSettings } from "../load/options.ts";
 import type { Move } from "../reshard/move.ts";
@@ -88,8 +89,7 @@ function agreeOnSteps(all: { place: string; steps: StoredOptimizer["steps"] }[])
     for (const [index, step] of steps.flatMap((file) => [...file.entries()])) {
       agreed[index] ??= step;
       if (step === undefined || step === agreed[index]) continue;
-      const hint = "Files from different saves may be mixed";
-      throw new RestitchError("damaged", `the layer-wise files are at steps ${agreed[index]} and ${step}`, { hint });
+      throw mixedSaves(`the layer-wise files are at steps ${agreed[index]} and ${step}`);
     }
   }
   return all.map(({ place }) => byPlace.get(place) ?? []);

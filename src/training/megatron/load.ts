@@ -47,7 +47,7 @@ export async function loadRank(
 
   const { parts, folder, modelFile, ...own } = await group.collectively("matching the state", async () => {
     const parts = partsOf(state, grid, modelOnly ? [] : undefined);
-    const listing = (await step.stat())?.kind === "folder" ? await step.list() : new Map();
+    const listing = await step.listIfFolder();
     assertSameFolders(
       [...listing.keys()].filter((name) => RANK_FOLDER.test(name)),
       grid,
