@@ -21,6 +21,8 @@ export interface Architecture {
   readonly noPositions?: boolean;
   /** Whether it is Megatron's hybrid model, whose layers are each attention, Mamba, an MLP or experts alone. */
   readonly hybrid?: boolean;
+  /** What a vision-language model has before its language model. */
+  readonly tower?: Tower;
   /** By each stack's name. */
   readonly stacks: { readonly decoder: Layers; readonly [name: string]: Layers };
 }
@@ -34,10 +36,30 @@ export interface Layers {
 /** A block's settings, and for each layer whether it has the block. */
 export type Placed<Settings = object> = Settings & { readonly layers: readonly boolean[] };
 
+export interface Tower {
+  readonly depth: number;
+  readonly hiddenSize: number;
+  readonly heads: number;
+  readonly ffnSize: number;
+  /** A patch has these channels and frames, and is `patchSize` pixels square. */
+  readonly channels: number;
+  readonly frames: number;
+  readonly patchSize: number;
+  /** How many patches, along each side, make one token. */
+  readonly merge: number;
+  readonly positions: number;
+  /** The layers whose output also goes to the language model's first layers. */
+  readonly deepLayers: readonly number[];
+  /** The ids that mark images and videos in the text, by their names in a config. */
+  readonly tokens: Readonly<Record<string, number>>;
+}
+
 export interface Rope {
   readonly base: number;
   /** The share of each head that is rotated, if not all. */
   readonly fraction?: number;
+  /** How many frequencies go by an image token's frame, its row and its column. */
+  readonly sections?: readonly number[];
   readonly scaling?: { readonly type: "llama3" | "linear"; readonly factor: number } | Yarn;
 }
 
@@ -69,7 +91,7 @@ export function eachLayer(layers: number, test: (layer: number) => boolean = () 
 function traits({ stacks, ...shared }: Architecture): Map<string, string> {
   const found = new Map<string, string>();
   const visit = (value: unknown, name: string): void => {
-    if (Array.isArray(value)) found.set(name, value.map(Number).join(""));
+    if (Array.isArray(value)) found.set(name, value.map(Number).join(typeof value[0] === "number" ? "," : ""));
     else if (typeof value === "object" && value !== null) {
       for (const [key, inner] of Object.entries(value)) visit(inner, name ? `${name}.${key}` : key);
     } else if (value !== undefined) found.set(name, String(value));

@@ -52,10 +52,10 @@ export class Fields {
     return this.fail(key, length === undefined ? "a list" : `a list of ${length}`);
   }
 
-  inner(key: string): Fields {
+  inner(key: string, defaults?: JsonObject): Fields {
     const value = this.get(key) ?? {};
     if (!isJsonObject(value)) return this.fail(key, "an object");
-    return new Fields(value, this.file, `${this.prefix}${key}.`, this.obstacles);
+    return new Fields({ ...defaults, ...value }, this.file, `${this.prefix}${key}.`, this.obstacles);
   }
 
   /** What the value stands for. Any other value is an obstacle, for which the first meaning stands in. */

@@ -78,7 +78,9 @@ export function identify(
   }
   if (configured) {
     const unstated = configured.family.bridgeOnly?.traits;
-    const faults = differences(architecture, configured.architecture).filter((it) => !unstated?.test(it));
+    // A fork of Megatron-LM has no args for the tower.
+    const { tower = configured.architecture.tower } = architecture;
+    const faults = differences({ ...architecture, tower }, configured.architecture).filter((it) => !unstated?.test(it));
     if (faults.length === 0) return configured;
     const reason = `its args and the config describe different models (${faults.join("; ")})`;
     throw new RestitchError("invalid", reason, {

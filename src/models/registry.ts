@@ -12,9 +12,10 @@ import { phi3 } from "./families/phi3.ts";
 import { qwen2 } from "./families/qwen2.ts";
 import { qwen2Moe } from "./families/qwen2-moe.ts";
 import { qwen3 } from "./families/qwen3.ts";
-import { qwen35MoeText, qwen35Text } from "./families/qwen3-5.ts";
+import { qwen35, qwen35Moe, qwen35MoeText, qwen35Text } from "./families/qwen3-5.ts";
 import { qwen3Moe } from "./families/qwen3-moe.ts";
 import { qwen3Next } from "./families/qwen3-next.ts";
+import { qwen3Vl, qwen3VlMoe } from "./families/qwen3-vl.ts";
 import type { Family } from "./family.ts";
 
 /** A model that comes with no config takes the first family that describes it exactly. */
@@ -38,4 +39,8 @@ export const FAMILIES: readonly Family[] = [
   nemotronH,
   gemma3Text,
   olmoe,
+  qwen3Vl,
+  qwen3VlMoe,
+  qwen35,
+  qwen35Moe,
 ];

@@ -7,13 +7,15 @@ import { bareWeight, type Parameter, weightOf } from "../rules/parameters.ts";
 import { type RuleEffects, runRules } from "../rules/run.ts";
 import { formatShape, type Shape, sameShape } from "../tensor/box.ts";
 import { symbolic } from "../tensor/tensor.ts";
+import { LANGUAGE_MODEL } from "./blocks/vision.ts";
 import { type Model, tryRules } from "./config.ts";
 import { normalizeTorchtitan } from "./families/torchtitan.ts";
 import { HEAD } from "./family.ts";
 import { megatronShapes, normalizeMegatron } from "./megatron/weights.ts";
 import { type Naming, torchtitanRelease } from "./naming.ts";
+import { rightWayRound } from "./transformers/names.ts";
 
-const HEADS = [HEAD, "output_layer.weight", "output.weight"];
+const HEADS = [HEAD, "output_layer.weight", `${LANGUAGE_MODEL}output_layer.weight`, "output.weight"];
 
 /** From the published names. */
 function rulesTo(naming: Naming, { family, architecture, obstacles }: Model): CompiledRule[] {
@@ -40,8 +42,7 @@ export function shapesOf(model: Model, naming: Naming): Map<string, Shape> {
 }
 
 /** Refuses weights that the model does not have, or has in another shape, and any that are missing. */
-function assertShapes(parameters: readonly Parameter[], model: Model, naming: Naming): void {
-  const expected = shapesOf(model, naming);
+function assertShapes(parameters: readonly Parameter[], model: Model, expected: Map<string, Shape>): void {
   const found = new Map(parameters.map((parameter) => [parameter.name, weightOf(parameter)?.shape]));
   const subject = `this ${model.family.modelType} model`;
   const missing = [...expected.keys()].filter(
@@ -83,12 +84,13 @@ export function translate(
   const normalize =
     from === "megatron" ? normalizeMegatron(architecture) : release ? normalizeTorchtitan(release) : family.normalize;
   const copies = family.copies?.(architecture) ?? [];
-  const normalized = runRules(
-    [...compileOptional(normalize), ...reversed(compileOptional(copies))],
-    parameters,
-    effects,
-  );
-  assertShapes(normalized, model, from);
+  // Qwen3.5 is published with the decoder's experts stacked, and with those for multi-token prediction apart.
+  const stacking = from === "transformers" ? family.rules.transformers?.(architecture) : undefined;
+  const tolerated = [...normalize, ...(stacking ?? []).filter((rule) => !("transpose" in rule))];
+  const renamed = runRules([...compileOptional(tolerated), ...reversed(compileOptional(copies))], parameters, effects);
+  const shapes = shapesOf(model, from);
+  const normalized = rightWayRound(renamed, family.eitherWayRound ?? [], (name) => shapes.get(name), effects);
+  assertShapes(normalized, model, shapes);
 
   const untie = architecture.tied ? reversed(compileOptional([{ copy: family.embedding, to: HEAD }])) : [];
   const published = [...runRules([...reversed(rulesTo(from, model)), ...untie], normalized, effects)];

@@ -3,10 +3,10 @@
 import { float } from "../encodings/pickle/values.ts";
 import { RestitchError } from "../errors.ts";
 import { Args } from "../formats/megatron/args.ts";
-import { LANGUAGE_MODEL } from "../formats/megatron/names.ts";
 import type { Architecture } from "../models/architecture.ts";
 import { EMBEDDING } from "../models/blocks/decoder.ts";
 import { withStoredMtp } from "../models/blocks/mtp.ts";
+import { LANGUAGE_MODEL } from "../models/blocks/vision.ts";
 import { familyOf, type Model, modelOfConfig, tryRules } from "../models/config.ts";
 import { Fields } from "../models/fields.ts";
 import { assertExact, assertHasFlags, assertTranslatable, identify } from "../models/identify.ts";
@@ -91,16 +91,19 @@ async function fromMegatron(
 ): Promise<Snapshot> {
   const [{ args }, { report }] = [renaming, context];
   const weights = modelWeights(snapshot);
-  if (weights.has(LANGUAGE_MODEL + EMBEDDING)) {
-    const reason = `its ${LANGUAGE_MODEL}* is part of a multimodal model, and no known family is one`;
-    throw new RestitchError("unsupported", reason, { hint: tryRules() });
+  const fields = args && fieldsOf(args, snapshot.origin);
+  if (weights.has(LANGUAGE_MODEL + EMBEDDING) && !configured && !fields?.has("vision_config")) {
+    const reason = `its ${LANGUAGE_MODEL}* is part of a multimodal model, and no args describe the rest`;
+    throw new RestitchError("invalid", reason, {
+      hint: `Pass ${option("config")}. ${tryRules()} if the model is of no known family`,
+    });
   }
-  const embedding = weights.get(EMBEDDING)?.value;
+  const embedding = (weights.get(EMBEDDING) ?? weights.get(LANGUAGE_MODEL + EMBEDDING))?.value;
   if (!embedding) {
     const reason = "Megatron-Core's GPT model needs it, and it is missing";
     throw new RestitchError("not-found", reason, { tensor: EMBEDDING, hint: tryRules() });
   }
-  const model = identify(args && fieldsOf(args, snapshot.origin), configured, embedding, report, [...weights.keys()]);
+  const model = identify(fields, configured, embedding, report, [...weights.keys()]);
   assertExact(model, report);
   let renamed = await translated(snapshot, model, renaming, context);
   if (model.text !== undefined) {
@@ -124,7 +127,11 @@ function fieldsOf({ value, damage }: Entry, origin: string): Fields | undefined 
 
 function warnOfUnrestoredFlags(architecture: Architecture, report: Report): void {
   const flags = unrestoredFlags(architecture);
-  if (flags.length > 0) {
+  if (architecture.tower) {
+    report.warn(
+      "Megatron-LM has no such model: give the folder to Megatron-Bridge as checkpoint.pretrained_checkpoint",
+    );
+  } else if (flags.length > 0) {
     report.warn(`start Megatron with ${flags.join(" ")}, which --use-checkpoint-args does not restore`);
   }
 }
@@ -151,7 +158,8 @@ function withArgs(snapshot: Snapshot, { architecture, dropout }: Model, { report
   const others = snapshot.entries.filter((entry) => entry !== own);
   const entries = report.keep(others, ({ path }) => path[0] === "args" && "replaced by the config's");
   const stored = new Args(own?.value);
-  if (stored.get("hidden_dropout") === undefined && (dropout.attention !== 0.1 || dropout.hidden !== 0.1)) {
+  const hasOtherDropout = dropout.attention !== 0.1 || dropout.hidden !== 0.1;
+  if (stored.get("hidden_dropout") === undefined && hasOtherDropout && !architecture.tower) {
     const flags = `--attention-dropout ${dropout.attention} --hidden-dropout ${dropout.hidden}`;
     report.warn(`Megatron's dropout defaults to 0.1, so train with --use-checkpoint-args or ${flags}`);
   }

@@ -66,3 +66,41 @@ export const CONFIGS = Object.fromEntries(
 export const BRIDGE_ONLY = ["gemma3_text", "olmoe"];
 /** Their `args` do not tell the family. */
 export const NEEDS_CONFIG = [...BRIDGE_ONLY, "qwen3_5_moe_text"];
+
+const TOWER = {
+  depth: 3,
+  hidden_size: 8,
+  num_heads: 2,
+  intermediate_size: 10,
+  patch_size: 2,
+  num_position_embeddings: 9,
+};
+
+function multimodal(model_type, text, tower, tie_word_embeddings = false) {
+  const rope_parameters = { ...ROPE, mrope_section: [2, 1, 1], ...text.rope_parameters };
+  return {
+    model_type,
+    tie_word_embeddings,
+    text_config: { head_dim: 8, ...text, vocab_size: 100, rope_parameters },
+    vision_config: { ...TOWER, out_hidden_size: text.hidden_size, ...tower },
+    vision_start_token_id: 97,
+    image_token_id: 98,
+    vision_end_token_id: 99,
+    video_token_id: 96,
+  };
+}
+
+const DEEP = { deepstack_visual_indexes: [0, 2] };
+const MIXERS = {
+  ...DELTA_NET,
+  head_dim: 32,
+  layer_types: ["linear_attention", "full_attention"],
+  rope_parameters: { partial_rotary_factor: 0.25 },
+};
+
+export const VISION_CONFIGS = {
+  qwen3_vl: multimodal("qwen3_vl", { ...SIZES, num_hidden_layers: 4 }, DEEP, true),
+  qwen3_vl_moe: multimodal("qwen3_vl_moe", { ...QWEN, num_hidden_layers: 4 }, DEEP),
+  qwen3_5: multimodal("qwen3_5", { ...SIZES, ...MIXERS, mtp_num_hidden_layers: 1 }, {}),
+  qwen3_5_moe: multimodal("qwen3_5_moe", { ...QWEN, ...MIXERS }, {}),
+};

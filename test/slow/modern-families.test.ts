@@ -5,8 +5,8 @@ import { describe, expect, test } from "vitest";
 import { convert, open } from "../../src/index.ts";
 import { modelOfConfig } from "../../src/models/config.ts";
 import { shapesOf } from "../../src/models/translate.ts";
-import { BRIDGE_ONLY, CONFIGS } from "../models/modern-configs.ts";
-import { describeTensors, readJson, writeTensors } from "../models/support.ts";
+import { BRIDGE_ONLY, CONFIGS, VISION_CONFIGS } from "../models/modern-configs.ts";
+import { describeTensors, readJson, readTensors, writeTensors } from "../models/support.ts";
 import { scratch } from "../support/scratch.ts";
 
 const COPIES = /layers\.\d+\.(embed_tokens|shared_head\.head)\./;
@@ -168,5 +168,81 @@ describe("a quantized release", () => {
     expect(await withoutCopies(exported)).toEqual(
       await describeTensors(await converted(source, { to: "hf", dequantize: true })),
     );
+  });
+});
+
+describe("a vision-language model", () => {
+  const withText = (config, fields) => ({ ...config, text_config: { ...config.text_config, ...fields } });
+
+  test.each(Object.keys(VISION_CONFIGS))(
+    "%s passes through both formats, and its args give its config",
+    async (type) => {
+      const source = model(VISION_CONFIGS[type]);
+      const perRank = await converted(source, { to: "megatron-torch", tp: 2, pp: 2, ep: type.endsWith("moe") ? 2 : 1 });
+      const whole = await converted(perRank, { tp: 1 });
+      fs.rmSync(path.join(whole, "release/config.json"));
+      const exported = await converted(whole, { to: "hf" });
+      expect(await describeTensors(exported)).toEqual(await describeTensors(source));
+      const [made, given] = [exported, source].map((it) => modelOfConfig(readJson(it, "config.json"), ""));
+      expect([made.family.modelType, made.architecture.tower]).toEqual([type, given.architecture.tower]);
+    },
+  );
+
+  test("has its tower on the first stage alone", async () => {
+    const raw = await open(await converted(model(VISION_CONFIGS.qwen3_5), { to: "megatron-torch", pp: 2 }), {
+      raw: true,
+    });
+    const holders = [...raw.tensors.keys()]
+      .filter((name) => name.includes("vision_model"))
+      .map((it) => it.split(".")[0]);
+    expect(new Set(holders)).toEqual(new Set(["mp_rank_00_000"]));
+  });
+
+  test("imports Qwen3-VL's experts either way round, and exports them as they are published", async () => {
+    const source = model(VISION_CONFIGS.qwen3_vl_moe);
+    const name = "model.language_model.layers.0.mlp.experts.gate_up_proj";
+    expect((await describeTensors(source))[name].shape).toEqual([4, 16, 12]);
+    const held = await converted(source, { to: "dcp", names: "transformers" });
+    expect((await describeTensors(held))[name].shape).toEqual([4, 12, 16]);
+    expect(await describeTensors(await converted(await converted(held, {}), { to: "hf" }))).toEqual(
+      await describeTensors(source),
+    );
+  });
+
+  test("imports Qwen3.5's files, which stack the decoder's experts and not the others", async () => {
+    const [source, mixed] = [model(VISION_CONFIGS.qwen3_5_moe), scratch()];
+    const stacked = await readTensors(
+      await converted(await converted(source, {}), { to: "safetensors", names: "transformers" }),
+    );
+    const isMtp = ([name]: [string, unknown]) => name.startsWith("mtp.");
+    const apart = Object.entries(await readTensors(source)).filter(isMtp);
+    const tensors = [...Object.entries(stacked).filter((it) => !isMtp(it)), ...apart];
+    writeTensors(path.join(mixed, "model.safetensors"), Object.fromEntries(tensors));
+    expect(await describeTensors(await converted(mixed, { config: source }))).toEqual(
+      await describeTensors(await converted(source, {})),
+    );
+  });
+
+  test.each([
+    [{ rope_parameters: { rope_type: "yarn", factor: 3 } }, /rope_type is "yarn" in a multimodal model/],
+    [{ mlp_only_layers: [0] }, /text_config.mlp_only_layers is \[0\]/],
+  ])("is refused with %j, which Bridge would ignore", async (fields, message) => {
+    await expect(converted(model(withText(VISION_CONFIGS.qwen3_vl_moe, fields)), {})).rejects.toThrow(message);
+  });
+
+  test("is refused with a config whose tower has other heads, although the shapes fit", async () => {
+    const config = VISION_CONFIGS.qwen3_vl;
+    const other = model({ ...config, vision_config: { ...config.vision_config, num_heads: 4 } });
+    await expect(converted(await converted(model(config), {}), { to: "hf", config: other })).rejects.toThrow(
+      "tower.heads: 2 against 4",
+    );
+  });
+
+  test("needs a config if no args describe its tower", async () => {
+    const trained = writeTensors(path.join(scratch(), "weights.safetensors"), {
+      "language_model.embedding.word_embeddings.weight": [[8, 4]],
+      "vision_model.pos_embed.weight": [[4, 4]],
+    });
+    await expect(converted(await converted(trained, {}), { to: "hf" })).rejects.toThrow(/multimodal model.*`config`/);
   });
 });

@@ -111,19 +111,6 @@ describe("Megatron-Bridge", () => {
   });
 });
 
-test("a vision-language model is refused both ways, with the cause", async () => {
-  const [published, trained] = [scratch(), path.join(scratch(), "weights.safetensors")];
-  fs.writeFileSync(path.join(published, "config.json"), JSON.stringify({ model_type: "qwen3_vl" }));
-  writeTensors(path.join(published, "model.safetensors"), { "model.visual.pos_embed.weight": [[4, 4]] });
-  await expect(converted(published, { to: "megatron" })).rejects.toThrow(/"qwen3_vl" is none of the known families/);
-  writeTensors(trained, {
-    "language_model.embedding.word_embeddings.weight": [[8, 4]],
-    "vision_model.pos_embed.weight": [[4, 4]],
-  });
-  const run = await converted(trained, { to: "megatron" });
-  await expect(converted(run, { to: "hf" })).rejects.toThrow(/multimodal model, and no known family/);
-});
-
 test("verl's actor exports, and goes to Megatron with its optimizer and scheduler", async () => {
   const actor = saved("verl/actor");
   expectTensors(await describeTensors(await converted(actor, { to: "hf" })), published("verl"));

@@ -1,6 +1,6 @@
 // Megatron-Bridge keeps its settings in `run_config.yaml` and its data position in `train_state.pt`, inside each step.
 
-import { entriesOf, type PyValue } from "../../encodings/pickle/values.ts";
+import { dict, entriesOf, type PyValue } from "../../encodings/pickle/values.ts";
 import { copiedFile, type OutputFile, textFile } from "../../engine/plan.ts";
 import { RestitchError } from "../../errors.ts";
 import { isTokenizerFile, type ModelFiles } from "../../models/model-files.ts";
@@ -27,7 +27,7 @@ import {
 
 /** The providers and layer specs that build Megatron-Core's own model from their fields alone. */
 const PLAIN_PROVIDER =
-  /^(GPT|GPTOSS|MLA|Mamba|Hybrid|Mistral|NemotronH|(Code)?Llama([23]\d?)?|Qwen[23]\d?(MoE|Next)?|DeepSeek(V3)?|KimiK2|GLM(45|MoE))(Model)?Provider/;
+  /^(GPT|GPTOSS|MLA|Mamba|Hybrid|Mistral|NemotronH|(Code)?Llama([23]\d?)?|Qwen[23]\d?(MoE|Next)?|Qwen35?VL(MoE)?|DeepSeek(V3)?|KimiK2|GLM(45|MoE))(Model)?Provider/;
 const PLAIN_SPEC = /^((default|local|transformer_engine)_layer_spec|get_gpt_\w+_spec|get_transformer_block_with_\w+)$/;
 const PROGRESS = ["consumed_train_samples", "skipped_train_samples", "consumed_valid_samples"];
 
@@ -47,8 +47,9 @@ export async function readBridgeContext(step: Place, listing: Listing): Promise<
     data_parallel_random_init: rng.data_parallel_random_init ?? false,
     global_batch_size: train.global_batch_size ?? null,
     ...(listing.has(TRAIN_STATE_FILE) && (await readCounts(step.child(TRAIN_STATE_FILE), PROGRESS))),
-    // Megatron has no such argument.
+    // Megatron has no such arguments.
     bridge_code: codeOf(config.model) ?? null,
+    ...(isJsonObject(config.model.vision_config) && { vision_config: dict(plainFields(config.model.vision_config)) }),
   });
   const modelFiles = await sideFilesIn(step.child("tokenizer"), isTokenizerFile);
   return { args: withLeastDataParallelism(args), modelFiles };

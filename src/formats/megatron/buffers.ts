@@ -1,6 +1,7 @@
 // Which of a rank's parameters share each flat buffer of the distributed optimizer, and where they lie in it.
 import { groupBy } from "../../collections.ts";
 import { RestitchError } from "../../errors.ts";
+import { VISION_MODEL } from "../../models/blocks/vision.ts";
 import { reshape, split } from "../../tensor/compose.ts";
 import { type DType, isNarrowFloat } from "../../tensor/dtype.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
@@ -21,7 +22,7 @@ export interface BufferPlan {
 /** Whether a job that keeps its weights in FP8 does so for this one. */
 export function isQuantizable(name: string, args: Args): boolean {
   const layer = layerOf(name)?.index;
-  if (layer === undefined || !hasQuantizableName(name)) return false;
+  if (layer === undefined || name.startsWith(VISION_MODEL) || !hasQuantizableName(name)) return false;
   if (!args.flag("first_last_layers_bf16")) return true;
   const end = (args.number("num_layers") ?? 0) - (args.number("num_layers_at_end_in_bf16") ?? 1);
   return layer >= (args.number("num_layers_at_start_in_bf16") ?? 1) && layer < end;

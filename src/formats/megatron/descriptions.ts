@@ -2,7 +2,8 @@
 import type { Block, Stack } from "../../models/blocks/block.ts";
 import { BUFFER, columnParallel, type Module, type ModuleParameter, norm } from "../../models/blocks/module.ts";
 import { BLOCKS, MODEL_PARTS, STACKS } from "../../models/blocks/registry.ts";
-import { genericName, LANGUAGE_MODEL, type LayerName, layerOf } from "./names.ts";
+import { LANGUAGE_MODEL } from "../../models/blocks/vision.ts";
+import { genericName, type LayerName, layerOf } from "./names.ts";
 
 export interface Description {
   readonly module: Module;
@@ -36,11 +37,11 @@ function tabulate(groups: readonly (Block | { modules: readonly Module[] })[]): 
 
 const IN_LAYERS = tabulate(BLOCKS);
 const OUTSIDE_LAYERS = tabulate(MODEL_PARTS.map((part) => ({ modules: "parameters" in part ? [part] : [] })));
-/** Blocks are ordered between a wrapper's own modules. */
-const IN_WRAPPERS = new Map(
-  STACKS.map(({ wrapper }) => {
-    const groups = [wrapper?.before, ...BLOCKS.map(() => []), wrapper?.after];
-    return [wrapper, tabulate(groups.map((modules = []) => ({ modules })))];
+/** What a stack's layers hold besides blocks, which are ordered between a wrapper's own modules. */
+const BESIDE_BLOCKS = new Map(
+  STACKS.filter(({ wrapper, modules }) => wrapper ?? modules).map((stack) => {
+    const groups = [stack.modules ?? stack.wrapper?.before, ...BLOCKS.map(() => []), stack.wrapper?.after];
+    return [stack, tabulate(groups.map((modules = []) => ({ modules })))];
   }),
 );
 
@@ -66,8 +67,8 @@ export function parseName(name: string): ParsedName {
   const child = children.find((it) => name.startsWith(it) && !name.startsWith(`${it}layers.`));
   const [prefix, storedPrefix] = child ? children : [start, start];
   const rest = name.slice((child ?? start).length);
-  const table = !layer ? OUTSIDE_LAYERS : wrapper && !child ? IN_WRAPPERS.get(wrapper) : IN_LAYERS;
-  return { layer, stack, prefix, storedPrefix, rest, candidates: table?.get(genericName(rest)) ?? [] };
+  const table = !layer ? OUTSIDE_LAYERS : (stack && !child && BESIDE_BLOCKS.get(stack)) || IN_LAYERS;
+  return { layer, stack, prefix, storedPrefix, rest, candidates: table.get(genericName(rest)) ?? [] };
 }
 
 /** The little that Megatron's naming conventions tell of a parameter that no block describes. */

@@ -1,9 +1,10 @@
 // The keys of `torch_dist`, which stack layers and experts on leading axes.
 import { reshape, split } from "../../tensor/compose.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
+import { AFTER_LIST } from "./names.ts";
 
-const STACKED_LAYERS = /(?<=(?:^|\.)(?:de|en)coder\.layers\.)(?!\d+\.)/;
-const NUMBERED_LAYER = /(?<=\.layers\.)(\d+)\./;
+const STACKED_LAYERS = new RegExp(`(?<=(?:(?:^|\\.)(?:de|en)coder\\.layers|${AFTER_LIST})\\.)(?!\\d+\\.)`);
+const NUMBERED_LAYER = new RegExp(`(?<=(?:\\.layers|${AFTER_LIST})\\.)(\\d+)\\.`);
 const STACKED_EXPERTS = /(?<=\.experts\.)experts\./;
 const NUMBERED_EXPERT = /(?<=\.experts\.)local_experts\.(\d+)\./;
 

@@ -4,13 +4,14 @@ import type { Stack } from "../../models/blocks/block.ts";
 import { decoderStack, EMBEDDING, OUTPUT_LAYER } from "../../models/blocks/decoder.ts";
 import type { Sharding, Spec } from "../../models/blocks/module.ts";
 import { MODEL_PARTS, STACKS } from "../../models/blocks/registry.ts";
+import { LANGUAGE_MODEL } from "../../models/blocks/vision.ts";
 import { option } from "../../option-names.ts";
 import type { Shape } from "../../tensor/box.ts";
 import { concat, split } from "../../tensor/compose.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import type { Args } from "./args.ts";
 import { byConvention, type Description, type ParsedName, parseName } from "./descriptions.ts";
-import { countStacks, expertOf, LANGUAGE_MODEL } from "./names.ts";
+import { countStacks, expertOf } from "./names.ts";
 
 type Found = ParsedName & { readonly description?: Description };
 

@@ -1,10 +1,12 @@
 // The numbers of layers and experts in Megatron's names.
 import { EMBEDDING, OUTPUT_LAYER } from "../../models/blocks/decoder.ts";
+import { STACKS } from "../../models/blocks/registry.ts";
+import { LANGUAGE_MODEL } from "../../models/blocks/vision.ts";
 
-/** A vision-language model holds a GPT model under this name. */
-export const LANGUAGE_MODEL = "language_model.";
+/** A pattern that holds at the end of the name of a stack that is itself the list, with no `layers` in it. */
+export const AFTER_LIST = `(?<=${STACKS.flatMap(({ name, modules }) => (modules ? name : [])).join("|")})`;
 
-const LAYER = /^(?:language_model\.)?(.+?)\.layers\.(\d+)\./;
+const LAYER = new RegExp(`^(?:language_model\\.)?(.+?)(?:\\.layers|${AFTER_LIST})\\.(\\d+)\\.`);
 const EXPERT = /(?<=\.experts\.local_experts\.)\d+(?=\.)/;
 const GROUPED_EXPERT = /(?<=\.experts\.)(linear_fc[12]\.(?:weight|bias))(\d+)$/;
 

@@ -16,7 +16,7 @@ import { Modules } from "./modules.ts";
 import { expertOf } from "./names.ts";
 import { savingRanks } from "./ranks.ts";
 import { addFlat, holdsFp8 } from "./read-rank-optimizers.ts";
-import { GlobalStates, keepsExpertsApart, type Shard, shardModel } from "./shards.ts";
+import { GlobalStates, keepsExpertsApart, type Shard, shardModel, unfrozen } from "./shards.ts";
 
 const SHAPED = /^(?:chained_\d+\.)*optimizer\.state\.(\w+)\.(.+)$/;
 const PER_RANK = /^((?:chained_\d+\.)*)optimizer\.distributed\.dp_group_idx_(\d+)\.(.+)$/;
@@ -132,7 +132,7 @@ function nameFlatState(
   const states = new GlobalStates();
   const seen = new Set<number>();
   for (const rank of savingRanks(degrees)) {
-    const chunks = chunksOf(rank);
+    const chunks = unfrozen(chunksOf(rank), args);
     if (rank.dp === 0) {
       const buffers = dense.flatMap((groups) => groups[rank.pp * degrees.tp + rank.tp] ?? []);
       addFlat(buffers, chunks, rank, args, (shard) => !shard.expertParallel && !isShaped(shard), states);

@@ -14,7 +14,7 @@ import { layerWiseFileName, parseIndexedState } from "./indexed-optim.ts";
 import type { FoundOptimizer } from "./logical.ts";
 import { ownedParameters } from "./ownership.ts";
 import { allRanks, expertDataParallelism, type Rank } from "./ranks.ts";
-import { type Chunks, GlobalStates, type Shard } from "./shards.ts";
+import { type Chunks, GlobalStates, type Shard, unfrozen } from "./shards.ts";
 
 export interface RankSave {
   readonly rank: Rank;
@@ -26,11 +26,8 @@ export interface RankSave {
 
 export type Load = (file: Place) => Promise<PyValue>;
 
-export async function readRankOptimizers(
-  folders: readonly RankSave[],
-  args: Args,
-  load: Load,
-): Promise<FoundOptimizer> {
+export async function readRankOptimizers(saves: readonly RankSave[], args: Args, load: Load): Promise<FoundOptimizer> {
+  const folders = saves.map((save) => ({ ...save, chunks: unfrozen(save.chunks, args) }));
   const states = new GlobalStates();
   const saved = folders.map((folder) => lookup(folder.saved, "optimizer") ?? null);
   let hasFp8 = args.flag("fp8_param_gather");

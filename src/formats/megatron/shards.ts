@@ -3,6 +3,7 @@ import { getOrInsert } from "../../collections.ts";
 import { errorsAbout, RestitchError } from "../../errors.ts";
 import type { Stack } from "../../models/blocks/block.ts";
 import { EMBEDDING } from "../../models/blocks/decoder.ts";
+import { freezingArg } from "../../models/blocks/vision.ts";
 import { formatShape, type Shape, sameShape, volume } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import { type Cut, canCut, joinShards, shardOf } from "../../tensor/layouts/tensor-parallel.ts";
@@ -84,7 +85,7 @@ export function shardModel(weights: ReadonlyMap<string, Tensor>, args: Args): (r
   }
   const copier = modules.embeddingCopier;
   if (copier && lastStageOf(copier) > 0)
-    stages[lastStageOf(copier)].unshift(...stages[0].filter((name) => modules.stageOf(name) === "first"));
+    stages[lastStageOf(copier)].unshift(...stages[0].filter((name) => genericName(name).startsWith("embedding.")));
   const tied = weights.has(embedding) && !weights.has(outputLayer);
   const expertsPerRank = modules.experts / ep;
 
@@ -111,6 +112,11 @@ export function shardModel(weights: ReadonlyMap<string, Tensor>, args: Args): (r
       const holdsCopy = tied && pp > 1 && stage === stages.length - 1;
       return holdsCopy ? [...shards, shard(embedding, outputLayer, rank)] : shards;
     });
+}
+
+/** Without the parameters that `args` freeze, which have no place in an optimizer's buffers. */
+export function unfrozen(chunks: Chunks, args: Args): Shard[][] {
+  return chunks.map((chunk) => chunk.filter(({ name }) => !args.flag(freezingArg(name) ?? "")));
 }
 
 /** The rank's part of a global weight, or of optimizer state in its shape. */

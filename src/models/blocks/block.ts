@@ -37,6 +37,10 @@ export interface Stack {
   readonly copiesEmbedding?: boolean;
   /** Whether `torch_dist` stores its layers on a leading axis, rather than each under its number. */
   isStacked(args: JobArgs): boolean;
+  /** For a list of something other than layers, which are named `NAME.N`: the modules in each. */
+  readonly modules?: readonly Module[];
+  /** All its weights, for a stack that has settings of its own in place of the blocks'. */
+  shapes?(model: Architecture): Shapes;
   /** For layers that hold their blocks in a child module, between modules of their own. */
   readonly wrapper?: {
     readonly before: readonly Module[];

@@ -15,12 +15,14 @@ import { mamba } from "./mamba.ts";
 import { mlp } from "./mlp.ts";
 import { mtpStack } from "./mtp.ts";
 import { sharedExperts } from "./shared-experts.ts";
+import { VISION_PARTS } from "./vision.ts";
 
 /** In the order a layer registers them. A block comes after the one that it replaces. */
 export const BLOCKS: readonly Block[] = [attention, latentAttention, deltaNet, mamba, mlp, experts, sharedExperts];
 
 /** In the order a model registers them. */
 export const MODEL_PARTS: readonly (OuterModule | Stack)[] = [
+  ...VISION_PARTS,
   wordEmbeddings,
   positionEmbeddings,
   decoderStack,

@@ -1,4 +1,4 @@
-// The language models of Qwen3.5. They are Qwen3-Next's, with the delta net's projections published apart.
+// Qwen3.5. Its language models are Qwen3-Next's, with the delta net's projections published apart.
 import type { Rule } from "../../rules/rule.ts";
 import { hasBlock, settingsOf } from "../blocks/block.ts";
 import type { DeltaNet } from "../blocks/delta-net.ts";
@@ -7,6 +7,7 @@ import { withMtp } from "../blocks/mtp.ts";
 import type { Family } from "../family.ts";
 import { decoder } from "./decoder.ts";
 import { mixerRules, qwen3Next, readMixers, sections, writeMixers } from "./qwen3-next.ts";
+import { withVisionTower } from "./vision.ts";
 
 function splitRules({ keyHeads, valueHeads, keySize, valueSize }: DeltaNet): Rule[] {
   const [keys, values] = [keyHeads * keySize, valueHeads * valueSize];
@@ -37,6 +38,29 @@ export const qwen35MoeText: Family = {
     if (settingsOf(model, experts)?.layers.includes(false)) config.reject("mlp_only_layers");
     return model;
   },
+  writeConfig: qwen3Next.writeConfig,
   // Its args are those of a Qwen3-Next.
   suits: () => false,
 };
+
+const MULTIMODAL = {
+  defaults: {
+    image_token_id: 248056,
+    video_token_id: 248057,
+    vision_start_token_id: 248053,
+    vision_end_token_id: 248054,
+  },
+  sections: [11, 11, 10],
+};
+
+export const qwen35 = withVisionTower(qwen35Text, {
+  ...MULTIMODAL,
+  modelType: "qwen3_5",
+  className: "Qwen3_5ForConditionalGeneration",
+});
+
+export const qwen35Moe = withVisionTower(qwen35MoeText, {
+  ...MULTIMODAL,
+  modelType: "qwen3_5_moe",
+  className: "Qwen3_5MoeForConditionalGeneration",
+});

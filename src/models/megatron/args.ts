@@ -3,6 +3,7 @@ import { float, type PyValue } from "../../encodings/pickle/values.ts";
 import { type Architecture, LLAMA3_SCALING, type Placed } from "../architecture.ts";
 import { asFlags, type Block, hybridPattern, patternOf, withBlock } from "../blocks/block.ts";
 import { BLOCKS, STACKS } from "../blocks/registry.ts";
+import { readTower, towerArgs } from "../blocks/vision.ts";
 import type { Fields } from "../fields.ts";
 import { readPositions, ropeFlags, writePositions } from "./rope.ts";
 
@@ -13,7 +14,7 @@ const unset = (names: string): Record<string, null> => Object.fromEntries(names.
 const NEUTRAL = {
   ...off(`apply_residual_connection_post_layernorm qk_l2_norm use_mup rotary_interleaved geglu add_rmsnorm_offset
     input_embeds_norm use_glm_rope scale_embeddings`),
-  ...unset(`no_rope_freq softmax_scale mrope_section heterogeneous_layers_config_path rope_scaling_type sliding_window
+  ...unset(`no_rope_freq softmax_scale heterogeneous_layers_config_path rope_scaling_type sliding_window
     scale_depth dim_model_base query_pre_attn_scalar attn_logit_softcapping output_logit_softcapping output_multiplier_scale`),
   embedding_multiplier_scale: 1,
 };
@@ -45,6 +46,7 @@ export function readArgs(args: Fields, vocabulary: number): Architecture {
     bias: args.flag("add_bias_linear", true) ? "all" : args.flag("add_qkv_bias") ? "qkv" : "none",
     ...readPositions(args),
     hybrid: pattern !== undefined,
+    tower: args.has("vision_config") ? readTower(args, args.size("hidden_size")) : undefined,
     stacks: { decoder: { count, blocks: {} } },
   };
   for (const block of BLOCKS) {
@@ -124,6 +126,7 @@ export function writeArgs(model: Architecture): Record<string, PyValue> {
     add_bias_linear: model.bias === "all",
     add_qkv_bias: model.bias !== "none",
     ...writePositions(model),
+    ...towerArgs(model),
     // Megatron's defaults, for a model without experts.
     num_experts: null,
     moe_ffn_hidden_size: null,

@@ -9,8 +9,9 @@ const INTERPOLATION = "rotary_seq_len_interpolation_factor";
 const isLatent = (model: Architecture): boolean => settingsOf(model, latentAttention) !== undefined;
 
 export function readPositions(args: Fields): Pick<Architecture, "rope" | "noPositions"> {
-  const types = { learned_absolute: "learned", rope: "rope", yarn: "yarn", none: "none" } as const;
+  const types = { learned_absolute: "learned", rope: "rope", yarn: "yarn", mrope: "mrope", none: "none" } as const;
   const type = args.choice("position_embedding_type", types, "learned_absolute");
+  if (type !== "mrope") args.expect({ mrope_section: null });
   if (args.flag("multi_latent_attention")) {
     if (type === "learned" && !args.flag("use_rotary_position_embeddings")) args.reject("position_embedding_type");
     return { rope: readLatentRope(args) };
@@ -24,7 +25,8 @@ export function readPositions(args: Fields): Pick<Architecture, "rope" | "noPosi
     return { rope: { base, scaling: readYarn(args, "yarn_") } };
   }
   const fraction = args.number("rotary_percent", 1);
-  const rope = { base, fraction: fraction === 1 ? undefined : fraction };
+  const sections = args.list("mrope_section") as number[] | undefined;
+  const rope = { base, fraction: fraction === 1 ? undefined : fraction, sections };
   if (args.flag("use_rope_scaling")) {
     args.expect({ [INTERPOLATION]: 1 });
     return { rope: { ...rope, scaling: { type: "llama3", factor: args.number("rope_scaling_factor", 8) } } };
@@ -85,6 +87,7 @@ export function writePositions(model: Architecture): Record<string, PyValue> {
     use_rope_scaling: rope?.scaling?.type === "llama3",
     rope_scaling_factor: float(rope?.scaling?.type === "llama3" ? rope.scaling.factor : 8),
     [INTERPOLATION]: rope?.scaling?.type === "linear" ? rope.scaling.factor : null,
+    ...(rope?.sections && { position_embedding_type: "mrope", mrope_section: [...rope.sections] }),
     ...(latent && { rope_type: yarn ? "yarn" : "rope" }),
     ...(yarn && { ...scaleArgs(yarn), ...rampArgs(yarn, prefix) }),
     ...(yarn && !latent && { yarn_correction_range_round_to_int: yarn.truncate }),

@@ -5,6 +5,7 @@ import type { Shape } from "../../tensor/box.ts";
 import type { Architecture } from "../architecture.ts";
 import type { Shapes } from "../blocks/block.ts";
 import { BLOCKS, MODEL_PARTS } from "../blocks/registry.ts";
+import { rootOf, VISION_PARTS } from "../blocks/vision.ts";
 
 /** With the output layer even where it is tied, and under the local spec's names. */
 export function megatronShapes(model: Architecture): Map<string, Shape> {
@@ -13,13 +14,12 @@ export function megatronShapes(model: Architecture): Map<string, Shape> {
     for (const [name, shape] of Object.entries(shapes)) found.set(prefix + name, shape);
   };
   for (const part of MODEL_PARTS) {
-    if ("shapes" in part) {
-      add("", part.shapes(model));
-      continue;
-    }
+    const root = VISION_PARTS.includes(part) ? "" : rootOf(model);
+    add(root, part.shapes?.(model));
+    if (!("isStacked" in part)) continue;
     const { count = 0, blocks } = model.stacks[part.name] ?? {};
     for (let index = 0; index < count; index++) {
-      const layer = `${part.name}.layers.${index}.`;
+      const layer = `${root}${part.name}.layers.${index}.`;
       add(layer, part.wrapper?.shapes(model));
       for (const block of BLOCKS.filter(({ name }) => blocks[name]?.layers[index]))
         add(part.wrapper ? `${layer}${part.wrapper.child}.` : layer, block.shapes?.(blocks[block.name], model));
@@ -29,7 +29,8 @@ export function megatronShapes(model: Architecture): Map<string, Shape> {
 }
 
 /** From Transformer Engine's names to the local spec's, and from a padded vocabulary to the true one. */
-export function normalizeMegatron({ vocabulary, stacks }: Architecture): Rule[] {
+export function normalizeMegatron(model: Architecture): Rule[] {
+  const [{ vocabulary, stacks }, root] = [model, rootOf(model)];
   const norms = BLOCKS.filter(({ name }) => Object.values(stacks).some(({ blocks }) => name in blocks))
     .flatMap(({ modules }) => modules)
     .filter(({ fusedInto }) => fusedInto);
@@ -39,10 +40,10 @@ export function normalizeMegatron({ vocabulary, stacks }: Architecture): Rule[] 
       rename: `*.${fusedInto}.layer_norm_{kind}`,
       to: `*.${name}.{kind}`,
     })),
-    { rename: "mtp.layers.{n}.transformer_layer.*", to: "mtp.layers.{n}.mtp_model_layer.*" },
+    { rename: `${root}mtp.layers.{n}.transformer_layer.*`, to: `${root}mtp.layers.{n}.mtp_model_layer.*` },
     { rename: "*.mixer.conv1d.{kind}", to: "*.mixer.conv1d_{kind}" },
     { drop: "*.router.local_tokens_per_expert" },
     { rename: "*.experts.linear_{fc}.{weight,bias}{e}", to: "*.experts.local_experts.{e}.linear_{fc}.{weight,bias}" },
-    { trim: "{embedding.word_embeddings,output_layer}.weight", length: vocabulary },
+    { trim: `${root}{embedding.word_embeddings,output_layer}.weight`, length: vocabulary },
   ];
 }

@@ -168,13 +168,17 @@ function sorted(model: TransformersModel, parameters: readonly Parameter[]): Par
   return sorts;
 }
 
-/** Some models were published with their stacked experts transposed, and only the config tells. */
-function rightWayRound(model: TransformersModel, parameters: readonly Parameter[], effects?: RuleEffects): Parameter[] {
-  const endings = stepsOf(model, "load").flatMap(({ conversion }) => conversion.eitherWayRound ?? []);
+/** Some models were published with their stacked experts transposed, and only the shapes that a config gives tell. */
+export function rightWayRound(
+  parameters: readonly Parameter[],
+  endings: readonly string[],
+  shapeOf: (name: string) => Parameters<typeof fitsShape>[0] | undefined,
+  effects?: RuleEffects,
+): Parameter[] {
   return parameters.flatMap((parameter) => {
     const { name } = parameter;
     const shape = weightOf(parameter)?.shape;
-    const wanted = endings.some((ending) => name.endsWith(ending)) && lookUp(model, name).shape;
+    const wanted = endings.some((ending) => name.endsWith(ending)) && shapeOf(name);
     if (!wanted || !shape || fitsShape(wanted, shape) || !fitsShape(wanted, [shape[0], shape[2], shape[1]]))
       return [parameter];
     return runRules(compileRules([{ transpose: "*", order: [0, 2, 1] }]), [parameter], effects);
@@ -184,8 +188,10 @@ function rightWayRound(model: TransformersModel, parameters: readonly Parameter[
 /** As the model's `state_dict()` has them, but for tied weights. Tensors that it has no place for keep their names. */
 function toMemory(model: TransformersModel, parameters: readonly Parameter[], effects?: RuleEffects): Parameter[] {
   const [toConvert, renamed, ignored] = sorted(model, parameters);
-  const held = [...rightWayRound(model, renamed, effects), ...converted(stepsOf(model, "load"), toConvert, effects)];
-  return distinct([...held, ...ignored]);
+  const steps = stepsOf(model, "load");
+  const endings = steps.flatMap(({ conversion }) => conversion.eitherWayRound ?? []);
+  const turned = rightWayRound(renamed, endings, (name) => lookUp(model, name).shape, effects);
+  return distinct([...turned, ...converted(steps, toConvert, effects), ...ignored]);
 }
 
 /** As `save_pretrained` writes them, but for tied weights. */

@@ -14,7 +14,7 @@ for _family in _FAMILIES.split():
     getattr(transformers, f"{_family}ForCausalLM")
 
 
-def _mtp_layer(tensors, config):
+def mtp_layer(tensors, config):
     """transformers has no such layer. Published files have one that is shaped as the last."""
     layers, hidden = config["num_hidden_layers"], config["hidden_size"]
     last, new = f"model.layers.{layers - 1}.", f"model.layers.{layers}."
@@ -46,4 +46,4 @@ def make(folder, config, with_mtp=None):
     if with_mtp:
         shutil.copytree(folder, with_mtp, dirs_exist_ok=True)
         tensors = load_file(f"{folder}/model.safetensors")
-        save_file(tensors | _mtp_layer(tensors, config), f"{with_mtp}/model.safetensors", metadata={"format": "pt"})
+        save_file(tensors | mtp_layer(tensors, config), f"{with_mtp}/model.safetensors", metadata={"format": "pt"})
