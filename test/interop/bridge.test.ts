@@ -1,8 +1,8 @@
-// Real Megatron-Bridge judges the vision-language families, on text around an image.
+// Real Megatron-Bridge judges the families that only it can build. Those with a tower get text around an image.
 import path from "node:path";
 import { afterAll, expect, test } from "vitest";
 import { convert } from "../../src/index.ts";
-import { VISION_CONFIGS } from "../models/modern-configs.ts";
+import { CONFIGS, VISION_CONFIGS } from "../models/modern-configs.ts";
 import { describeTensors } from "../models/support.ts";
 import { scratch } from "../support/scratch.ts";
 import { distance } from "./support/logits.ts";
@@ -10,10 +10,17 @@ import { pythonModule } from "./support/python.ts";
 
 const TOLERANCE = 2e-4;
 const STEPS = 2;
+const VOCABULARY = 100;
+const TEXT_CONFIGS = {
+  // Bridge gives five layers in six a window, whatever the config lists.
+  gemma3_text: { ...CONFIGS.gemma3_text, vocab_size: VOCABULARY, num_hidden_layers: 6, layer_types: undefined },
+  olmoe: { ...CONFIGS.olmoe, vocab_size: VOCABULARY },
+};
 
 const hf = pythonModule("vision_hf.py");
+const textHf = pythonModule("modern_hf.py");
 const bridge = pythonModule("bridge_judge.py", { overlay: "bridge" });
-afterAll(() => Promise.all([hf.close(), bridge.close()]));
+afterAll(() => Promise.all([hf.close(), textHf.close(), bridge.close()]));
 
 async function converted(source, options) {
   const output = path.join(scratch(), "out");
@@ -23,7 +30,10 @@ async function converted(source, options) {
 
 async function published(type) {
   const folder = scratch();
-  await hf.call("make", { folder, config: VISION_CONFIGS[type] });
+  await (type in TEXT_CONFIGS ? textHf : hf).call("make", {
+    folder,
+    config: TEXT_CONFIGS[type] ?? VISION_CONFIGS[type],
+  });
   return folder;
 }
 
@@ -43,11 +53,26 @@ test.each([
   expect(distance(found.flat(), await inTransformers(base))).toBeLessThan(TOLERANCE);
 });
 
-test.each(Object.keys(VISION_CONFIGS))("Bridge's own import of %s exports to the published tensors", async (type) => {
-  const [base, folder] = [await published(type), scratch()];
-  await inBridge("import_weights", { base, layout: { tp: 2 }, folder });
-  expect(await describeTensors(await converted(folder, { to: "hf" }))).toEqual(await describeTensors(base));
+test.each([
+  ["gemma3_text", { tp: 2 }],
+  ["olmoe", { ep: 2 }],
+])("an import of %s with %j has transformers' logits in Bridge's own modules", async (type, layout) => {
+  const base = await published(type);
+  const checkpoint = await converted(base, { to: "megatron", allow: ["architecture"], ...layout });
+  const found = (await inBridge("logits", { base, layout, checkpoint })).flatMap((row) => row.slice(0, VOCABULARY));
+  const wanted = await textHf.call("logits", { folder: base, tokens: await hf.call("text_tokens") });
+  expect(distance(found, wanted)).toBeLessThan(TOLERANCE);
 });
+
+test.each([...Object.keys(VISION_CONFIGS), "gemma3_text"])(
+  "Bridge's own import of %s exports as it was published",
+  async (type) => {
+    const [base, folder] = [await published(type), scratch()];
+    await inBridge("import_weights", { base, layout: { tp: 2 }, folder });
+    const exported = await converted(folder, { to: "hf", config: type in TEXT_CONFIGS ? base : undefined });
+    expect(await describeTensors(exported)).toEqual(await describeTensors(base));
+  },
+);
 
 test.each([
   ["qwen3_vl", { tp: 2 }, { tp: 1, pp: 2 }, []],

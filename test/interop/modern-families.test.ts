@@ -4,7 +4,7 @@ import path from "node:path";
 import { afterAll, describe, expect, test } from "vitest";
 import { convert } from "../../src/index.ts";
 import { CONFIGS, NEEDS_CONFIG, VOCABULARY } from "../models/modern-configs.ts";
-import { describeTensors, readJson } from "../models/support.ts";
+import { describeTensors } from "../models/support.ts";
 import { scratch } from "../support/scratch.ts";
 import { distance, fromArgs, withPrintedFlags } from "./support/logits.ts";
 import { pythonModule } from "./support/python.ts";
@@ -48,13 +48,11 @@ test.each([
   ["qwen3_5_text", { tp: 2 }],
   ["qwen3_5_moe_text", { ep: 2 }],
   ["nemotron_h", { tp: 2 }],
-  ["gemma3_text", { tp: 2, allow: ["architecture"] }],
-  ["olmoe", { ep: 2, allow: ["architecture"] }],
   ["qwen3", { tp: 2 }],
 ])("%s with %j has transformers' logits in Megatron, and again after export", async (type, layout) => {
   const { plain, whole } = await published(type);
   const imported = await converted(whole, { to: "megatron", ...layout });
-  const { tokens, logits } = await call("logits", imported, { config: readJson(plain, "config.json") });
+  const { tokens, logits } = await call("logits", imported, {});
   const wanted = await hf.call("logits", { folder: plain, tokens });
   const unpadded = logits.flat().flatMap((row) => row.slice(0, VOCABULARY));
   expect(distance(unpadded, wanted)).toBeLessThan(TOLERANCE);

@@ -76,6 +76,13 @@ class Job:
         def forward(rows, model):
             where = next(rows), mpu.get_tensor_model_parallel_rank()
             inputs = batch(BATCH * step + where[0])
+            if not hasattr(self.state.cfg.model, "vision_config"):
+                tokens = inputs["input_ids"]
+                inputs = {
+                    "input_ids": tokens,
+                    "position_ids": torch.arange(tokens.numel())[None],
+                    "attention_mask": None,
+                }
             output = model(**inputs, labels=inputs["input_ids"].roll(-1) if labels else None)
             return output, lambda output: (output.float().mean(), {"result": (*where, output.detach().clone())})
 

@@ -75,18 +75,21 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
 
 
 class TEDotProductAttention(_HasExtraState, torch.nn.Module):
-    def __init__(self, attn_mask_type, **_):
+    def __init__(self, config, attn_mask_type, **_):
         super().__init__()
-        self.is_causal = attn_mask_type == AttnMaskType.causal
+        self.config, self.is_causal = config, attn_mask_type == AttnMaskType.causal
 
     def forward(self, query, key, value, _mask, packed_seq_params=None, **_):
         """Tokens by batch by heads by channels. A packed batch, of one image after another, has no batch axis."""
-        qkv, mask = (query, key, value), None
+        qkv, mask, positions = (query, key, value), None, torch.arange(len(query))
+        if self.is_causal:
+            behind, (window, _) = positions[:, None] - positions, self.config.window_size or (len(query), 0)
+            mask = (behind >= 0) & (behind <= window)
         if packed_seq_params:
-            image = torch.bucketize(torch.arange(len(query)), packed_seq_params.cu_seqlens_q, right=True)
+            image = torch.bucketize(positions, packed_seq_params.cu_seqlens_q, right=True)
             qkv, mask = (tensor[:, None] for tensor in qkv), image[:, None] == image
         qkv = (tensor.permute(1, 2, 0, 3) for tensor in qkv)
-        mixed = functional.scaled_dot_product_attention(*qkv, mask, is_causal=self.is_causal, enable_gqa=True)
+        mixed = functional.scaled_dot_product_attention(*qkv, mask, scale=self.config.softmax_scale, enable_gqa=True)
         return mixed.permute(2, 0, 1, 3).flatten(-2)
 
 

@@ -10,7 +10,6 @@ from megatron_judge import loaded, next_losses
 
 # isort: split
 import copy
-import functools
 import re
 
 import torch
@@ -53,11 +52,6 @@ def _layer_spec(config, has_experts, is_linear=False):
         layer.input_layernorm, layer.self_attention = IdentityOp, ModuleSpec(GatedDeltaNet, submodules=parts)
     else:
         layer.input_layernorm, attention.linear_qkv = IdentityOp, stand_ins.NormedLinear
-    if stand_ins.CONFIG.get("model_type") == "gemma3_text":
-        layer.self_attention.module = stand_ins.TwoRopeAttention
-        attention.linear_proj = mlp.linear_fc2 = stand_ins.PostNormLinear
-    if stand_ins.CONFIG.get("model_type") == "olmoe":
-        layer.self_attention.module = stand_ins.WideNormAttention
     return spec
 
 
@@ -84,11 +78,6 @@ def _build_model(pre_process=True, post_process=True, vp_stage=None, **_):
     args = get_args()
     args.load = None  # It has given the args. `loaded` reads the rest, once there is Adam state to load into.
     config = arguments.core_transformer_config_from_args(args)
-    is_gemma = stand_ins.CONFIG.get("model_type") == "gemma3_text"
-    if is_gemma:
-        config.gated_linear_unit = True
-        config.activation_func = functools.partial(torch.nn.functional.gelu, approximate="tanh")
-        config.softmax_scale = stand_ins.CONFIG["query_pre_attn_scalar"] ** -0.5
     config.deterministic_mode = bool(config.linear_attention_freq)  # Megatron's own torch code for the delta rule
     sizes = args.padded_vocab_size, args.max_position_embeddings
     common = {
@@ -114,10 +103,7 @@ def _build_model(pre_process=True, post_process=True, vp_stage=None, **_):
     block = TransformerBlockSubmodules(specs[first : first + get_num_layers_to_build(config, vp_stage)], stand_ins.Norm)
     if config.mtp_num_layers:
         common["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, copy.copy(specs[-1]), False, vp_stage)
-    model = GPTModel(config, block, *sizes, rotary_base=args.rotary_base, rotary_percent=args.rotary_percent, **common)
-    if is_gemma and pre_process:
-        model.embedding.register_forward_hook(lambda _module, _inputs, output: output * config.hidden_size**0.5)
-    return model
+    return GPTModel(config, block, *sizes, rotary_base=args.rotary_base, rotary_percent=args.rotary_percent, **common)
 
 
 class Shard(megatron_job.Shard):
@@ -164,9 +150,8 @@ def _hashes(job):
     return {name: megatron_job.describe(tensor) for name, tensor in job.logical_state().items()}
 
 
-def logits(checkpoint, flags, config):
-    """A fixed batch of tokens, and its logits. Only the stand-ins for Bridge's modules read `config`."""
-    stand_ins.CONFIG.update(config)
+def logits(checkpoint, flags):
+    """A fixed batch of tokens, and its logits."""
     job = _job(checkpoint, flags, weights_only=True)
     for chunk in job.model:
         chunk.eval()

@@ -4,27 +4,19 @@ import megatron_cpu  # noqa: F401  (must come first)
 
 # isort: split
 import copy
-import functools
 
 import torch
 from megatron.core.models import backends
-from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.models.hybrid import hybrid_block
 from megatron.core.ssm import mamba_mixer
 from megatron.core.ssm.gated_delta_net import common as delta_net
 from megatron.core.tensor_parallel import (
     ColumnParallelLinear,
-    RowParallelLinear,
-    gather_from_tensor_model_parallel_region,
-    scatter_to_tensor_model_parallel_region,
 )
 from megatron.core.transformer import multi_latent_attention
-from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch.nn import functional
-
-CONFIG = {}  # the model's config.json, for what Megatron has no flag for
 
 
 def _replicated(config, values):
@@ -83,45 +75,6 @@ class LatentCore(DotProductAttention):
         config = copy.copy(config)
         config.kv_channels, config.num_query_groups = config.v_head_dim, config.num_attention_heads
         super().__init__(config, *args, **kwargs)
-
-
-class PostNormLinear(RowParallelLinear):
-    """For Bridge's Gemma, which normalises each block's output."""
-
-    def __init__(self, input_size, output_size, *, config, **kwargs):
-        super().__init__(input_size, output_size, config=config, **kwargs)
-        self.post_layernorm = Norm(config, output_size)
-
-    def forward(self, x):
-        output, bias = super().forward(x)
-        return self.post_layernorm(output), bias
-
-
-class TwoRopeAttention(SelfAttention):
-    """For Bridge's Gemma, whose layers with a window have a rotary base of their own."""
-
-    def forward(self, hidden, *args, rotary_pos_emb=None, **kwargs):
-        rope = CONFIG["rope_parameters"][CONFIG["layer_types"][self.layer_number - 1]]
-        angles = RotaryEmbedding(
-            self.config.kv_channels, 1.0, rotary_base=rope["rope_theta"], use_cpu_initialization=True
-        )(len(rotary_pos_emb))
-        return super().forward(hidden, *args, rotary_pos_emb=angles / rope.get("factor", 1), **kwargs)
-
-
-class WideNormAttention(SelfAttention):
-    """For Bridge's OLMoE: one norm over all heads of Q, and one over K."""
-
-    def __init__(self, config, *args, **kwargs):
-        super().__init__(config, *args, **kwargs)
-        self.q_layernorm, self.k_layernorm = (
-            Norm(config, config.kv_channels * config.num_attention_heads) for _ in "qk"
-        )
-        for norm in (self.q_layernorm, self.k_layernorm):
-            norm.forward = functools.partial(self._across_heads, norm)
-
-    def _across_heads(self, norm, x):
-        whole = gather_from_tensor_model_parallel_region(x.flatten(-2))
-        return scatter_to_tensor_model_parallel_region(_rms(whole, norm.weight, self.config)).view(x.shape)
 
 
 class GatedGroupNorm(torch.nn.Module):

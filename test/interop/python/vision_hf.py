@@ -42,6 +42,10 @@ def make(folder, config):
     save_file(tensors, file, metadata={"format": "pt"})
 
 
+def text_tokens():
+    return batch(0)["input_ids"].tolist()
+
+
 @torch.no_grad()
 def logits(folder):
     """Bridge gives the mergers the tanh form of GELU, and transformers the exact one."""
