@@ -12,6 +12,7 @@ export function readPositions(args: Fields): Pick<Architecture, "rope" | "noPosi
   const types = { learned_absolute: "learned", rope: "rope", yarn: "yarn", mrope: "mrope", none: "none" } as const;
   const type = args.choice("position_embedding_type", types, "learned_absolute");
   if (type !== "mrope") args.expect({ mrope_section: null });
+  else if (!args.has("mrope_section")) args.reject("position_embedding_type", "without mrope_section");
   if (args.flag("multi_latent_attention")) {
     if (type === "learned" && !args.flag("use_rotary_position_embeddings")) args.reject("position_embedding_type");
     return { rope: readLatentRope(args) };
