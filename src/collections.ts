@@ -8,7 +8,11 @@ export function groupBy<T, K>(items: Iterable<T>, keyOf: (item: T) => K): Map<K,
 }
 
 /** The value at `key`, which is made and kept if there is none. */
-export function getOrInsert<K, V>(map: Map<K, V>, key: K, make: () => NoInfer<V>): V {
+export function getOrInsert<K, V>(
+  map: Pick<Map<K, V>, "has" | "get"> & { set(key: K, value: V): unknown },
+  key: K,
+  make: () => NoInfer<V>,
+): V {
   if (!map.has(key)) map.set(key, make());
   return map.get(key) as V;
 }

@@ -6,8 +6,8 @@ import { RestitchError } from "../errors.ts";
 import { volume } from "../tensor/box.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import { rootOf, type StoredSource } from "../tensor/source.ts";
-import type { Tensor } from "../tensor/tensor.ts";
 import { shiftCrc } from "./crc-combine.ts";
+import type { Slot } from "./plan.ts";
 
 /** The CRC-32 of a range, put together from those of its parts. */
 export class Tally {
@@ -82,6 +82,11 @@ export class CrcCheck extends Tally {
     return claimed;
   }
 
+  /** Whether some read has taken each byte upon itself. */
+  get isClaimed(): boolean {
+    return this.#unclaimed?.length === 0;
+  }
+
   /** A hash of which bytes are claimed, equal on ranks that read the same ones. */
   get footprint(): number {
     return crc32(Float64Array.from(this.#unclaimed ?? []));
@@ -113,13 +118,14 @@ const CHEAP_REST_BYTES = 2 ** 20;
  * taken from there or added to it.
  */
 export function chooseChecks(
-  tensors: Iterable<readonly [string, Tensor]>,
+  slots: Iterable<Slot>,
   share: number,
   shared?: Map<StoredSource, CrcCheck>,
 ): Map<StoredSource, CrcCheck> {
   const checks = new Map<StoredSource, CrcCheck>();
-  for (const [name, { pieces }] of tensors) {
-    for (const piece of pieces) {
+  if (share > 1) return checks;
+  for (const { name, tensor } of slots) {
+    for (const piece of tensor.pieces) {
       const root = rootOf(piece.source);
       if (root.kind !== "stored" || root.crc === undefined) continue;
       const check = getOrInsert(shared ?? checks, root, () => new CrcCheck(root, name, shared !== undefined));

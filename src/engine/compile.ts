@@ -9,18 +9,14 @@ import { Batch } from "./batch.ts";
 import { Tally } from "./checksums.ts";
 import { gather } from "./gather.ts";
 import type { Axis, GatherContext } from "./gather-context.ts";
-import { bytesAsTensor, isSlot, type PlannedFile, type Slot } from "./plan.ts";
+import type { Opened, Stretch } from "./job-sources.ts";
+import { bytesAsTensor, isSlot, type LateBytes, type Slot } from "./plan.ts";
 import { type Tile, tiles } from "./tiles.ts";
 
 /** A batch ends early once its program is this long, where the sink allows. */
 export const MAX_CODE_LENGTH = 2 ** 13;
 
-export interface CompileContext extends GatherContext {
-  /** Each slot's tensor, in terms of stored sources. */
-  readonly tensors: ReadonlyMap<Slot, Tensor>;
-  /** Receives a tally for each slot that wants a checksum. */
-  readonly tallies: Map<Slot, Tally>;
-}
+export interface CompileContext extends GatherContext, Opened {}
 
 /** Batches of about `usual` bytes, and but for the last never under `least`. */
 export interface BatchSize {
@@ -28,53 +24,97 @@ export interface BatchSize {
   readonly least: number;
 }
 
-export function* compileFile(file: PlannedFile, context: CompileContext, size: BatchSize): Generator<Batch> {
-  const { tileBytes, wideTileBytes } = context.layout;
-  let batch = new Batch(0);
-  /** How much of the arena waits to be written. Small tiles share one write. */
-  let filled = 0;
-  const flush = (): void => {
-    if (filled > 0) batch.write(batch.start + batch.length - filled, filled);
-    filled = 0;
-  };
-  const literals = new Map<Uint8Array, Tensor>();
-  const literal = (bytes: Uint8Array): Tensor => getOrInsert(literals, bytes, () => bytesAsTensor(memoryBytes(bytes)));
-  for (const segment of file.segments) {
-    if ("render" in segment) {
-      flush();
-      batch.late.push({ segment, position: batch.start + batch.length });
-      batch.length += segment.length;
-      continue;
+/** `tallies` receives one for each slot that wants a checksum. */
+export async function* compileFile(
+  stretches: AsyncIterable<Stretch>,
+  context: CompileContext,
+  size: BatchSize,
+  tallies: Map<Slot, Tally>,
+): AsyncGenerator<Batch> {
+  const compiler = new FileCompiler(size, tallies);
+  for await (const { segments, ...opened } of stretches) {
+    const own = { ...context, ...opened };
+    for (const segment of segments) {
+      if ("render" in segment) compiler.addLate(segment);
+      else
+        for (const batch of compiler.add(
+          segment,
+          "tensor" in segment && own.tensors.has(segment.tensor) ? own : context,
+        ))
+          yield batch;
     }
+  }
+  yield compiler.endBatch();
+}
+
+class FileCompiler {
+  readonly #size: BatchSize;
+  readonly #tallies: Map<Slot, Tally>;
+  readonly #literals = new Map<Uint8Array, Tensor>();
+  #batch = new Batch(0);
+  /** How much of the arena waits to be written. Small tiles share one write. */
+  #filled = 0;
+
+  constructor(size: BatchSize, tallies: Map<Slot, Tally>) {
+    this.#size = size;
+    this.#tallies = tallies;
+  }
+
+  addLate(segment: LateBytes): void {
+    const batch = this.#batch;
+    this.#flush();
+    batch.late.push({ segment, position: batch.start + batch.length });
+    batch.length += segment.length;
+  }
+
+  /** Gives the batches that it completes. */
+  *add(segment: Slot | Uint8Array, context: CompileContext): Generator<Batch> {
+    const { tileBytes, wideTileBytes } = context.layout;
     const slot = isSlot(segment) ? segment : undefined;
-    const tensor = isSlot(segment) ? (context.tensors.get(segment) as Tensor) : literal(segment);
+    const tensor = isSlot(segment)
+      ? (context.tensors.get(segment.tensor) as Slot).tensor
+      : getOrInsert(this.#literals, segment, () => bytesAsTensor(memoryBytes(segment)));
     const tally = slot?.checksum ? new Tally(tensor.byteLength) : undefined;
-    if (slot && tally) context.tallies.set(slot, tally);
-    const limit = tensor.pieces.some(isTransposed) ? Math.min(wideTileBytes, size.usual * 4) : tileBytes;
+    if (slot && tally) this.#tallies.set(slot, tally);
+    const limit = tensor.pieces.some(isTransposed) ? Math.min(wideTileBytes, this.#size.usual * 4) : tileBytes;
+    const elementBytes = itemSize(tensor.dtype);
     let done = 0;
-    for (const tile of tiles(tensor, Math.ceil(limit / itemSize(tensor.dtype)))) {
-      const length = volume(tile.size) * itemSize(tensor.dtype);
-      if (filled + length > tileBytes) flush();
-      const endsEarly =
-        batch.code.length >= MAX_CODE_LENGTH ||
-        (batch.isDense && batch.length >= tileBytes) ||
-        startsStream(tile, batch, tileBytes);
-      if (batch.length >= size.usual || (batch.length >= size.least && endsEarly)) {
-        flush();
-        yield batch;
-        batch = new Batch(batch.start + batch.length);
-      }
+    for (const tile of tiles(tensor, Math.ceil(limit / elementBytes))) {
+      const length = volume(tile.size) * elementBytes;
+      if (this.#filled + length > tileBytes) this.#flush();
+      if (this.#endsBefore(tile, tileBytes)) yield this.endBatch();
+      const batch = this.#batch;
       batch.label(slot?.name);
       const from = batch.code.length;
-      compileTile(batch, context, tile, itemSize(tensor.dtype), filled);
-      if (tally) batch.sumTile(from, tally, done, length, filled);
+      compileTile(batch, context, tile, elementBytes, this.#filled);
+      if (tally) batch.sumTile(from, tally, done, length, this.#filled);
       done += length;
-      filled += length;
+      this.#filled += length;
       batch.length += length;
     }
   }
-  flush();
-  yield batch;
+
+  endBatch(): Batch {
+    const batch = this.#batch;
+    this.#flush();
+    this.#batch = new Batch(batch.start + batch.length);
+    return batch;
+  }
+
+  #endsBefore(tile: Tile, tileBytes: number): boolean {
+    const batch = this.#batch;
+    const endsEarly =
+      batch.code.length >= MAX_CODE_LENGTH ||
+      (batch.isDense && batch.length >= tileBytes) ||
+      startsStream(tile, batch, tileBytes);
+    return batch.length >= this.#size.usual || (batch.length >= this.#size.least && endsEarly);
+  }
+
+  #flush(): void {
+    const batch = this.#batch;
+    if (this.#filled > 0) batch.write(batch.start + batch.length - this.#filled, this.#filled);
+    this.#filled = 0;
+  }
 }
 
 /** Whether `tile` turns to a long serial source. In a batch of its own, it need not wait for the source before it. */

@@ -1,21 +1,21 @@
 import { RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import type { ByteSink } from "../storage/storage.ts";
-import { type ByteSource, rootOf, type StoredSource } from "../tensor/source.ts";
+import type { ByteSource, StoredSource } from "../tensor/source.ts";
 import type { Tensor } from "../tensor/tensor.ts";
 import type { Batch } from "./batch.ts";
 import { type Resources, threadCount } from "./budget.ts";
-import { type CrcCheck, chooseChecks, type Tally } from "./checksums.ts";
-import { compileChecks, compileFile } from "./compile.ts";
+import type { CrcCheck, Tally } from "./checksums.ts";
+import { type BatchSize, type CompileContext, compileChecks, compileFile } from "./compile.ts";
 import { FileWriter } from "./file-writer.ts";
-import { formulaNeeds, type Inputs, openInputs } from "./inputs.ts";
+import { formulaNeeds } from "./inputs.ts";
+import { type CheckOptions, JobSources } from "./job-sources.ts";
 import { Lanes, type Supply } from "./lanes.ts";
 import { type Plan, type PlannedFile, planBytes, type Slot } from "./plan.ts";
 import { compileProbes, type Probe } from "./probes.ts";
 import type { Overflow } from "./program.ts";
 import { summaryProbes } from "./summaries.ts";
 import { Thread } from "./threads.ts";
-import { assertUndamaged, openContainers, unpacked } from "./unpack.ts";
 
 /** How far a job has come. */
 export interface Progress {
@@ -27,19 +27,9 @@ export interface Progress {
   readonly stage?: "download" | "measure";
 }
 
-export interface ExecuteOptions extends Resources {
+export interface ExecuteOptions extends Resources, CheckOptions {
   signal?: AbortSignal;
   onProgress?: (progress: Progress) => void;
-  /**
-   * Check the stored CRC of each range of which the job takes at least this share, reading the rest for the purpose.
-   * The default, 1, checks only what is read in full anyway; `Infinity` checks nothing.
-   */
-  checkShare?: number;
-  /**
-   * Checks that go on across jobs, for ranks that each read part of a range. A job that writes adds what it reads to
-   * them, and reads nothing more. A job that only examines completes those of `alsoCheck`.
-   */
-  sharedChecks?: Map<StoredSource, CrcCheck>;
   /** With "overflow" among these, a cast may turn a finite value into infinity, as torch's does. */
   allow?: readonly string[];
   /** Told of a tensor in which that happened, though not of every one. */
@@ -50,6 +40,8 @@ export interface ExecuteOptions extends Resources {
   probes?: readonly Probe[];
   /** Takes each failed check, which otherwise ends the job. */
   onDamage?: (error: RestitchError, source: StoredSource) => void;
+  /** Takes the CRC-32 of each slot that asked for one, once its file is complete. */
+  onChecksum?: (slot: Slot, crc: number) => void;
   /** Called once a file is complete and its sources have passed their checks. */
   onFileDone?: (file: PlannedFile) => void | Promise<void>;
   /** Leave the calling thread free: copy on workers, as far as the memory involved is shared. */
@@ -58,33 +50,25 @@ export interface ExecuteOptions extends Resources {
   maxGap?: number;
 }
 
+type CreateSink = (file: PlannedFile) => Promise<ByteSink>;
+
 /** Files that may be waiting for their sync, each with a descriptor. */
 const MAX_FINISHING = 16;
 
-/**
- * Runs a plan: the one place where tensor bytes move. It returns the CRC-32 of each slot that asked for one. When it
- * throws, no thread is still writing.
- */
-export async function execute(
-  plan: Plan,
-  createSink: (file: PlannedFile) => Promise<ByteSink>,
-  options: ExecuteOptions = {},
-): Promise<Map<Slot, number>> {
+/** Runs a plan: the one place where tensor bytes move. When it throws, no thread is still writing. */
+export async function execute(plan: Plan, createSink: CreateSink, options: ExecuteOptions = {}): Promise<void> {
   options.signal?.throwIfAborted();
-  const slots = new Map(plan.flatMap((file) => [...file.covers]));
-  for (const slot of options.alsoCheck ?? []) slots.set(slot, slot.tensor);
-  for (const probe of options.probes ?? []) for (const slot of probe.slots) slots.set(slot, slot.tensor);
-  await finishSummaries(slots.values(), options);
-  const jobBytes = [...slots.values()].reduce((sum, tensor) => sum + tensor.byteLength, 0);
+  const unwritten = [...(options.alsoCheck ?? []), ...(options.probes ?? []).flatMap(({ slots }) => slots)];
+  const sources = new JobSources(plan, unwritten, options);
+  const tensors = Array.from(sources.tensors.values(), ({ tensor }) => tensor);
+  await finishSummaries(tensors, options);
+  const jobBytes = unwritten.reduce((sum, { tensor }) => sum + tensor.byteLength, planBytes(plan));
   // Workers start first, since they can do that while the containers are opened.
-  const wanted = threadCount(options, jobBytes) - (options.background ? 0 : 1);
-  const threads = Thread.borrow(wanted);
-  const job = new Job(plan, createSink, options);
+  const threads = Thread.borrow(threadCount(options, jobBytes) - (options.background ? 0 : 1));
+  const job = new Job(plan, sources, createSink, options);
   try {
-    const tensors = await storedTensors(slots);
-    const checksums = await job.run(tensors, await openInputs(tensors), threads);
+    await job.run(threads);
     await Promise.all(threads.splice(0).map((thread) => thread.giveBack()));
-    return checksums;
   } catch (error) {
     await Promise.allSettled(threads.map((thread) => thread.giveBack()));
     await job.abort();
@@ -106,43 +90,36 @@ async function finishSummaries(tensors: Iterable<Tensor>, options: ExecuteOption
   await examine({ memory, threads, signal, background, onProgress, probes, checkShare: Number.POSITIVE_INFINITY });
 }
 
-async function storedTensors(slots: Map<Slot, Tensor>): Promise<Map<Slot, Tensor>> {
-  await openContainers(slots.values());
-  for (const [slot, tensor] of slots) {
-    const stored = unpacked(tensor);
-    assertUndamaged(stored, slot.name);
-    slots.set(slot, stored);
-  }
-  return slots;
+/** A file that is being written. */
+interface OpenFile {
+  readonly file: PlannedFile;
+  readonly writer: FileWriter;
+  readonly tallies: Map<Slot, Tally>;
+  /** The checks of its sources that other batches than its own may have to complete. */
+  readonly checks: CrcCheck[];
 }
 
 class Job {
   readonly #plan: Plan;
-  readonly #createSink: (file: PlannedFile) => Promise<ByteSink>;
+  readonly #sources: JobSources;
+  readonly #createSink: CreateSink;
   readonly #options: ExecuteOptions;
-  readonly #tallies = new Map<Slot, Tally>();
   readonly #sinks = new Set<{ abort(): Promise<void> }>();
   readonly #finishing = new Set<Promise<void>>();
   /** Complete files, each with the checks that it still waits for. */
   readonly #unproven = new Map<PlannedFile, CrcCheck[]>();
-  #checksOf: (file: PlannedFile) => CrcCheck[] = () => [];
 
-  constructor(plan: Plan, createSink: (file: PlannedFile) => Promise<ByteSink>, options: ExecuteOptions) {
+  constructor(plan: Plan, sources: JobSources, createSink: CreateSink, options: ExecuteOptions) {
     this.#plan = plan;
+    this.#sources = sources;
     this.#createSink = createSink;
     this.#options = options;
   }
 
-  async run(tensors: Map<Slot, Tensor>, inputs: Inputs, threads: Thread[]): Promise<Map<Slot, number>> {
-    const { sharedChecks, checkShare = sharedChecks ? 0 : 1 } = this.#options;
-    const { onProgress, onDamage, probes = [] } = this.#options;
-    const named = Array.from(tensors, ([slot, tensor]) => [slot.name, tensor] as const);
-    for (const [{ name }, operands] of inputs) for (const operand of operands) named.push([name, operand]);
-    const checks = checkShare > 1 ? new Map<StoredSource, CrcCheck>() : chooseChecks(named, checkShare, sharedChecks);
-    this.#checksOf = ({ covers }) =>
-      [...covers.keys()].flatMap((slot) =>
-        (tensors.get(slot) as Tensor).pieces.flatMap(({ source }) => checks.get(rootOf(source) as StoredSource) ?? []),
-      );
+  async run(threads: Thread[]): Promise<void> {
+    const { sharedChecks, onProgress, onDamage, probes = [] } = this.#options;
+    const traits = sourceTraits(await this.#sources.open());
+    const { tensors, checks, inputs } = this.#sources;
     // The first sink shows what kind they are, which decides how the memory is shared out.
     const firstSink = this.#plan.length > 0 ? await this.#createSink(this.#plan[0]) : undefined;
     if (firstSink) this.#sinks.add(firstSink);
@@ -153,7 +130,7 @@ class Job {
     const lanes = new Lanes(
       threads,
       this.#options,
-      { ...sourceTraits(named.map(([, tensor]) => tensor)), formulas: formulaNeeds(inputs), sink: firstSink },
+      { ...traits, formulas: formulaNeeds(inputs), sink: firstSink },
       (batch, outcome) => {
         batch.settle(outcome, (error, check) => {
           if (!onDamage) throw error;
@@ -170,16 +147,10 @@ class Job {
         if (bytes > 0) onProgress?.({ bytesDone, bytesTotal });
       },
     );
-    const context = { layout: lanes.layout, checks, tensors, inputs, tallies: this.#tallies };
-    const start = async (file: PlannedFile): Promise<FileWriter> => {
+    const context = { layout: lanes.layout, checks, tensors, inputs };
+    const start = async (file: PlannedFile): Promise<OpenFile> => {
       const sink = firstSink && file === this.#plan[0] ? firstSink : await this.#createSink(file);
-      this.#sinks.add(sink);
-      const writer = new FileWriter(sink, compileFile(file, context, lanes.batchSize(sink)), (slot) =>
-        this.#crcOf(slot),
-      );
-      this.#sinks.delete(sink);
-      this.#sinks.add(writer);
-      return writer;
+      return this.#open(file, sink, context, lanes.batchSize(sink));
     };
     await lanes.work(this.#fileSupply(start, lanes.filesAtOnce));
     const remaining = (function* (): Generator<Batch> {
@@ -192,7 +163,6 @@ class Job {
     });
     await Promise.all(this.#finishing);
     await this.#reportProven();
-    return new Map(Array.from(this.#tallies.keys(), (slot) => [slot, this.#crcOf(slot)]));
   }
 
   async abort(): Promise<void> {
@@ -200,37 +170,44 @@ class Job {
     await Promise.allSettled(Array.from(this.#sinks, (sink) => sink.abort()));
   }
 
+  #open(file: PlannedFile, sink: ByteSink, context: CompileContext, size: BatchSize): OpenFile {
+    const [tallies, checks]: [Map<Slot, Tally>, CrcCheck[]] = [new Map(), []];
+    const stretches = this.#sources.stretchesOf(file, this.#options.onFileDone && checks);
+    const batches = compileFile(stretches, context, size, tallies);
+    const writer = new FileWriter(sink, batches, (slot) => crcOf(slot, tallies));
+    this.#sinks.delete(sink);
+    this.#sinks.add(writer);
+    return { file, writer, tallies, checks };
+  }
+
   /** Gives each runner a file of its own while there are any, because threads that write one file take turns. */
-  #fileSupply(start: (file: PlannedFile) => Promise<FileWriter>, filesAtOnce: number): Supply {
-    const openFiles: ({ file: PlannedFile; writer: Promise<FileWriter> } | undefined)[] = [];
+  #fileSupply(start: (file: PlannedFile) => Promise<OpenFile>, filesAtOnce: number): Supply {
+    const openFiles: (Promise<OpenFile> | undefined)[] = [];
     let next = 0;
     return async (runner, partBuffer) => {
       for (;;) {
         while (this.#finishing.size >= MAX_FINISHING) await Promise.race(this.#finishing);
         const own = runner % filesAtOnce;
-        if (!openFiles[own] && next < this.#plan.length) {
-          const file = this.#plan[next++];
-          openFiles[own] = { file, writer: start(file) };
-        }
+        if (!openFiles[own] && next < this.#plan.length) openFiles[own] = start(this.#plan[next++]);
         const index = openFiles[own] ? own : openFiles.findIndex(Boolean);
-        const open = openFiles[index];
-        if (!open) return undefined;
-        const writer = await open.writer;
-        if (writer.exhausted) continue;
-        const assignment = writer.take(partBuffer);
-        if (writer.exhausted) {
-          openFiles[index] = undefined;
-          this.#finish(writer, open.file);
-        }
-        return assignment;
+        const opening = openFiles[index];
+        if (!opening) return undefined;
+        const open = await opening;
+        const assignment = await open.writer.take(partBuffer);
+        if (assignment) return assignment;
+        if (openFiles[index] !== opening) continue;
+        openFiles[index] = undefined;
+        this.#finish(open);
       }
     };
   }
 
-  #finish(writer: FileWriter, file: PlannedFile): void {
+  #finish({ file, writer, tallies, checks }: OpenFile): void {
+    const { onChecksum, onFileDone } = this.#options;
     const finishing = writer.finish().then(async () => {
       this.#sinks.delete(writer);
-      if (this.#options.onFileDone) this.#unproven.set(file, this.#checksOf(file));
+      if (onChecksum) for (const slot of tallies.keys()) onChecksum(slot, crcOf(slot, tallies));
+      if (onFileDone) this.#unproven.set(file, checks);
       await this.#reportProven();
       this.#finishing.delete(finishing);
     });
@@ -245,12 +222,12 @@ class Job {
       if (checks.length === 0 && this.#unproven.delete(file)) await this.#options.onFileDone?.(file);
     }
   }
+}
 
-  #crcOf(slot: Slot): number {
-    const tally = this.#tallies.get(slot);
-    if (!tally?.complete) throw new RestitchError("invalid", "its checksum is not known yet", { tensor: slot.name });
-    return tally.crc;
-  }
+function crcOf(slot: Slot, tallies: ReadonlyMap<Slot, Tally>): number {
+  const tally = tallies.get(slot);
+  if (!tally?.complete) throw new RestitchError("invalid", "its checksum is not known yet", { tensor: slot.name });
+  return tally.crc;
 }
 
 function overflowError({ value, dtype }: Overflow, tensor: string | undefined): RestitchError {
@@ -267,15 +244,9 @@ function examinedBytes(probes: readonly Probe[], checks: Iterable<CrcCheck>): nu
   return bytes;
 }
 
-function sourceTraits(tensors: Iterable<Tensor>): { remote: boolean; serial: number } {
-  const serial = new Set<ByteSource>();
-  let remote = false;
-  for (const { pieces } of tensors) {
-    for (const piece of pieces) {
-      const { bytes } = rootOf(piece.source) as StoredSource;
-      if (bytes.serial) serial.add(bytes);
-      else if (!bytes.address && !bytes.formula) remote = true;
-    }
-  }
-  return { remote, serial: serial.size };
+function sourceTraits(sources: readonly ByteSource[]): { remote: boolean; serial: number } {
+  return {
+    remote: sources.some(({ serial, address, formula }) => !serial && !address && !formula),
+    serial: sources.filter(({ serial }) => serial).length,
+  };
 }

@@ -19,9 +19,10 @@ export interface Assignment {
  */
 export class FileWriter {
   readonly #sink: ByteSink;
-  readonly #batches: Iterator<Batch>;
+  readonly #batches: AsyncIterator<Batch>;
   readonly #crcOf: (slot: Slot) => number;
-  #upcoming: IteratorResult<Batch>;
+  /** Each waits for the one before, so that after a failure none can pass for the end of the file. */
+  #compiled: Promise<IteratorResult<Batch> | undefined> = Promise.resolve(undefined);
   #issued = 0;
   #retired: Promise<unknown> = Promise.resolve();
   readonly #uploads = new Set<Promise<void>>();
@@ -29,21 +30,20 @@ export class FileWriter {
   readonly #atEnd: (() => void | Promise<void>)[] = [];
   #ended = false;
 
-  constructor(sink: ByteSink, batches: Iterator<Batch>, crcOf: (slot: Slot) => number) {
+  constructor(sink: ByteSink, batches: AsyncIterator<Batch>, crcOf: (slot: Slot) => number) {
     this.#sink = sink;
     this.#batches = batches;
     this.#crcOf = crcOf;
-    this.#upcoming = batches.next();
   }
 
-  get exhausted(): boolean {
-    return this.#upcoming.done === true;
-  }
-
-  /** The next batch. `partBuffer` lends memory, if the batch is built there. Without it, a sink that has seek is written in place. */
-  take(partBuffer?: (length: number) => Uint8Array): Assignment {
-    const batch = this.#upcoming.value as Batch;
-    this.#upcoming = this.#batches.next();
+  /**
+   * The next batch, if there is one. `partBuffer` lends memory, if the batch is built there. Without it, a sink that has
+   * seek is written in place.
+   */
+  async take(partBuffer?: (length: number) => Uint8Array): Promise<Assignment | undefined> {
+    this.#compiled = this.#compiled.then(() => this.#batches.next());
+    const batch: Batch | undefined = (await this.#compiled)?.value;
+    if (!batch) return undefined;
     const index = this.#issued++;
     const sink = this.#sink;
     let [ran, fail]: [() => void, (error: unknown) => void] = [() => {}, () => {}];

@@ -1,7 +1,8 @@
 import { createHash } from "node:crypto";
-import { type ByteSource, rootOf, type Source } from "../tensor/source.ts";
-import type { Tensor } from "../tensor/tensor.ts";
-import { isSlot, type Plan } from "./plan.ts";
+import { getOrInsert } from "../collections.ts";
+import type { ByteSource, Source } from "../tensor/source.ts";
+import { filesOf, freshPieces, type Tensor } from "../tensor/tensor.ts";
+import { isSlot, type Plan, type PlannedFile, tensorsOf } from "./plan.ts";
 
 /** A hash that two runs share only if they would write the same files from the same, unchanged sources. */
 export function fingerprint(plan: Plan): string {
@@ -34,7 +35,8 @@ export function fingerprint(plan: Plan): string {
       numbers.push(source.position);
     }
   };
-  const addTensor = ({ shape, pieces }: Tensor): void => {
+  const addTensor = (tensor: Tensor): void => {
+    const [{ shape }, pieces] = [tensor, freshPieces(tensor)];
     numbers.push(shape.length, ...shape, pieces.length);
     for (const { offset, size, source, start, strides } of pieces) {
       for (let axis = 0; axis < shape.length; axis++) numbers.push(offset[axis], size[axis], strides[axis]);
@@ -63,17 +65,25 @@ export function lastChange(plan: Plan): number {
   return bytesReadBy(plan).reduce((latest, bytes) => Math.max(latest, timeOf(bytes)), 0);
 }
 
+const readBy = new WeakMap<PlannedFile, ByteSource[]>();
+
 /** All the bytes that a plan reads, those that computed ones come from included. */
 export function bytesReadBy(plan: Plan): ByteSource[] {
   const found = new Set<ByteSource>();
-  const visit = ({ pieces }: Tensor): void => {
-    for (const { source } of pieces) {
-      const root = rootOf(source);
-      if (!("bytes" in root) || found.has(root.bytes)) continue;
-      found.add(root.bytes);
-      root.bytes.inputs?.forEach(visit);
+  for (const file of plan) for (const bytes of getOrInsert(readBy, file, () => bytesReadFor(file))) found.add(bytes);
+  return [...found];
+}
+
+function bytesReadFor(file: PlannedFile): ByteSource[] {
+  const found = new Set<ByteSource>();
+  const visit = (tensor: Tensor): void => {
+    for (const bytes of filesOf(tensor)) {
+      if (found.has(bytes)) continue;
+      found.add(bytes);
+      bytes.inputs?.forEach(visit);
     }
   };
-  for (const { covers } of plan) for (const tensor of covers.values()) visit(tensor);
+  for (const { tensor } of file.covers.values()) visit(tensor);
+  if (file.deferredPieces > 0) for (const tensor of tensorsOf([file])) if (tensor.deferred) visit(tensor);
   return [...found];
 }

@@ -21,9 +21,9 @@ function computedIn(tensors: Iterable<Tensor>): ByteSource[] {
   return [...found];
 }
 
-export async function openInputs(tensors: ReadonlyMap<Slot, Tensor>): Promise<Inputs> {
+export async function openInputs(slots: Iterable<Slot>): Promise<Inputs> {
   const opened = new Map<ByteSource, Tensor[]>();
-  for (let level = computedIn(tensors.values()); level.length > 0; ) {
+  for (let level = computedIn(Array.from(slots, ({ tensor }) => tensor)); level.length > 0; ) {
     const covers = level.map(({ name, inputs = [] }) =>
       inputs.map((input) => new Tensor(input.dtype, input.shape, exactCover(input, name))),
     );

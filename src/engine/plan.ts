@@ -26,13 +26,19 @@ export type Segment = Uint8Array | Slot | LateBytes;
 export interface OutputFile {
   /** Its path inside the output. */
   readonly name: string;
+  /**
+   * A getter may make them anew for each pass over the plan, so that only the file in hand has any. Their tensors must
+   * then be the same objects each time, or deferred.
+   */
   readonly segments: readonly Segment[];
 }
 
 export interface PlannedFile extends OutputFile {
   readonly size: number;
-  /** For each slot, its tensor with exactly one piece for every element. */
-  readonly covers: ReadonlyMap<Slot, Tensor>;
+  /** For each slot's tensor, unless it is deferred: the same with exactly one piece for every element. */
+  readonly covers: ReadonlyMap<Tensor, Slot>;
+  /** How many pieces the deferred ones have. */
+  readonly deferredPieces: number;
 }
 
 /**
@@ -60,10 +66,31 @@ export function planBytes(plan: Plan): number {
 
 /** Reads nothing. `origin` is the checkpoint that errors should name. */
 export function planFiles(files: readonly OutputFile[], origin?: string): Plan {
-  return files.map(({ name, segments }) => {
-    const covers = new Map(segments.filter(isSlot).map((slot) => [slot, proveCovered(slot.tensor, slot.name, origin)]));
-    return { name, segments, size: totalLength(segments), covers };
-  });
+  return files.map((file) => planFile(file, origin));
+}
+
+function planFile(file: OutputFile, origin: string | undefined): PlannedFile {
+  const { name, segments } = file;
+  const covers = new Map<Tensor, Slot>();
+  let deferredPieces = 0;
+  for (const { name, tensor } of segments.filter(isSlot)) {
+    if (tensor.deferred) deferredPieces += tensor.deferred.count;
+    else if (!covers.has(tensor)) covers.set(tensor, { name, tensor: proveCovered(tensor, name, origin) });
+  }
+  return {
+    name,
+    size: totalLength(segments),
+    covers,
+    deferredPieces,
+    get segments(): readonly Segment[] {
+      return file.segments;
+    },
+  };
+}
+
+/** Every slot's tensor, file by file. */
+export function* tensorsOf(plan: Plan): Generator<Tensor> {
+  for (const { segments } of plan) for (const segment of segments) if (isSlot(segment)) yield segment.tensor;
 }
 
 function proveCovered(tensor: Tensor, name: string, origin: string | undefined): Tensor {

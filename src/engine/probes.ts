@@ -1,7 +1,6 @@
 // Work that looks at values and writes nothing. It runs a tile at a time on every thread, as copies do.
 import { volume } from "../tensor/box.ts";
 import { DTYPES, itemSize } from "../tensor/dtype.ts";
-import type { Tensor } from "../tensor/tensor.ts";
 import { Batch } from "./batch.ts";
 import type { ArenaLayout } from "./budget.ts";
 import { type CompileContext, compileTile, isTransposed, MAX_CODE_LENGTH } from "./compile.ts";
@@ -97,7 +96,7 @@ export function* compileProbes(
   const { layout } = context;
   let batch = new Batch(0);
   for (const probe of probes) {
-    const tensors = probe.slots.map((slot) => context.tensors.get(slot) as Tensor);
+    const tensors = probe.slots.map((slot) => (context.tensors.get(slot.tensor) as Slot).tensor);
     const sizes = tensors.map(({ dtype }) => itemSize(dtype));
     const isWide = tensors.some(({ pieces }) => pieces.some(isTransposed));
     const room = (isWide ? layout.wideTileBytes : layout.tileBytes) / 2 ** Math.ceil(Math.log2(tensors.length));

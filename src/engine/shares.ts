@@ -24,7 +24,9 @@ export function shareOf(plan: Plan, rank: number, worldSize: number): Share {
   const alsoCheck: Slot[] = [];
   for (const file of plan) {
     const owner = owners.get(file);
-    for (const [{ name }, { dtype, shape, pieces }] of file.covers) {
+    // A deferred tensor reads the whole of its sources, and so checks them itself.
+    for (const { name, tensor } of file.covers.values()) {
+      const { dtype, shape, pieces } = tensor;
       const mine = pieces.filter(({ source }) => {
         const root = rootOf(source);
         if (!checkers.has(root)) checkers.set(root, owner);

@@ -3,6 +3,7 @@ import { withDetails } from "../errors.ts";
 import { type PackedSource, rootOf, type Unpacker, type View } from "../tensor/source.ts";
 import { type Piece, Tensor } from "../tensor/tensor.ts";
 import { substitute } from "../tensor/trace.ts";
+import type { Slot } from "./plan.ts";
 
 /** Opens the containers that these tensors lie in, all at once, so that neighbours share reads. */
 export async function openContainers(tensors: Iterable<Tensor>): Promise<void> {
@@ -25,6 +26,16 @@ export function unpacked(tensor: Tensor): Tensor {
     else for (const part of substitute(piece, root.shape, root.content as View)) pieces.push(part);
   }
   return new Tensor(tensor.dtype, tensor.shape, pieces);
+}
+
+/** Opens each value's containers, and replaces it by the same in terms of stored sources. */
+export async function storedTensors<Key>(slots: Map<Key, Slot>): Promise<void> {
+  await openContainers(Array.from(slots.values(), ({ tensor }) => tensor));
+  for (const [key, { name, tensor }] of slots) {
+    const stored = unpacked(tensor);
+    assertUndamaged(stored, name);
+    slots.set(key, { name, tensor: stored });
+  }
 }
 
 /** Throws the first damage that `unpacked` brought to light. */

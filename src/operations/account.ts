@@ -1,6 +1,6 @@
 // The rule that a conversion loses nothing in silence: each tensor is either written or reported as left out.
 
-import type { Plan } from "../engine/plan.ts";
+import { type Plan, tensorsOf } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import type { Report } from "../state/report.ts";
@@ -10,7 +10,7 @@ import { Footprint } from "../tensor/footprint.ts";
 
 /** Holds every writer to that rule, and writes no damaged object. */
 export function assertAccountedFor({ entries, origin }: Snapshot, plan: Plan, report: Report): void {
-  const written = new Footprint(plan.flatMap(({ covers }) => Array.from(covers.keys(), ({ tensor }) => tensor)));
+  const written = new Footprint(tensorsOf(plan));
   const omitted = new Set(report.omitted.map(({ name }) => name));
   for (const { name, value, damage } of entries) {
     if (omitted.has(name)) continue;

@@ -44,6 +44,13 @@ export function tilesExactly(shape: Shape, boxes: readonly Box[]): boolean {
   return areShardsInOrder(shape, boxes) || !findCoverFault(shape, boxes);
 }
 
+/** How many rows each has but the last, if they are whole rows in order, as FSDP cuts them. */
+export function rowsOfShards(shape: Shape, boxes: readonly Box[]): number | undefined {
+  const rows = boxes[0].size[0];
+  const isEven = boxes.every(({ offset, size }, at) => offset[0] === at * rows && size[0] <= rows);
+  return isEven && areShardsInOrder(shape, boxes) ? rows : undefined;
+}
+
 /** The usual case: they are cut along one axis, and each begins where the last one ends. */
 function areShardsInOrder(shape: Shape, boxes: readonly Box[]): boolean {
   const differs = shape.findIndex((length, axis) => boxes[0]?.size[axis] !== length);

@@ -1,4 +1,4 @@
-import { rootOf, type Source } from "./source.ts";
+import { rootOf, type Source, type StoredChunks } from "./source.ts";
 import type { Piece, Tensor } from "./tensor.ts";
 
 /** The first and the last element that a piece takes from its source. */
@@ -12,20 +12,22 @@ function spanOf({ start, size, strides }: Piece): Span {
 
 /** The ranges of their sources that some tensors take, also as the inputs of computed ones. */
 export class Footprint {
-  readonly #tensors: Set<Tensor>;
-  /** The first sources of deferred tensors, which take the whole of each. They spare making the other pieces. */
-  readonly #firstSources = new Set<Source>();
+  readonly #tensors = new Set<Tensor>();
+  /** What the deferred tensors lie in. Comparing that spares making their pieces. */
+  readonly #chunks = new Set<StoredChunks>();
   #spans: Map<Source, Span[]> | undefined;
 
   constructor(tensors: Iterable<Tensor>) {
-    this.#tensors = new Set(tensors);
-    for (const { deferred } of this.#tensors) if (deferred) this.#firstSources.add(rootOf(deferred.first.source));
+    for (const tensor of tensors) {
+      if (tensor.deferred) this.#chunks.add(tensor.deferred.chunks);
+      else this.#tensors.add(tensor);
+    }
   }
 
   /** Whether some of `tensor` lies within it. Replicas and padding are rightly left behind, so not all need to. */
   meets(tensor: Tensor): boolean {
     if (this.#tensors.has(tensor)) return true;
-    if (tensor.deferred && this.#firstSources.has(rootOf(tensor.deferred.first.source))) return true;
+    if (tensor.deferred && this.#chunks.has(tensor.deferred.chunks)) return true;
     this.#spans ??= this.#index();
     return tensor.pieces.some((piece) => {
       const spans = this.#spans?.get(rootOf(piece.source)) ?? [];

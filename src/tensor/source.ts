@@ -172,11 +172,31 @@ export interface View {
 /** A box of a tensor, and where its elements lie. The view's indexes count from the box's first element. */
 export interface Piece extends Box, View {}
 
+/** One tensor's chunks in an index, which are numbered from 0. Each call makes new objects for `[from, to)` of them. */
+export interface StoredChunks {
+  readonly count: number;
+  /** Made beforehand, since its source tells the tensor from others. */
+  readonly first: Piece;
+  /** Set if they are whole rows, in order, and all but the last have this many. */
+  readonly rowsEach: number | undefined;
+  pieces(from: number, to: number): Piece[];
+  /** The file of each piece. */
+  files(from: number, to: number): ByteSource[];
+  /** All the pieces, once something has needed them to last. */
+  kept?: Piece[];
+}
+
 /** `DeferredPieces`, as a source can refer to them without a circle of imports. */
 export interface PieceList {
+  readonly chunks: StoredChunks;
+  readonly count: number;
   readonly first: Piece;
   all(): readonly Piece[];
+  fresh(): Piece[];
   files(): readonly ByteSource[];
+  map(change: (piece: Piece) => Piece): PieceList;
+  splitsInto(rows: number): boolean;
+  rows(start: number, length: number): PieceList;
 }
 
 /** A `Tensor`, as a source can refer to it without a circle of imports. */

@@ -1,6 +1,5 @@
 import { countObjects, MAX_AXES, overLimit } from "../limits.ts";
 import { type Box, intersect, rowMajorStrides, type Shape, sameShape, volume } from "./box.ts";
-import { DeferredPieces } from "./deferred.ts";
 import { type DType, itemSize } from "./dtype.ts";
 import {
   type ByteSource,
@@ -14,6 +13,8 @@ import {
 
 export type { Piece };
 
+const NO_PIECES: readonly Piece[] = [];
+
 /**
  * A description of where a tensor's elements lie; it holds none of them. Pieces are never empty. They may repeat
  * (replicas) or leave holes until `exactCover` has proved otherwise.
@@ -25,13 +26,13 @@ export class Tensor implements TensorFields {
   readonly listed: readonly Piece[];
   readonly deferred: PieceList | undefined;
 
-  constructor(dtype: DType, shape: Shape, pieces: readonly Piece[] | DeferredPieces) {
+  constructor(dtype: DType, shape: Shape, pieces: readonly Piece[] | PieceList) {
     if (shape.length > MAX_AXES) throw overLimit(`a tensor has ${shape.length} axes, and the most is ${MAX_AXES}`);
     this.dtype = dtype;
     this.shape = shape;
     // Copied, since an array that grew by `push` has room for 17, and most tensors have one piece.
-    this.listed = pieces instanceof DeferredPieces ? [] : pieces.slice();
-    this.deferred = pieces instanceof DeferredPieces ? pieces : undefined;
+    this.listed = "chunks" in pieces ? NO_PIECES : pieces.slice();
+    this.deferred = "chunks" in pieces ? pieces : undefined;
     countObjects(1 + this.listed.length);
   }
 
@@ -78,10 +79,7 @@ export function cropAxis(piece: Piece, axis: number, skip: number, length: numbe
 export function cast(tensor: Tensor, dtype: DType): Tensor {
   if (dtype === tensor.dtype) return tensor;
   const castOne = (piece: Piece): Piece => ({ ...piece, source: converted(piece.source, "cast", dtype) });
-  const pieces = (): Piece[] => tensor.pieces.map(castOne);
-  const { deferred } = tensor;
-  const later = deferred && new DeferredPieces(castOne(deferred.first), { pieces, files: () => deferred.files() });
-  return new Tensor(dtype, tensor.shape, later ?? pieces());
+  return new Tensor(dtype, tensor.shape, (tensor.deferred ?? tensor.listed).map(castOne));
 }
 
 /** Whether both describe the very same stored elements, as tied weights do. */
@@ -103,6 +101,11 @@ export function piecesIn({ pieces }: Tensor, box?: Box): readonly Piece[] {
     const common = intersect(piece, box);
     return common ? [crop(piece, common)] : [];
   });
+}
+
+/** For one pass over them. Deferred pieces are not kept afterwards, so their sources are no other tensor's. */
+export function freshPieces({ deferred, listed }: Tensor): readonly Piece[] {
+  return deferred?.fresh() ?? listed;
 }
 
 /** None if the tensor is empty. Unlike `piecesIn`, this and `filesOf` make no deferred pieces. */

@@ -162,7 +162,8 @@ describe.each(KINDS)("to a %s sink", (sinkKind) => {
 
       const reports = [];
       const options = { ...randomResources(random), onProgress: (report) => reports.push(report) };
-      const crcs = await execute(planFiles(files), sinks(sinkKind), options);
+      const crcs = new Map();
+      await execute(planFiles(files), sinks(sinkKind), { ...options, onChecksum: (slot, crc) => crcs.set(slot, crc) });
       for (const file of files) {
         assert(file.expected.equals(await output(file.name)), `${file.name} differs`);
         for (const [slot, crc] of file.crcs) assert.equal(crcs.get(slot), crc);
@@ -250,12 +251,14 @@ describe("serial sources", () => {
       const end = async () => void seen.endings[index]++;
       return { address: { buffer: new ArrayBuffer(size), byteOffset: 0 }, finish: end, abort: end };
     };
-    return { seen, halves, done: execute(planFiles(files), createSink, { threads: 3, signal }) };
+    const crcs = new Map();
+    const options = { threads: 3, signal, onChecksum: (slot, crc) => crcs.set(slot, crc) };
+    return { seen, halves, crcs, done: execute(planFiles(files), createSink, options) };
   }
 
   test("are read side by side, and each in order", async () => {
-    const { seen, halves, done } = job();
-    const crcs = await done;
+    const { seen, halves, crcs, done } = job();
+    await done;
     const startOf = (index) => (index >> 1) + (index % 2) * (SIZE / 2);
     expect(halves.map((slot) => crcs.get(slot))).toEqual(
       halves.map((_, index) => crc32(content.subarray(startOf(index), startOf(index) + SIZE / 2))),

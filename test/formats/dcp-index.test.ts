@@ -2,6 +2,7 @@ import fs from "node:fs";
 import { fileURLToPath } from "node:url";
 import { expect, test, vi } from "vitest";
 import { call, dict, instance, PyGlobal, tuple } from "../../src/encodings/pickle/values.ts";
+import { tensorsOf } from "../../src/engine/plan.ts";
 import { parseIndex, readIndex, streamIndex } from "../../src/formats/dcp/index-file.ts";
 import { IndexScanner } from "../../src/formats/dcp/index-scanner.ts";
 import { pickleIndex } from "../../src/formats/dcp/index-writer.ts";
@@ -15,7 +16,7 @@ import { scratch } from "../support/scratch.ts";
 
 const plain = ({ entries, extras }) => ({
   extras,
-  entries: entries.map((it) => ({ ...it, rows: 0, chunks: it.chunks })),
+  entries: entries.map((it) => ({ ...it, rows: 0, chunks: it.chunks?.slice() })),
 });
 
 function rowChunks(name: string, count: number, rest: number[]) {
@@ -87,6 +88,6 @@ test("planning a conversion makes no pieces of a sound DCP's tensors", async () 
     dtype: "bfloat16",
   });
   expect(all).not.toHaveBeenCalled();
-  expect(Array.from(plan[0].covers.values(), ({ pieces }) => pieces.length)).toEqual([4, 4]);
+  expect(Array.from(tensorsOf(plan), ({ pieces }) => pieces.length)).toEqual([4, 4]);
   expect(all).toHaveBeenCalled();
 });

@@ -162,7 +162,7 @@ describe("beside Adam's state", () => {
     const wasRead = ({ place: { file, position, length } }) =>
       reads.some((read) => read.file === file && read.start < position + length && read.end > position);
     const { entries } = parseIndex(fs.readFileSync(`${source}/.metadata`));
-    expect(entries.filter(({ chunks }) => chunks.some(wasRead)).map(({ name }) => name)).toEqual([
+    expect(entries.filter(({ chunks }) => chunks.slice().some(wasRead)).map(({ name }) => name)).toEqual([
       "model.w",
       "model.count",
       "optimizer.state.w.step",
@@ -232,7 +232,7 @@ test("ranks cut rows as FSDP does", async () => {
   });
   const { output } = await converted(source, "dcp", { to: "dcp", ranks: 4 });
   const { entries } = parseIndex(fs.readFileSync(`${output}/.metadata`));
-  const rows = Object.fromEntries(entries.map(({ name, chunks }) => [name, chunks.map(({ size }) => size[0])]));
+  const rows = Object.fromEntries(entries.map(({ name, chunks }) => [name, chunks.slice().map(({ size }) => size[0])]));
   expect(rows).toEqual({ ten: [3, 3, 3, 1], two: [1, 1], scalar: [undefined], none: [0] });
   expect(await describeTensors(output)).toEqual(await describeTensors(source));
 });

@@ -76,6 +76,14 @@ export class ChunkTable {
     return chunks;
   }
 
+  /** Of all items, each once. */
+  files(): string[] {
+    const { file } = this.#items;
+    const ids = new Set<number>();
+    for (let item = 0; item < file.length; item++) ids.add(file.get(item));
+    return Array.from(ids, (id) => this.#values[id] as string);
+  }
+
   placeOf(item: number): ItemPlace {
     const { file, position, length, transforms } = this.#items;
     return {

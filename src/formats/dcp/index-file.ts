@@ -25,13 +25,20 @@ export type { Chunk, ItemPlace };
 export const INDEX_FILE = ".metadata";
 const WINDOW_BYTES = 2 ** 23;
 
+/** An array, or rows of a table that become objects when they are asked for. */
+export interface ChunkList {
+  slice(from?: number, to?: number): Chunk[];
+}
+
 export type IndexEntry = { readonly name: string; readonly path?: readonly (string | number)[] } & (
-  | { readonly kind: "tensor"; readonly dtype: DType; readonly shape: Shape; readonly chunks: readonly Chunk[] }
+  | { readonly kind: "tensor"; readonly dtype: DType; readonly shape: Shape; readonly chunks: ChunkList }
   | { readonly kind: "object"; readonly place: ItemPlace | undefined }
 );
 
 export interface Index {
   readonly entries: readonly IndexEntry[];
+  /** The data files that its items lie in. */
+  readonly files: readonly string[];
   /** Fields that a framework added to torch's. */
   readonly extras: PyDict;
 }
@@ -59,7 +66,7 @@ function compactFields(record: PyValue): PyValue[] {
   throw malformed(`${repr(record)} is not a record of a chunk`);
 }
 
-/** A tensor whose chunks stay in a table. Reading `chunks` makes objects of them, which last only if they are kept. */
+/** A tensor whose chunks stay in a table. */
 class TensorInIndex {
   readonly kind = "tensor";
   readonly name: string;
@@ -78,8 +85,12 @@ class TensorInIndex {
     this.#table = table;
   }
 
-  get chunks(): Chunk[] {
-    return this.#table.chunksIn(this.rows);
+  get chunks(): ChunkList {
+    return this;
+  }
+
+  slice(from = 0, to = this.rows.count): Chunk[] {
+    return this.#table.chunksIn({ first: this.rows.first + from, count: to - from });
   }
 }
 
@@ -141,7 +152,8 @@ function indexOf(metadata: PyValue, records: Records): Index {
     return new TensorInIndex(name, path, entry, records, table);
   });
   placeItems(entries, stored, records, table);
-  return { entries, extras: new Map([...root].filter(([field]) => !TORCH_FIELDS.includes(field as string))) };
+  const extras = new Map([...root].filter(([field]) => !TORCH_FIELDS.includes(field as string)));
+  return { entries, files: table.files(), extras };
 }
 
 /** Joins each item to its object or chunk, by name and offset. */

@@ -28,7 +28,7 @@ export function pickleIndex(entries: readonly IndexEntry[], extras: PyDict = new
       for (const [at, entry] of entries.entries()) {
         if (entry.kind === "object") out.item(entry.name, entry.place);
         else
-          for (const [index, { place }] of entry.chunks.entries())
+          for (const [index, { place }] of entry.chunks.slice().entries())
             out.item(entry.name, place, offsetSlots[at][index], index);
       }
     });
@@ -52,7 +52,7 @@ class IndexWriter extends PickleWriter {
       this.#size("size", entry.shape);
       this.value("chunks");
       this.#filled(Op.EMPTY_LIST, Op.APPENDS, () => {
-        for (const { offset, size } of entry.chunks) {
+        for (const { offset, size } of entry.chunks.slice()) {
           this.instance(CHUNK, () => {
             slots.push(this.#size("offsets", offset));
             this.#size("sizes", size);

@@ -9,12 +9,12 @@ import { whileOpen } from "../../storage/open-file.ts";
 import type { Place } from "../../storage/place.ts";
 import type { FileInfo } from "../../storage/storage.ts";
 import { fitsIn, formatBox, formatShape, rowMajorStrides, sameShape, volume } from "../../tensor/box.ts";
-import { tilesExactly } from "../../tensor/cover.ts";
+import { rowsOfShards, tilesExactly } from "../../tensor/cover.ts";
 import { DeferredPieces } from "../../tensor/deferred.ts";
-import type { ByteSource, Source } from "../../tensor/source.ts";
+import type { ByteSource, Source, StoredChunks } from "../../tensor/source.ts";
 import { type Piece, Tensor } from "../../tensor/tensor.ts";
 import { missingRanks } from "../missing-ranks.ts";
-import { INDEX_FILE, type Index, type IndexEntry, type ItemPlace, readIndex } from "./index-file.ts";
+import { type Chunk, INDEX_FILE, type Index, type IndexEntry, type ItemPlace, readIndex } from "./index-file.ts";
 import { ItemReader } from "./items.ts";
 import { withOriginalKeys } from "./nesting.ts";
 
@@ -68,10 +68,7 @@ export async function readDcp(
   );
   const described = indexes.length === 1 ? indexes[0].entries : unite(indexes, folder);
 
-  const fileNames = new Set<string>();
-  for (const entry of described) {
-    for (const { place } of entry.kind === "tensor" ? entry.chunks : [entry]) if (place) fileNames.add(place.file);
-  }
+  const fileNames = new Set(indexes.flatMap(({ files }) => files));
   const files = new Map<string, ByteSource | undefined>();
   await mapConcurrently([...fileNames], async (name) => {
     const file = folder.child(name);
@@ -119,7 +116,7 @@ function unite(indexes: readonly Index[], folder: Place): IndexEntry[] {
         entry.dtype === first.dtype &&
         sameShape(entry.shape, first.shape)
       ) {
-        return entry.chunks;
+        return entry.chunks.slice();
       }
       throw new RestitchError("damaged", "the ranks' indexes disagree on what it is", {
         file: folder.path,
@@ -150,22 +147,36 @@ class Items {
   /** A sound tensor's pieces are judged now, and made again if a job needs them. */
   tensor(entry: TensorEntry): Tensor {
     const { dtype, shape } = entry;
-    const pieces = this.#piecesOf(entry);
-    const isSound = pieces.every(({ source }) => source.kind === "packed") && tilesExactly(shape, pieces);
-    if (pieces.length < 2 || !isSound) return new Tensor(dtype, shape, pieces);
-    const deferred = new DeferredPieces(pieces[0], {
-      pieces: () => this.#piecesOf(entry),
-      files: () => this.#filesOf(entry),
-    });
-    return new Tensor(dtype, shape, deferred);
+    const chunks = entry.chunks.slice();
+    const pieces = this.#piecesOf(entry, chunks);
+    const isPlain = ({ source }: Piece): boolean => source.kind === "packed" && source.unpacker === this.#plain;
+    if (pieces.length < 2 || !pieces.every(isPlain) || !tilesExactly(shape, pieces))
+      return new Tensor(dtype, shape, pieces);
+    const isFilledFirst = chunks.slice(pieces.length).every(({ size }) => volume(size) === 0);
+    const stored = this.#stored(entry, pieces[0], pieces.length, isFilledFirst, rowsOfShards(shape, pieces));
+    return new Tensor(dtype, shape, new DeferredPieces(stored));
   }
 
-  #filesOf({ chunks }: TensorEntry): ByteSource[] {
-    const filled = chunks.filter(({ size }) => volume(size) > 0);
-    return filled.map(({ place }) => this.#files.get((place as ItemPlace).file) as ByteSource);
+  /** Empty chunks have no piece. `isFilledFirst` says that they come last, as FSDP's do. */
+  #stored(entry: TensorEntry, first: Piece, count: number, isFilledFirst: boolean, rowsEach?: number): StoredChunks {
+    const filled = (from: number, to: number): Chunk[] =>
+      isFilledFirst
+        ? entry.chunks.slice(from, to)
+        : entry.chunks
+            .slice()
+            .filter(({ size }) => volume(size) > 0)
+            .slice(from, to);
+    return {
+      count,
+      first,
+      rowsEach,
+      pieces: (from, to) => this.#piecesOf(entry, filled(from, to)),
+      files: (from, to) =>
+        filled(from, to).map(({ place }) => this.#files.get((place as ItemPlace).file) as ByteSource),
+    };
   }
 
-  #piecesOf({ name, dtype, shape, chunks }: TensorEntry): Piece[] {
+  #piecesOf({ name, dtype, shape }: TensorEntry, chunks: readonly Chunk[]): Piece[] {
     const pieces: Piece[] = [];
     for (const chunk of chunks) {
       const { offset, size, place } = chunk;

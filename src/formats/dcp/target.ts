@@ -9,7 +9,7 @@ import { assertNotForeign } from "../../state/tensors-only.ts";
 import { joinContainers, nest } from "../../state/tree.ts";
 import { assertRankCount, rowShards } from "../../tensor/layouts/rows.ts";
 import { stepFolderName, TRACKER_FILE } from "../run-folder.ts";
-import { torchArchive } from "../torch/write.ts";
+import { tensorArchiver, torchArchive } from "../torch/write.ts";
 import type { Output, WriteContext, Writer } from "../writer.ts";
 import { META_FILE } from "./lightning.ts";
 import { isOneObject, recordKeys } from "./nesting.ts";
@@ -57,18 +57,33 @@ async function writeRelease(snapshot: Snapshot, { report }: WriteContext, ranks:
 
 function dcpFiles(entries: readonly Entry[], ranks: number, origin: string): OutputFile[] {
   assertDistinctNames(entries, origin);
-  const items: Item[][] = Array.from({ length: ranks }, () => []);
-  for (const entry of entries) {
+  const itemsOf = entries.map((entry): ((rank: number) => Item | undefined) => {
     const { name, path } = entry;
     if (!isTensorEntry(entry)) {
       assertNotForeign(entry, origin);
-      items[0].push({ kind: "object", name, path, value: entry.value });
-      continue;
+      const item: Item = { kind: "object", name, path, value: entry.value };
+      return (rank) => (rank === 0 ? item : undefined);
     }
-    for (const [rank, { tensor, offset }] of rowShards(entry.value, ranks, name, origin).entries())
-      items[rank].push({ kind: "chunk", name, path, value: tensor, offset, globalShape: entry.value.shape });
-  }
-  const dataFiles = items.map((share, rank) => dcpDataFile(dataFileName(rank), share));
+    const shardOf = rowShards(entry.value, ranks, name, origin);
+    return (rank) => {
+      const shard = shardOf(rank);
+      return (
+        shard && {
+          kind: "chunk",
+          name,
+          path,
+          value: shard.tensor,
+          offset: shard.offset,
+          globalShape: entry.value.shape,
+        }
+      );
+    };
+  });
+  const archiver = tensorArchiver();
+  const dataFiles = Array.from({ length: ranks }, (_, rank) => {
+    const items = () => itemsOf.map((itemOf) => itemOf(rank)).filter((item) => item !== undefined);
+    return dcpDataFile(dataFileName(rank), { [Symbol.iterator]: () => items().values() }, archiver);
+  });
   const shares = dataFiles.map(({ index }) => index);
   return [...dataFiles.map(({ file }) => file), dcpIndexFile(shares, [], recordKeys(entries))];
 }

@@ -1,11 +1,12 @@
+import { getOrInsert } from "../../collections.ts";
 import type { PyDict, PyValue } from "../../encodings/pickle/values.ts";
 import { type OutputFile, type Segment, totalLength } from "../../engine/plan.ts";
-import { RestitchError } from "../../errors.ts";
 import { type Path, stepName } from "../../state/entry.ts";
-import { fitsIn, formatBox, formatShape, type Shape } from "../../tensor/box.ts";
+import type { Shape } from "../../tensor/box.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import { tensorArchiver, torchArchive } from "../torch/write.ts";
-import { type Chunk, INDEX_FILE, type IndexEntry } from "./index-file.ts";
+import { INDEX_FILE, type IndexEntry, type ItemPlace } from "./index-file.ts";
+import { IndexTable } from "./index-table.ts";
 import { pickleIndex } from "./index-writer.ts";
 
 /** An object, or one chunk of a tensor. */
@@ -17,55 +18,58 @@ export type Item = { readonly name: string; readonly path: Path } & (
 export interface DataFile {
   readonly file: OutputFile;
   /** Its share of the index: plain data, an entry for each item. */
-  readonly index: IndexEntry[];
+  readonly index: Iterable<IndexEntry>;
 }
 
 export function dataFileName(rank: number, part = 0): string {
   return `__${rank}_${part}.distcp`;
 }
 
-export function dcpDataFile(file: string, items: readonly Item[]): DataFile {
-  const segments: Segment[] = [];
-  const archiveChunk = tensorArchiver();
-  let position = 0;
-  const index = items.map((item): IndexEntry => {
-    const archive =
-      item.kind === "chunk" ? archiveChunk(item.name, item.value) : torchArchive(item.value, () => item.name);
-    const place = { file, position, length: totalLength(archive) };
-    position += place.length;
-    for (const segment of archive) segments.push(segment);
-    // torch keeps list indexes as integers, and makes every dict key a string.
-    const named = {
-      name: item.name,
-      path: item.path.map((step) => (typeof step === "number" ? step : stepName(step))),
-    };
-    if (item.kind === "object") return { kind: "object", ...named, place };
-    const { dtype, shape: size } = item.value;
-    return { kind: "tensor", ...named, dtype, shape: item.globalShape, chunks: [{ offset: item.offset, size, place }] };
-  });
-  return { file: { name: file, segments }, index };
+/** `items` is gone through at each use of the file or its index, and may make its chunks anew each time. */
+export function dcpDataFile(file: string, items: Iterable<Item>, archiveChunk = tensorArchiver()): DataFile {
+  const objects = new Map<Item, Segment[]>();
+  const archive = (item: Item): Segment[] =>
+    item.kind === "chunk"
+      ? archiveChunk(item.name, item.value)
+      : getOrInsert(objects, item, () => torchArchive(item.value, () => item.name));
+  function* index(): Generator<IndexEntry> {
+    let position = 0;
+    for (const item of items) {
+      const place = { file, position, length: totalLength(archive(item)) };
+      position += place.length;
+      yield entryOf(item, place);
+    }
+  }
+  return {
+    file: {
+      name: file,
+      get segments(): Segment[] {
+        const segments: Segment[] = [];
+        for (const item of items) for (const segment of archive(item)) segments.push(segment);
+        return segments;
+      },
+    },
+    index: { [Symbol.iterator]: index },
+  };
+}
+
+function entryOf(item: Item, place: ItemPlace): IndexEntry {
+  const { name } = item;
+  // torch keeps list indexes as integers, and makes every dict key a string.
+  const path = item.path.map((step) => (typeof step === "number" ? step : stepName(step)));
+  if (item.kind === "object") return { kind: "object", name, path, place };
+  const { dtype, shape: size } = item.value;
+  return { kind: "tensor", name, path, dtype, shape: item.globalShape, chunks: [{ offset: item.offset, size, place }] };
 }
 
 /** The index over the data files' shares. `order` lists the names as they should be listed. */
 export function dcpIndexFile(
-  shares: Iterable<readonly IndexEntry[]>,
+  shares: Iterable<Iterable<IndexEntry>>,
   order: Iterable<string> = [],
   extras?: PyDict,
 ): OutputFile {
-  const entries = new Map<string, IndexEntry | undefined>(Array.from(order, (name) => [name, undefined]));
-  for (const share of shares) {
-    for (const entry of share) {
-      const known = entries.get(entry.name);
-      if (known?.kind === "tensor" && entry.kind === "tensor") (known.chunks as Chunk[]).push(...entry.chunks);
-      else entries.set(entry.name, entry.kind === "tensor" ? { ...entry, chunks: [...entry.chunks] } : entry);
-    }
-  }
-  const listed = [...entries.values()].filter((entry) => entry !== undefined);
-  for (const entry of listed) {
-    const stray = entry.kind === "tensor" && entry.chunks.find((chunk) => !fitsIn(chunk, entry.shape));
-    if (!stray) continue;
-    const reason = `its chunk ${formatBox(stray)} does not fit its shape ${formatShape(entry.shape)}`;
-    throw new RestitchError("invalid", reason, { tensor: entry.name });
-  }
-  return { name: INDEX_FILE, segments: [pickleIndex(listed, extras)] };
+  const table = new IndexTable();
+  for (const name of order) table.reserve(name);
+  for (const share of shares) for (const entry of share) table.add(entry);
+  return { name: INDEX_FILE, segments: [pickleIndex(table.entries(), extras)] };
 }

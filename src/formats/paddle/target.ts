@@ -48,7 +48,8 @@ export const writePaddleFolder: Writer = async (snapshot, { options, report }) =
   const shares = Array.from({ length: ranks }, () => new Map<string, Tensor>());
   const stored = entries.map(({ name, path, value: tensor }): StoredTensor => {
     const { dtype, shape } = tensor;
-    const pieces = rowShards(tensor, ranks, name, origin).map(({ tensor: shard, offset }, rank) => {
+    const shards = Array.from(shares.keys(), rowShards(tensor, ranks, name, origin)).filter((it) => it !== undefined);
+    const pieces = shards.map(({ tensor: shard, offset }, rank) => {
       shares[rank].set(name, shard);
       internalNames.set(shard, internalNames.get(tensor) ?? name);
       return { offset, size: shard.shape, dtype, globalShape: shape, files: [dataFileName(rank)] };

@@ -13,7 +13,7 @@ export function tokenizerHook(files: Plan, { signal }: ImportOptions): Hook {
   return async ({ addFile }) => {
     await downloadSources(files, { signal });
     for (const { name, covers } of files)
-      for (const tensor of covers.values()) addFile(name, new Uint8Array(await readBuffer(name, tensor)));
+      for (const { tensor } of covers.values()) addFile(name, new Uint8Array(await readBuffer(name, tensor)));
   };
 }
 

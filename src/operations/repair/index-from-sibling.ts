@@ -34,7 +34,7 @@ export async function indexFromSibling(
   const pickled = await readAll(siblingIndex);
   const { entries } = errorsAbout({ file: siblingIndex.name }, () => parseIndex(pickled));
   const listed = entries.flatMap((entry) =>
-    (entry.kind === "tensor" ? entry.chunks : [entry]).flatMap(({ place }): Item | [] =>
+    (entry.kind === "tensor" ? entry.chunks.slice() : [entry]).flatMap(({ place }): Item | [] =>
       place ? { ...place, name: entry.name, isObject: entry.kind === "object" } : [],
     ),
   );

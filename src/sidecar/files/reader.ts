@@ -113,7 +113,7 @@ export async function partRanges(reads: Read[], { signal }: Call): Promise<[name
   await assertChecksPass(checksOf(snapshot.checks, [...entries, ...counters]), { ...reading, signal });
   const slots = sharedChecks ? slotsOf(reads) : [];
   await openContainers(slots.map(({ tensor }) => tensor));
-  const named = slots.map(({ name, tensor }) => [name, unpacked(tensor)] as const);
+  const named = slots.map(({ name, tensor }) => ({ name, tensor: unpacked(tensor) }));
   return [...chooseChecks(named, 0).values()].flatMap(({ source, length, used }) =>
     used < length ? [[rangeName(source), length - used]] : [],
   );

@@ -21,13 +21,26 @@ export function assertRankCount(ranks: number): void {
 }
 
 /** Each rank's rows, as FSDP cuts them. What has no rows goes to rank 0. `name` and `origin` are for errors. */
-export function rowShards(tensor: Tensor, ranks: number, name: string, origin: string): Placement[] {
+export function rowShards(
+  tensor: Tensor,
+  ranks: number,
+  name: string,
+  origin: string,
+): (rank: number) => Placement | undefined {
   // Proved first, so that an error gives the region in the global tensor and not in a shard.
   assertCovered(tensor, name, origin);
-  const { dtype, shape, count, pieces } = tensor;
-  const lengths = count > 0 ? shardLengths(shape[0] ?? 0, ranks) : [];
-  // A copy, since tied tensors are one object, and writers name each shard by its identity.
-  const shards = lengths.length > 0 ? split(tensor, 0, lengths) : [new Tensor(dtype, shape, pieces)];
-  const offsetOf = (rank: number): number[] => shape.map((_, axis) => (axis === 0 ? rank * shards[0].shape[0] : 0));
-  return shards.map((shard, rank) => ({ tensor: shard, offset: offsetOf(rank) }));
+  const { dtype, shape, count, deferred } = tensor;
+  const each = count > 0 ? Math.ceil((shape[0] ?? 0) / ranks) : 0;
+  const isWhole = each === 0 || each === shape[0];
+  // A whole one is copied, since tied tensors are one object, and writers name each shard by its identity.
+  const listed = isWhole
+    ? [new Tensor(dtype, shape, deferred ?? tensor.listed)]
+    : !deferred?.splitsInto(each) && split(tensor, 0, shardLengths(shape[0], ranks));
+  return (rank) => {
+    const [start, length] = [rank * each, Math.min(each, shape[0] - rank * each)];
+    const shard = listed
+      ? listed[rank]
+      : deferred && length > 0 && new Tensor(dtype, shape.with(0, length), deferred.rows(start, length));
+    return shard ? { tensor: shard, offset: shape.map((_, axis) => (axis === 0 ? start : 0)) } : undefined;
+  };
 }

@@ -19,7 +19,8 @@ type Ranks = Pick<ProcessGroup, "rank" | "size">;
 
 /** A rank's part of the index, as JSON can hold it. */
 interface Share {
-  readonly index: IndexEntry[];
+  /** Its entries as JSON text, so that rank 0 has objects for only one rank's at a time. */
+  readonly index: string;
   /** The paths with a dict key that is no string. Each such key is pickled, in base64. */
   readonly keyed: Step<string>[][];
 }
@@ -33,11 +34,14 @@ export function dcpStep({ items, extraState, order }: Capture, group: Ranks): St
     const paths = shares.flatMap(({ keyed }) =>
       keyed.map((path) => withKeys(path, (key: string) => unpickle(Buffer.from(key, "base64")))),
     );
-    const indexes = shares.map(({ index }) => index);
-    return dcpIndexFile(indexes, order, recordKeys(paths.map((path) => entryAt(path, null))));
+    return dcpIndexFile(entriesIn(shares), order, recordKeys(paths.map((path) => entryAt(path, null))));
   };
   const files = [file, ...extraStateFiles(extraState, group)];
-  return { files, share: { index, keyed }, finalFiles: (shares) => [indexFile(shares)] };
+  return { files, share: { index: JSON.stringify([...index]), keyed }, finalFiles: (shares) => [indexFile(shares)] };
+}
+
+function* entriesIn(shares: readonly Share[]): Generator<IndexEntry[]> {
+  for (const { index } of shares) yield JSON.parse(index);
 }
 
 function withKeys<From, To>(path: readonly Step<From>[], change: (key: From) => To): Step<To>[] {

@@ -19,7 +19,9 @@ async function checksumsOf(slots: readonly Slot[]): Promise<number[]> {
   const segments = slots.map(({ name, tensor }) => ({ name, tensor, checksum: true }));
   const nothing = async (): Promise<void> => {};
   const sink = { partSize: 1, write: nothing, finish: nothing, abort: nothing };
-  const crcs = await execute(planFiles([{ name: "replicas", segments }]), async () => sink, { threads: 1 });
+  const crcs = new Map<Slot, number>();
+  const onChecksum = (slot: Slot, crc: number): void => void crcs.set(slot, crc);
+  await execute(planFiles([{ name: "replicas", segments }]), async () => sink, { threads: 1, onChecksum });
   return segments.map((slot) => crcs.get(slot) as number);
 }
 
