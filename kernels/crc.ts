@@ -4,6 +4,7 @@
 // So for words of any power of two in size, clearing a word and XOR-ing it into the words 145, 183, 211 and 300 places
 // later leaves the CRC as it was. That folds any input into its last 300 words, and only those go through tables.
 
+import { copyGrid } from "./grid";
 import { CRC_HISTORY, CRC_HISTORY_BYTES, CRC_REMAINDER, CRC_TABLES } from "./layout";
 
 const POLYNOMIAL: u32 = 0xedb88320;
@@ -52,14 +53,19 @@ function byTables(state: u32, at: usize, length: usize): u32 {
 
 /** 16 bytes of input plus what earlier words add to them. `oldest` is the folded word 300 places back. */
 // @inline
-function folded(at: usize, oldest: usize): v128 {
+function folded(input: v128, oldest: usize): v128 {
   const far = v128.xor(v128.load(oldest), v128.load(oldest, 89 * WORD));
   const near = v128.xor(v128.load(oldest, 117 * WORD), v128.load(oldest, 155 * WORD));
-  return v128.xor(v128.xor(far, v128.load(at)), near);
+  return v128.xor(v128.xor(far, input), near);
 }
 
-/** The CRC's state after `length` bytes, a multiple of 16 that is more than `SPAN`. */
-function byFolding(at: usize, length: usize): u32 {
+/**
+ * The CRC's state after `length` bytes, a multiple of 16 that is more than `SPAN`. If `run` is not 0, the same loads also
+ * copy the bytes to `target`, in runs that begin `stride` apart.
+ */
+// @inline
+function byFolding(at: usize, length: usize, target: usize, run: usize, stride: usize): u32 {
+  let runEnd = at + run;
   const remainder = at + length - SPAN;
   let oldest = CRC_HISTORY + SPAN - REACH;
   memory.fill(CRC_HISTORY, 0, SPAN);
@@ -69,9 +75,19 @@ function byFolding(at: usize, length: usize): u32 {
   while (true) {
     const end = at + min(remainder - at, BATCH);
     do {
-      v128.store(oldest, folded(at, oldest), REACH);
-      oldest += 16;
-      at += 16;
+      const stop = run === 0 ? end : min(end, runEnd);
+      do {
+        const input = v128.load(at);
+        if (run !== 0) v128.store(target, input);
+        v128.store(oldest, folded(input, oldest), REACH);
+        oldest += 16;
+        at += 16;
+        target += 16;
+      } while (at < stop);
+      if (run !== 0 && at === runEnd) {
+        runEnd += run;
+        target += stride - run;
+      }
     } while (at < end);
     if (at === remainder) break;
     memory.copy(CRC_HISTORY, CRC_HISTORY + BATCH, SPAN);
@@ -80,12 +96,27 @@ function byFolding(at: usize, length: usize): u32 {
 
   // The last words stay where they are, so they add nothing to one another.
   memory.fill(oldest + REACH, 0, SPAN);
-  for (let done: usize = 0; done < SPAN; done += 16) v128.store(CRC_REMAINDER + done, folded(at + done, oldest + done));
+  for (let done: usize = 0; done < SPAN; done += 16) {
+    const input = v128.load(at + done);
+    v128.store(CRC_REMAINDER + done, folded(input, oldest + done));
+    if (run === 0) continue;
+    v128.store(target + done, input);
+    if (at + done + 16 !== runEnd) continue;
+    runEnd += run;
+    target += stride - run;
+  }
   return byTables(0, CRC_REMAINDER, SPAN);
 }
 
 export function crc32(at: usize, length: usize): u32 {
   if (length < MIN_FOLDED_LENGTH) return ~byTables(0xffffffff, at, length);
   const whole = length & ~15;
-  return ~byTables(byFolding(at, whole), at + whole, length - whole);
+  return ~byTables(byFolding(at, whole, 0, 0, 0), at + whole, length - whole);
+}
+
+export function spreadWithCrc32(target: usize, source: usize, run: usize, rows: usize, stride: usize): u32 {
+  const length = run * rows;
+  if (length >= MIN_FOLDED_LENGTH && (run & 15) === 0) return ~byFolding(source, length, target, run, stride);
+  copyGrid(target, source, run, 1, 0, 0, rows, stride, run);
+  return crc32(source, length);
 }

@@ -3,7 +3,7 @@
 
 export { addProduct, blend, scaleBlocks, sumOfSquares } from "./arithmetic";
 export { cast, lookUp } from "./cast";
-export { crc32 } from "./crc";
+export { crc32, spreadWithCrc32 } from "./crc";
 export { copyGrid } from "./grid";
 export { ARENA, LOOKUP_TABLE } from "./layout";
 export { castToFloat8, decodeMxfp4, greatestMagnitude } from "./quantized";

@@ -3,7 +3,7 @@ import type { ByteAddress } from "../storage/descriptors.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { CrcCheck, type Tally } from "./checksums.ts";
 import type { LateBytes } from "./plan.ts";
-import { CRC, type Outcome, READ, WIDTHS, WRITE } from "./program.ts";
+import { CRC, type Outcome, READ, SPREAD_WITH_CRC, WIDTHS, WRITE } from "./program.ts";
 
 /** Private memory up to this size is sent to a worker as a copy; more stays with the thread that owns it. */
 const MAX_COPIED_BYTES = 2 ** 16;
@@ -36,6 +36,7 @@ export class Batch {
   readonly #measures: { from: number; to: number; take: (results: number[]) => void }[] = [];
   readonly #labels: { from: number; name: string | undefined }[] = [];
   #results = 0;
+  #endOfLastSum = -1;
 
   constructor(start: number) {
     this.start = start;
@@ -63,9 +64,17 @@ export class Batch {
 
   /** Adds the arena's bytes at `at` to `tally`, in whose range they begin at `start`. */
   sum(tally: Tally, start: number, length: number, at: number): void {
-    this.code.push(CRC, at, length);
+    this.#endOfLastSum = this.code.push(CRC, at, length);
     this.#sums.push({ result: this.#results++, tally, start, length, at });
     if (tally instanceof CrcCheck) this.checked += length;
+  }
+
+  /** If the last instruction sums just these packed runs, has it also copy them to places `stride` apart. */
+  spreadLastSum(target: number, source: number, run: number, rows: number, stride: number): boolean {
+    const [code, last] = [this.code, this.#sums.at(-1)];
+    if (code.length !== this.#endOfLastSum || last?.at !== source || last.length !== run * rows) return false;
+    code.splice(-WIDTHS[CRC], WIDTHS[CRC], SPREAD_WITH_CRC, target, source, run, rows, stride);
+    return true;
   }
 
   /**

@@ -159,6 +159,9 @@ function copy(batch: Batch, unordered: Axis[], size: number, source: number, tar
   const unit = { length: 1, from: 0, to: 0 };
   const columns = axes.pop() ?? unit;
   const rows = axes.sort((a, b) => b.from - a.from).pop() ?? unit;
+  // A column shard is read, and then checked on its way to its place.
+  const isPacked = rows === unit && columns.from === run;
+  if (isPacked && batch.spreadLastSum(target, source, run * size, columns.length, columns.to * size)) return;
   const grid = [rows, columns].flatMap(({ length, from, to }) => [length, to * size, from * size]);
   forEachIndex(axes, (from, to) =>
     batch.code.push(COPY, target + to * size, source + from * size, run * size, ...grid),

@@ -32,9 +32,11 @@ export const MEASURE_BLOCKS = 10;
 export const BLEND = 11;
 /** the arguments of `measureNorms`; appends to the results */
 export const MEASURE_NORMS = 12;
+/** the arguments of `Kernels.spreadWithCrc32`; appends to the results */
+export const SPREAD_WITH_CRC = 13;
 
 /** The length of each instruction, its opcode included. */
-export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7, 10, 4, 8, 9, 5, 9, 7, 4];
+export const WIDTHS: readonly number[] = [5, 5, 3, 10, 7, 10, 4, 8, 9, 5, 9, 7, 4, 6];
 export const CONVERSIONS: readonly ElementConversion[] = ["cast", "swap-bytes", "negate", "conjugate"];
 
 export interface Program {
@@ -82,6 +84,9 @@ export function runProgram(
           break;
         case CRC:
           crcs.push(kernels.crc32(a, b));
+          break;
+        case SPREAD_WITH_CRC:
+          crcs.push(kernels.spreadWithCrc32(a, b, code[at + 3], code[at + 4], code[at + 5]));
           break;
         case COPY:
           kernels.copyGrid(

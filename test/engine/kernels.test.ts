@@ -76,6 +76,24 @@ describe.each([
     return same(small.arena, expected);
   }
 
+  it("spreads packed runs out while it takes their CRC-32", () => {
+    const run = fc.oneof(
+      upTo(70),
+      upTo(20).map((n) => 16 * n),
+      fc.constantFrom(608, 1024, 15_168, 30_000),
+    );
+    const spread = (target, source, length, wanted, gap) => {
+      const [rows, stride] = [Math.min(wanted, Math.floor((HALF - 64) / (length + gap + 1))), length + gap];
+      const expected = NOISE.slice(0, 2 * HALF);
+      small.arena.set(expected);
+      for (let row = 0; row < rows; row++)
+        expected.set(NOISE.subarray(source + row * length, source + (row + 1) * length), HALF + target + row * stride);
+      const crc = small.spreadWithCrc32(HALF + target, source, length, rows, stride);
+      return crc === crc32(NOISE.subarray(source, source + rows * length)) && same(small.arena, expected);
+    };
+    check(fc.property(upTo(63), upTo(63), run, fc.oneof(upTo(8), upTo(2000)), upTo(40), spread), 400);
+  });
+
   it("copies grids of runs, and nothing else", () => {
     const gap = fc.oneof(fc.constant(0), upTo(20));
     const grid = fc.record({

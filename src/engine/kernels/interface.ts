@@ -7,6 +7,9 @@ export interface Kernels {
   /** zlib's CRC-32 of a range, unsigned. Leaves the arena as it was. */
   crc32(at: number, length: number): number;
 
+  /** Copies `rows` packed runs of `run` bytes to places `stride` apart, and gives their CRC-32, in one pass. */
+  spreadWithCrc32(target: number, source: number, run: number, rows: number, stride: number): number;
+
   /**
    * Copies a grid of `rows` by `columns` runs, each of `run` bytes. Strides are in bytes, and those of the source
    * may be 0. A transposition is the case in which a run is one element.

@@ -18,6 +18,11 @@ export function createPlainKernels(arenaBytes: number): Kernels {
       return crc32(arena.subarray(at, at + length));
     },
 
+    spreadWithCrc32(target, source, run, rows, stride): number {
+      this.copyGrid(target, source, run, 1, 0, 0, rows, stride, run);
+      return this.crc32(source, run * rows);
+    },
+
     copyGrid(target, source, run, rows, targetRowStride, sourceRowStride, columns, targetStep, sourceStep): void {
       for (let row = 0; row < rows; row++) {
         let to = target + row * targetRowStride;

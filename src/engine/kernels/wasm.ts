@@ -6,7 +6,7 @@ import type { Kernels } from "./interface.ts";
 import { WASM_BASE64 } from "./wasm.generated.ts";
 
 /** What kernels/index.ts exports. Its addresses count from the start of the memory. */
-interface Exports extends Pick<Kernels, "crc32" | "copyGrid">, Arithmetic {
+interface Exports extends Pick<Kernels, "crc32" | "spreadWithCrc32" | "copyGrid">, Arithmetic {
   ARENA: { value: number };
   LOOKUP_TABLE: { value: number };
   cast(from: number, to: number, target: number, source: number, count: number): number;
@@ -54,6 +54,10 @@ export function createWasmKernels(arenaBytes: number): Kernels {
 
     crc32(at, length): number {
       return crc32(base + at, length) >>> 0;
+    },
+
+    spreadWithCrc32(target, source, run, rows, stride): number {
+      return exports.spreadWithCrc32(base + target, base + source, run, rows, stride) >>> 0;
     },
 
     copyGrid(target, source, run, rows, targetRowStride, sourceRowStride, columns, targetStep, sourceStep): void {
