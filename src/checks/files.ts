@@ -28,10 +28,9 @@ export function isRankFile(path: string): boolean {
 }
 
 export function usedFiles({ entries }: Snapshot): Set<string> {
-  const files = new Set<string>();
-  for (const { value } of entries.filter(isTensorEntry)) for (const { name } of filesOf(value)) files.add(name);
-  files.delete("");
-  return files;
+  const files = new Set<ByteSource>();
+  for (const { value } of entries.filter(isTensorEntry)) for (const file of filesOf(value)) files.add(file);
+  return new Set(Array.from(files, ({ name }) => name).filter(Boolean));
 }
 
 /** A job that takes only some of a checkpoint, such as its weights, is not stopped by damage to a rank's own state. */

@@ -5,6 +5,8 @@ import { attempt } from "../errors.ts";
 
 /** Left for the calling thread's heap, buffers and helper threads to grow into. */
 const RESERVE_BYTES = 2 ** 30;
+/** V8 surrounds a WebAssembly memory with guard pages. */
+const WASM_ADDRESS_BYTES = 10 * 2 ** 30;
 
 let limit: number | undefined;
 
@@ -13,6 +15,11 @@ export function spareAddressSpace(): number {
   limit ??= procFigure("limits", /^Max address space +(\d+)/m) ?? Number.POSITIVE_INFINITY;
   if (limit === Number.POSITIVE_INFINITY) return limit;
   return Math.max(0, limit - RESERVE_BYTES - 1024 * (procFigure("status", /^VmSize:\s+(\d+)/m) ?? 0));
+}
+
+/** Makes something that has a WebAssembly memory. There is no WebAssembly under --jitless, and may be no room for it. */
+export function withWasmMemory<T>(make: () => T): T | undefined {
+  return spareAddressSpace() < WASM_ADDRESS_BYTES ? undefined : attempt(make);
 }
 
 let descriptors: number | undefined;

@@ -15,7 +15,8 @@ const WRAPPERS =
 export type Weights = Map<string, TensorEntry>;
 
 export function withoutWrappers(name: string): string {
-  return name.replace(WRAPPERS, "");
+  // The pattern looks behind at every character, and few names have a wrapper.
+  return /mod(ule)?\./.test(name) ? name.replace(WRAPPERS, "") : name;
 }
 
 /** The model's weights, under the names that the model itself gives them. `report` takes all else as left out. */

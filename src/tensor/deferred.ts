@@ -13,7 +13,7 @@ export class DeferredPieces implements PieceList {
   #all: Piece[] | undefined;
 
   /** They are `count` of the chunks, beginning with number `from`, and each after `change`. */
-  constructor(chunks: StoredChunks, from = 0, count = chunks.count, change = (piece: Piece): Piece => piece) {
+  constructor(chunks: StoredChunks, from = 0, count = chunks.files.length, change = (piece: Piece): Piece => piece) {
     this.chunks = chunks;
     this.count = count;
     this.#from = from;
@@ -27,8 +27,8 @@ export class DeferredPieces implements PieceList {
   /** Made once, so that their sources tell which tensors share elements. */
   all(): readonly Piece[] {
     const { chunks } = this;
-    if (!chunks.kept) countObjects(chunks.count);
-    chunks.kept ??= chunks.pieces(0, chunks.count).with(0, chunks.first);
+    if (!chunks.kept) countObjects(chunks.files.length);
+    chunks.kept ??= chunks.pieces(0, chunks.files.length).with(0, chunks.first);
     this.#all ??= chunks.kept.slice(this.#from, this.#from + this.count).map(this.#change);
     return this.#all;
   }
@@ -39,7 +39,7 @@ export class DeferredPieces implements PieceList {
   }
 
   files(): readonly ByteSource[] {
-    return this.chunks.files(this.#from, this.#from + this.count);
+    return this.chunks.files.slice(this.#from, this.#from + this.count);
   }
 
   map(change: (piece: Piece) => Piece): DeferredPieces {

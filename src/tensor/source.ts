@@ -172,16 +172,16 @@ export interface View {
 /** A box of a tensor, and where its elements lie. The view's indexes count from the box's first element. */
 export interface Piece extends Box, View {}
 
-/** One tensor's chunks in an index, which are numbered from 0. Each call makes new objects for `[from, to)` of them. */
+/** One tensor's chunks in an index, which are numbered from 0. */
 export interface StoredChunks {
-  readonly count: number;
+  /** The file of each. */
+  readonly files: readonly ByteSource[];
   /** Made beforehand, since its source tells the tensor from others. */
   readonly first: Piece;
   /** Set if they are whole rows, in order, and all but the last have this many. */
   readonly rowsEach: number | undefined;
+  /** New objects at each call. */
   pieces(from: number, to: number): Piece[];
-  /** The file of each piece. */
-  files(from: number, to: number): ByteSource[];
   /** All the pieces, once something has needed them to last. */
   kept?: Piece[];
 }

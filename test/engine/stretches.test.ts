@@ -75,7 +75,7 @@ test("a file is not reported done while the unread part of a source may still fa
     return { offset: [row, 0], size: [1, 3], source, start: 0, strides: [3, 1] };
   };
   const pieces = (from, to) => Array.from({ length: to - from }, (_, at) => piece(from + at));
-  const chunks = { count: 20, first: piece(0), rowsEach: 1, pieces, files: () => [bytes] };
+  const chunks = { first: piece(0), rowsEach: 1, pieces, files: Array(20).fill(bytes) };
   const plan = planFiles([
     { name: "out", segments: [{ name: "w", tensor: new Tensor("uint8", [20, 3], new DeferredPieces(chunks)) }] },
   ]);

@@ -31,13 +31,13 @@ function rowChunks(name: string, count: number, rest: number[]) {
 const OBJECT = { kind: "object", name: "step", place: { file: "__0_0.distcp", position: 0, length: 9 } } as const;
 
 test("an index is read back in small windows, and only its first records become objects", async () => {
-  const entries = [rowChunks("a", 200, []), OBJECT, rowChunks("b", 50, [70_000, 2, 3]), rowChunks("é", 1, [5])];
+  const entries = [rowChunks("a", 20_000, []), OBJECT, rowChunks("b", 50, [70_000, 2, 3]), rowChunks("é", 1, [5])];
   const bytes = pickleIndex(entries);
   const streamed = await streamIndex(memoryBytes(bytes), 3000);
   expect(plain(streamed).entries).toMatchObject(entries);
   const scanner = new IndexScanner();
   scanner.scan(bytes, true);
-  expect([scanner.records.chunks.offset.length, scanner.records.items.name.length]).toEqual([250, 251]);
+  expect([scanner.records.chunks.offset.length, scanner.records.items.name.length]).toEqual([20_050, 20_051]);
 });
 
 test("the indexes that frameworks wrote are the same streamed and parsed whole", async () => {
@@ -46,7 +46,7 @@ test("the indexes that frameworks wrote are the same streamed and parsed whole",
   expect(paths.length).toBeGreaterThan(3);
   for (const path of paths.filter((it) => !it.includes("bytecheckpoint"))) {
     const bytes = fs.readFileSync(folder + path);
-    const [streamed, whole] = [await readIndex(memoryBytes(bytes)), parseIndex(bytes)];
+    const [streamed, whole] = [await readIndex(memoryBytes(bytes), 0), parseIndex(bytes)];
     expect(JSON.stringify(plain(streamed).entries), path).toBe(JSON.stringify(plain(whole).entries));
   }
 });
@@ -58,7 +58,7 @@ test("records that a framework keeps in a field of its own are read", async () =
     [rowChunks("a", 3, [])],
     dict({ plans: [instance(type, { offsets: size(4), sizes: size(5) })] }),
   );
-  expect((await readIndex(memoryBytes(bytes))).extras).toEqual(dict({ plans: [[[4], [5]]] }));
+  expect((await readIndex(memoryBytes(bytes), 0)).extras).toEqual(dict({ plans: [[[4], [5]]] }));
 });
 
 test("a changed byte gives the same index or error, streamed or not", async () => {
@@ -73,7 +73,7 @@ test("a changed byte gives the same index or error, streamed or not", async () =
   for (let at = 0; at < sound.length; at += 3) {
     const bytes = Buffer.from(sound);
     bytes[at] ^= 1 << (at % 8);
-    expect(await outcome(() => readIndex(memoryBytes(bytes))), `byte ${at}`).toBe(
+    expect(await outcome(() => readIndex(memoryBytes(bytes), 0)), `byte ${at}`).toBe(
       await outcome(() => parseIndex(bytes)),
     );
   }

@@ -29,6 +29,18 @@ export class Column {
     this.set(this.length++, value);
   }
 
+  /** Takes `count` numbers of its own type. */
+  append(memory: ArrayBuffer, at: number, count: number): void {
+    const values = new this.#Page(memory, at, count);
+    for (let done = 0; done < values.length; ) {
+      if (this.length >> PAGE_BITS === this.#pages.length) this.#pages.push(new this.#Page(IN_PAGE + 1));
+      const part = values.subarray(done, done + IN_PAGE + 1 - (this.length & IN_PAGE));
+      this.#pages[this.length >> PAGE_BITS].set(part, this.length & IN_PAGE);
+      this.length += part.length;
+      done += part.length;
+    }
+  }
+
   /** The row of `value` in a column that rises, or -1. */
   search(value: number): number {
     for (let low = 0, high = this.length; low < high; ) {
@@ -65,8 +77,8 @@ export class Ids {
     return id;
   }
 
-  /** Of the first `count` of these lengths. */
-  ofShape(lengths: Shape, count = lengths.length): number {
+  ofShape(lengths: Shape): number {
+    const count = lengths.length;
     let hash = count;
     for (let axis = 0; axis < count; axis++) {
       hash = Math.imul(hash ^ lengths[axis] ^ (lengths[axis] / 2 ** 32), 0x9e3779b1);
@@ -80,7 +92,7 @@ export class Ids {
       while (axis < count && known[axis] === lengths[axis]) axis++;
       if (axis === count && known.length === count) return id;
     }
-    const id = this.add(lengths.slice(0, count));
+    const id = this.add(lengths.slice());
     this.#shapesByHash.set(hash, id);
     return id;
   }
@@ -90,6 +102,7 @@ export class Ids {
 export class ChunkColumns {
   readonly offset = new Column();
   readonly size = new Column();
+  readonly all = [this.offset, this.size];
 
   push(offset: number, size: number): void {
     this.offset.push(offset);
@@ -106,6 +119,7 @@ export class ItemColumns {
   readonly file = new Column();
   readonly position = new Column(Float64Array);
   readonly length = new Column(Float64Array);
+  readonly all = [this.name, this.offset, this.hint, this.file, this.position, this.length];
   /** By row, for the items that have any. */
   readonly transforms = new Map<number, string[]>();
 

@@ -9,6 +9,7 @@ import {
   PyObject,
   type PyValue,
 } from "../../encodings/pickle/values.ts";
+import { withWasmMemory } from "../../engine/address-space.ts";
 import { RestitchError } from "../../errors.ts";
 import { repr } from "../../state/repr.ts";
 import { memoryBytes, readAll, readRange } from "../../storage/bytes.ts";
@@ -24,6 +25,8 @@ export type { Chunk, ItemPlace };
 
 export const INDEX_FILE = ".metadata";
 const WINDOW_BYTES = 2 ** 23;
+/** A shorter index is parsed before the scanner would have started. */
+const MIN_STREAMED_BYTES = 2 ** 15;
 
 /** An array, or rows of a table that become objects when they are asked for. */
 export interface ChunkList {
@@ -95,7 +98,8 @@ class TensorInIndex {
 }
 
 /** An index that cannot be streamed, because it is unusual or damaged, is parsed whole, which also names any fault. */
-export async function readIndex(source: ByteSource): Promise<Index> {
+export async function readIndex(source: ByteSource, minStreamed = MIN_STREAMED_BYTES): Promise<Index> {
+  if (source.size < minStreamed) return parseIndex(await readAll(source));
   // A remote file is fetched in one request.
   const whole = source.address && source.size > WINDOW_BYTES ? undefined : await readAll(source);
   try {
@@ -107,7 +111,8 @@ export async function readIndex(source: ByteSource): Promise<Index> {
 }
 
 export async function streamIndex(source: ByteSource, windowBytes = WINDOW_BYTES): Promise<Index> {
-  const scanner = new IndexScanner();
+  const scanner = withWasmMemory(() => new IndexScanner());
+  if (!scanner) throw new RestitchError("unsupported", "an index cannot be streamed without WebAssembly");
   const buffer = Buffer.allocUnsafe(Math.min(windowBytes, source.size));
   for (let position = 0; !scanner.rest; ) {
     const window = buffer.subarray(0, source.size - position);

@@ -32,31 +32,27 @@ export class IndexScanner {
   /** Gives how many of these bytes it took. The next window must begin with the others. */
   scan(window: Buffer, isLast: boolean): number {
     const reader = this.#reader;
-    reader.bytes = window;
-    reader.at = 0;
+    reader.open(window);
     const limit = isLast ? window.length : window.length - MARGIN_BYTES;
-    while (reader.at < limit && !this.rest) {
-      const { at } = reader;
-      const kind = window[at] === Op.BINGET || window[at] === Op.LONG_BINGET ? reader.read() : undefined;
-      if (kind) {
-        this.#extendRun(kind);
-        continue;
-      }
-      const end = instructionEnd(window, at);
+    let at = 0;
+    while (at < limit && !this.rest) {
+      const run = window[at] === Op.BINGET || window[at] === Op.LONG_BINGET ? reader.read(at, limit) : undefined;
+      const end = run?.end ?? instructionEnd(window, at);
       if (!(end <= window.length)) break;
-      if (window[at] !== Op.FRAME) this.#keep(window, at, end);
-      reader.at = end;
+      if (run) this.#extendRun(run);
+      else if (window[at] !== Op.FRAME) this.#keep(window, at, end);
+      at = end;
     }
-    if (!this.rest && (isLast || reader.at === 0)) throw unusual("an instruction does not end");
-    return reader.at;
+    if (!this.rest && (isLast || at === 0)) throw unusual("an instruction does not end");
+    return at;
   }
 
-  #extendRun(kind: Run["kind"]): void {
+  #extendRun({ kind, first, count }: Run): void {
     if (this.#run?.kind !== kind) {
       this.#endRun(0);
-      this.#run = { kind, first: this.records[kind].offset.length - 1, count: 0 };
+      this.#run = { kind, first, count: 0 };
     }
-    this.#run.count++;
+    this.#run.count += count;
   }
 
   /** One value stands for a run only where `opcode` takes all of it. Elsewhere each record gets its own. */
@@ -81,8 +77,8 @@ export class IndexScanner {
     if (opcode === Op.MEMOIZE || opcode === Op.BINPUT || opcode === Op.LONG_BINPUT) {
       if (opcode !== Op.MEMOIZE && readUnsigned(bytes, at + 1, end - at - 1) !== reader.slots)
         throw unusual("its memo is not filled in order");
-      if (this.#top !== NO_ID) reader.remember(this.#top);
-      this.#keptSlots.push(reader.slots++);
+      this.#keptSlots.push(reader.slots);
+      reader.fillSlot(this.#top);
       this.#kept.emit(Op.MEMOIZE);
       return;
     }

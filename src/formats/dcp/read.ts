@@ -127,6 +127,8 @@ function unite(indexes: readonly Index[], folder: Place): IndexEntry[] {
   });
 }
 
+const isFilled = ({ size }: Chunk): boolean => volume(size) > 0;
+
 /** Turns the index's entries into values. A missing or short file damages only what lies in it. */
 class Items {
   readonly #folder: Place;
@@ -144,43 +146,40 @@ class Items {
     this.#compressed = new ItemReader({ check, compressed: true });
   }
 
-  /** A sound tensor's pieces are judged now, and made again if a job needs them. */
+  /** A sound tensor's chunks are judged now, and become pieces if a job needs them. */
   tensor(entry: TensorEntry): Tensor {
     const { dtype, shape } = entry;
     const chunks = entry.chunks.slice();
-    const pieces = this.#piecesOf(entry, chunks);
-    const isPlain = ({ source }: Piece): boolean => source.kind === "packed" && source.unpacker === this.#plain;
-    if (pieces.length < 2 || !pieces.every(isPlain) || !tilesExactly(shape, pieces))
-      return new Tensor(dtype, shape, pieces);
-    const isFilledFirst = chunks.slice(pieces.length).every(({ size }) => volume(size) === 0);
-    const stored = this.#stored(entry, pieces[0], pieces.length, isFilledFirst, rowsOfShards(shape, pieces));
+    const filled = chunks.filter(isFilled);
+    const files = filled.map((chunk) => (fitsIn(chunk, shape) ? this.#plainFile(chunk.place) : undefined));
+    if (filled.length < 2 || files.includes(undefined) || !tilesExactly(shape, filled))
+      return new Tensor(dtype, shape, this.#piecesOf(entry, filled));
+    const stored = {
+      files: files as ByteSource[],
+      first: this.#piecesOf(entry, [filled[0]])[0],
+      rowsEach: rowsOfShards(shape, filled),
+      pieces: this.#pieceMaker(entry, chunks[filled.length - 1] === filled.at(-1)),
+    };
     return new Tensor(dtype, shape, new DeferredPieces(stored));
   }
 
   /** Empty chunks have no piece. `isFilledFirst` says that they come last, as FSDP's do. */
-  #stored(entry: TensorEntry, first: Piece, count: number, isFilledFirst: boolean, rowsEach?: number): StoredChunks {
-    const filled = (from: number, to: number): Chunk[] =>
-      isFilledFirst
-        ? entry.chunks.slice(from, to)
-        : entry.chunks
-            .slice()
-            .filter(({ size }) => volume(size) > 0)
-            .slice(from, to);
-    return {
-      count,
-      first,
-      rowsEach,
-      pieces: (from, to) => this.#piecesOf(entry, filled(from, to)),
-      files: (from, to) =>
-        filled(from, to).map(({ place }) => this.#files.get((place as ItemPlace).file) as ByteSource),
-    };
+  #pieceMaker(entry: TensorEntry, isFilledFirst: boolean): StoredChunks["pieces"] {
+    const { chunks } = entry;
+    return (from, to) =>
+      this.#piecesOf(entry, isFilledFirst ? chunks.slice(from, to) : chunks.slice().filter(isFilled).slice(from, to));
+  }
+
+  /** The item's file, if the item is all there and is not compressed. */
+  #plainFile(place: ItemPlace | undefined): ByteSource | undefined {
+    const bytes = place && !place.transforms?.length ? this.#files.get(place.file) : undefined;
+    return place && bytes && place.position + place.length <= bytes.size ? bytes : undefined;
   }
 
   #piecesOf({ name, dtype, shape }: TensorEntry, chunks: readonly Chunk[]): Piece[] {
     const pieces: Piece[] = [];
     for (const chunk of chunks) {
       const { offset, size, place } = chunk;
-      if (volume(size) === 0) continue;
       if (!fitsIn(chunk, shape)) {
         const reason = `chunk ${formatBox(chunk)} lies outside its shape ${formatShape(shape)}`;
         throw new RestitchError("damaged", reason, { file: this.#folder.path, tensor: name });
