@@ -46,9 +46,20 @@ test("the indexes that frameworks wrote are the same streamed and parsed whole",
   expect(paths.length).toBeGreaterThan(3);
   for (const path of paths.filter((it) => !it.includes("bytecheckpoint"))) {
     const bytes = fs.readFileSync(folder + path);
-    const [streamed, whole] = [await readIndex(memoryBytes(bytes), 0), parseIndex(bytes)];
+    const [streamed, whole] = [await streamIndex(memoryBytes(bytes), 5000), parseIndex(bytes)];
     expect(JSON.stringify(plain(streamed).entries), path).toBe(JSON.stringify(plain(whole).entries));
   }
+});
+
+test("Megatron's save plans are passed over, but must be all there", async () => {
+  const bytes = pickleIndex([rowChunks("a", 3, [])], dict({ all_local_plans: Array(2000).fill(1) }));
+  expect((await streamIndex(memoryBytes(bytes), 3000)).extras).toEqual(dict({ all_local_plans: null }));
+  await expect(readIndex(memoryBytes(bytes.subarray(0, -9)), 0)).rejects.toThrow(/truncated/);
+});
+
+test.each([1, 2])("one of %d tensors may have the name of those plans", async (count) => {
+  const entries = [rowChunks("a", 3, []), rowChunks("all_local_plans", 3, [])].slice(-count);
+  expect(plain(await readIndex(memoryBytes(pickleIndex(entries)), 0)).entries).toMatchObject(entries);
 });
 
 test("records that a framework keeps in a field of its own are read", async () => {

@@ -1,6 +1,6 @@
 // Streams an index, and takes the records of chunks and items out of it. They are nearly all of a large one. What is
 // left is a small pickle, in which persistent ids stand for them, for the ordinary reader.
-import { instructionEnd, LENGTH_WIDTHS, Op, readUnsigned } from "../../encodings/pickle/opcodes.ts";
+import { FIXED_LENGTHS, instructionEnd, LENGTH_WIDTHS, Op, readUnsigned } from "../../encodings/pickle/opcodes.ts";
 import { PyPersistentId } from "../../encodings/pickle/values.ts";
 import { PickleWriter } from "../../encodings/pickle/write.ts";
 import { RestitchError } from "../../errors.ts";
@@ -11,6 +11,8 @@ import { RecordReader } from "./record-reader.ts";
 const MARGIN_BYTES = 2 ** 11;
 /** The instruction that puts a run into its list or dict. */
 const CLOSERS = { chunks: Op.APPENDS, items: Op.SETITEMS };
+/** Megatron ends its index with every rank's save plan, which is nearly as long as the rest and says nothing new. */
+const PLANS_FIELD = "all_local_plans";
 
 function unusual(what: string): RestitchError {
   return new RestitchError("unsupported", `the index cannot be streamed: ${what}`);
@@ -28,6 +30,8 @@ export class IndexScanner {
   /** The ids of what the last two kept instructions pushed. */
   #top = NO_ID;
   #below = NO_ID;
+  readonly #plansField = this.records.ids.ofText(PLANS_FIELD);
+  #isInPlans = false;
 
   /** Gives how many of these bytes it took. The next window must begin with the others. */
   scan(window: Buffer, isLast: boolean): number {
@@ -35,7 +39,7 @@ export class IndexScanner {
     reader.open(window);
     const limit = isLast ? window.length : window.length - MARGIN_BYTES;
     let at = 0;
-    while (at < limit && !this.rest) {
+    while (at < limit && !this.rest && !this.#isInPlans) {
       const run = window[at] === Op.BINGET || window[at] === Op.LONG_BINGET ? reader.read(at, limit) : undefined;
       const end = run?.end ?? instructionEnd(window, at);
       if (!(end <= window.length)) break;
@@ -43,7 +47,22 @@ export class IndexScanner {
       else if (window[at] !== Op.FRAME) this.#keep(window, at, end);
       at = end;
     }
+    if (this.#isInPlans) at = this.#skipPlans(window, at);
     if (!this.rest && (isLast || at === 0)) throw unusual("an instruction does not end");
+    return at;
+  }
+
+  /** Only sees that they end. If the field was not the index's own, the rest is no index, and is parsed whole. */
+  #skipPlans(window: Buffer, from: number): number {
+    let at = from;
+    while (at < window.length && window[at] !== Op.STOP) {
+      const end = FIXED_LENGTHS[window[at]] > 0 ? at + FIXED_LENGTHS[window[at]] : instructionEnd(window, at);
+      if (!(end <= window.length)) return at;
+      at = end;
+    }
+    if (at === window.length) return at;
+    for (const opcode of [Op.NONE, Op.SETITEMS, Op.BUILD, Op.STOP]) this.#kept.emit(opcode);
+    this.rest = this.#kept.written;
     return at;
   }
 
@@ -86,6 +105,7 @@ export class IndexScanner {
     const id = isFetch ? this.#keepFetch(readUnsigned(bytes, at + 1, end - at - 1)) : this.#idOf(bytes, at, end);
     this.#below = this.#top;
     this.#top = id;
+    this.#isInPlans = id === this.#plansField;
     if (isFetch) return;
     if (opcode === Op.BINPERSID) throw unusual("it has persistent ids of its own");
     if (end === at + 1) this.#kept.emit(opcode);

@@ -1,6 +1,5 @@
 import { groupBy } from "../../collections.ts";
 import { limiter, mapConcurrently, REQUESTS_IN_FLIGHT } from "../../concurrency.ts";
-import type { PyDict } from "../../encodings/pickle/values.ts";
 import { errorsAbout, RestitchError, withDetails } from "../../errors.ts";
 import { MAX_INDEX_BYTES } from "../../limits.ts";
 import type { Entry } from "../../state/entry.ts";
@@ -28,8 +27,6 @@ type ObjectValue = Pick<Entry, "value" | "damage">;
 export interface DcpFolder {
   readonly entries: Entry[];
   readonly ranks: number | undefined;
-  /** Fields that a framework added to the index. */
-  readonly extras: PyDict;
 }
 
 export function isDcpIndexFile(name: string): boolean {
@@ -87,8 +84,7 @@ export async function readDcp(
     };
   });
   const lastRank = [...listing.keys()].reduce((last, name) => Math.max(last, rankOfDataFile(name) ?? -1), -1);
-  const { extras } = indexes[0];
-  return { entries: withOriginalKeys(entries, extras), ranks: lastRank < 0 ? undefined : lastRank + 1, extras };
+  return { entries: withOriginalKeys(entries, indexes[0].extras), ranks: lastRank < 0 ? undefined : lastRank + 1 };
 }
 
 /** A save without collectives leaves an index for each rank. */
