@@ -82,7 +82,8 @@ function multimodal(model_type, text, tower, tie_word_embeddings = false) {
     model_type,
     tie_word_embeddings,
     text_config: { head_dim: 8, ...text, vocab_size: 100, rope_parameters },
-    vision_config: { ...TOWER, out_hidden_size: text.hidden_size, ...tower },
+    // As published: transformers 5 would save another type for the tower.
+    vision_config: { model_type, ...TOWER, out_hidden_size: text.hidden_size, ...tower },
     vision_start_token_id: 97,
     image_token_id: 98,
     vision_end_token_id: 99,

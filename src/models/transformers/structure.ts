@@ -67,7 +67,9 @@ export function kindsOf(table: Table, member: Member, outer: JsonObject): Built[
   const inner = member.config === undefined ? outer : fieldOf(outer, member.config);
   const config = isJsonObject(inner) ? inner : {};
   const kinds = (member.kinds ?? []).map((key) => ({ module: table.modules[key], config }));
-  if (member.auto === undefined || (config.model_type ?? kinds[0].module.type) === kinds[0].module.type) return kinds;
+  // Qwen's published configs give the vision tower the whole model's type, which transformers corrects.
+  const stated = config !== outer && config.model_type === outer.model_type ? undefined : config.model_type;
+  if (member.auto === undefined || (stated ?? kinds[0].module.type) === kinds[0].module.type) return kinds;
   const type = own(table.types, config.model_type);
   const chosen = own(type?.classes, type?.auto[member.auto]);
   return chosen === undefined ? [] : [{ module: table.modules[chosen], config }];
