@@ -19,6 +19,11 @@ const CHECKS: readonly Check[] = [
   { cost: "small-reads", run: checkMixedSteps },
   { cost: "small-reads", run: checkExtraState },
   { cost: "small-reads", run: checkConfigs, skipInJobs: true },
+  {
+    cost: "small-reads",
+    run: async ({ snapshot }) => void (await snapshot.evidence?.checkIndex?.()),
+    skipInJobs: true,
+  },
   { cost: "small-reads", run: checkOtherCopies },
   { cost: "index", run: noteLateFiles, skipInJobs: true },
   { cost: "small-reads", run: checkManifest },

@@ -15,6 +15,8 @@ export interface OptimizerSettings {
 export interface Evidence {
   /** The file that a save writes last, and that has no checksum. */
   readonly index?: string;
+  /** Parses the parts of the index that the reader passed over, and that the framework would fail on. */
+  checkIndex?(): Promise<unknown>;
   /** A JSON file with the SHA-256 of each other file. */
   readonly manifest?: string;
   /** Other files that claim to hold the same weights. */

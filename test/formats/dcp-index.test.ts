@@ -1,12 +1,13 @@
 import fs from "node:fs";
 import { fileURLToPath } from "node:url";
 import { expect, test, vi } from "vitest";
+import { Op } from "../../src/encodings/pickle/opcodes.ts";
 import { call, dict, instance, PyGlobal, tuple } from "../../src/encodings/pickle/values.ts";
 import { tensorsOf } from "../../src/engine/plan.ts";
 import { parseIndex, readIndex, streamIndex } from "../../src/formats/dcp/index-file.ts";
 import { IndexScanner } from "../../src/formats/dcp/index-scanner.ts";
 import { pickleIndex } from "../../src/formats/dcp/index-writer.ts";
-import { convert } from "../../src/index.ts";
+import { convert, verify } from "../../src/index.ts";
 import { planConversion } from "../../src/operations/convert.ts";
 import { memoryBytes } from "../../src/storage/bytes.ts";
 import { locate } from "../../src/storage/locate.ts";
@@ -55,6 +56,16 @@ test("Megatron's save plans are passed over, but must be all there", async () =>
   const bytes = pickleIndex([rowChunks("a", 3, [])], dict({ all_local_plans: Array(2000).fill(1) }));
   expect((await streamIndex(memoryBytes(bytes), 3000)).extras).toEqual(dict({ all_local_plans: null }));
   await expect(readIndex(memoryBytes(bytes.subarray(0, -9)), 0)).rejects.toThrow(/truncated/);
+});
+
+test("verify finds damage in those plans, on which torch would fail", async () => {
+  const step = scratch();
+  const saved = new URL("../fixtures/megatron/dist-tp2-pp2-dp-reshardable/checkpoint/iter_0000002", import.meta.url);
+  fs.cpSync(saved, step, { recursive: true });
+  const bytes = fs.readFileSync(`${step}/.metadata`);
+  const fetch = bytes.indexOf(Buffer.of(Op.BUILD, Op.LONG_BINGET), bytes.indexOf("all_local_plans")) + 1;
+  fs.writeFileSync(`${step}/.metadata`, bytes.fill(0x27, fetch + 4, fetch + 5));
+  expect((await verify(step)).findings).toMatchObject([{ reason: expect.stringMatching(/memo slot \d+ is empty/) }]);
 });
 
 test.each([1, 2])("one of %d tensors may have the name of those plans", async (count) => {

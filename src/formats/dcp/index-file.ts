@@ -10,9 +10,10 @@ import {
   type PyValue,
 } from "../../encodings/pickle/values.ts";
 import { withWasmMemory } from "../../engine/address-space.ts";
-import { RestitchError } from "../../errors.ts";
+import { errorsAbout, RestitchError } from "../../errors.ts";
 import { repr } from "../../state/repr.ts";
 import { memoryBytes, readAll, readRange } from "../../storage/bytes.ts";
+import type { Place } from "../../storage/place.ts";
 import { isShape, type Shape, volume } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import type { ByteSource } from "../../tensor/source.ts";
@@ -228,4 +229,11 @@ function parseTensor(
 /** Ours is pickled with protocol 2, and torch's with a later one. */
 export async function isFromTorch(index: ByteSource): Promise<boolean> {
   return (await readRange(index, 0, 2))[1] > 2;
+}
+
+/** The scanner passes over Megatron's save plans, which only its own indexes have. */
+export async function checkSavePlans(index: Place): Promise<void> {
+  const bytes = await index.open();
+  if (bytes.size < MIN_STREAMED_BYTES || !(await isFromTorch(bytes))) return;
+  await errorsAbout({ file: index.path }, async () => unpickle(await readAll(bytes), COMPACTING));
 }

@@ -52,7 +52,10 @@ export class IndexScanner {
     return at;
   }
 
-  /** Only sees that they end. If the field was not the index's own, the rest is no index, and is parsed whole. */
+  /**
+   * Goes to the pickle's end, and keeps nothing. `verify` parses them apart. If the name was not that of the index's own
+   * field, what has been kept is no index, and the file is parsed whole.
+   */
   #skipPlans(window: Buffer, from: number): number {
     let at = from;
     while (at < window.length && window[at] !== Op.STOP) {

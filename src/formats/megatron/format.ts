@@ -2,7 +2,7 @@ import { RestitchError } from "../../errors.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import type { Place } from "../../storage/place.ts";
 import { dcp } from "../dcp/format.ts";
-import { INDEX_FILE } from "../dcp/index-file.ts";
+import { checkSavePlans, INDEX_FILE } from "../dcp/index-file.ts";
 import type { Format } from "../format.ts";
 import type { FolderReader, Listing, ReadOptions } from "../reader.ts";
 import {
@@ -28,6 +28,7 @@ async function readStep(folder: Place, listing: Listing, options: ReadOptions, o
   const { readTorchDist } = await import("./read-dist.ts");
   const evidence: Snapshot["evidence"] = {
     index: INDEX_FILE,
+    checkIndex: () => Promise.all([folder, ...(others ?? [])].map((it) => checkSavePlans(it.child(INDEX_FILE)))),
     manifest: listing.has(MANIFEST_FILE) ? MANIFEST_FILE : undefined,
     readStored: async () => (await readTorchDist(folder, listing, { ...options, raw: true }, others)).entries,
   };
