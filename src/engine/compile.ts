@@ -35,13 +35,13 @@ export async function* compileFile(
   for await (const { segments, ...opened } of stretches) {
     const own = { ...context, ...opened };
     for (const segment of segments) {
-      if ("render" in segment) compiler.addLate(segment);
-      else
-        for (const batch of compiler.add(
-          segment,
-          "tensor" in segment && own.tensors.has(segment.tensor) ? own : context,
-        ))
-          yield batch;
+      if ("render" in segment) {
+        compiler.addLate(segment);
+        continue;
+      }
+      const isOwn = isSlot(segment) && own.tensors.has(segment.tensor);
+      // `yield*` would wait a turn for each segment, even one that completes no batch.
+      for (const batch of compiler.add(segment, isOwn ? own : context)) yield batch;
     }
   }
   yield compiler.endBatch();

@@ -31,16 +31,18 @@ export function rowShards(
   assertCovered(tensor, name, origin);
   const { dtype, shape, count, deferred } = tensor;
   const each = count > 0 ? Math.ceil((shape[0] ?? 0) / ranks) : 0;
+  const place = (rank: number, shard: Tensor | undefined): Placement | undefined =>
+    shard && { tensor: shard, offset: shape.map((_, axis) => (axis === 0 ? rank * each : 0)) };
   const isWhole = each === 0 || each === shape[0];
-  // A whole one is copied, since tied tensors are one object, and writers name each shard by its identity.
-  const listed = isWhole
-    ? [new Tensor(dtype, shape, deferred ?? tensor.listed)]
-    : !deferred?.splitsInto(each) && split(tensor, 0, shardLengths(shape[0], ranks));
+  if (isWhole || !deferred?.splitsInto(each)) {
+    // A whole one is copied, since tied tensors are one object, and writers name each shard by its identity.
+    const shards = isWhole
+      ? [new Tensor(dtype, shape, deferred ?? tensor.listed)]
+      : split(tensor, 0, shardLengths(shape[0], ranks));
+    return (rank) => place(rank, shards[rank]);
+  }
   return (rank) => {
-    const [start, length] = [rank * each, Math.min(each, shape[0] - rank * each)];
-    const shard = listed
-      ? listed[rank]
-      : deferred && length > 0 && new Tensor(dtype, shape.with(0, length), deferred.rows(start, length));
-    return shard ? { tensor: shard, offset: shape.map((_, axis) => (axis === 0 ? start : 0)) } : undefined;
+    const rows = Math.min(each, shape[0] - rank * each);
+    return rows > 0 ? place(rank, new Tensor(dtype, shape.with(0, rows), deferred.rows(rank * each, rows))) : undefined;
   };
 }
