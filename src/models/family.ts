@@ -22,7 +22,7 @@ export interface Family {
   /** Brings older checkpoints to today's published names. These need not match, and never run in reverse. */
   readonly normalize: readonly Rule[];
   /** The endings of stacked weights that some files have with their last two axes swapped. */
-  readonly eitherWayRound?: readonly string[];
+  eitherWayRound?(model: Architecture): string[];
   readConfig(config: Fields): Architecture;
   /** As near as this family can come; reading it back shows whether that is exact. Mark floats with `float`. */
   writeConfig(model: Architecture): JsonObject;

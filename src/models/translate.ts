@@ -89,7 +89,12 @@ export function translate(
   const tolerated = [...normalize, ...(stacking ?? []).filter((rule) => !("transpose" in rule))];
   const renamed = runRules([...compileOptional(tolerated), ...reversed(compileOptional(copies))], parameters, effects);
   const shapes = shapesOf(model, from);
-  const normalized = rightWayRound(renamed, family.eitherWayRound ?? [], (name) => shapes.get(name), effects);
+  const normalized = rightWayRound(
+    renamed,
+    family.eitherWayRound?.(architecture) ?? [],
+    (name) => shapes.get(name),
+    effects,
+  );
   assertShapes(normalized, model, shapes);
 
   const untie = architecture.tied ? reversed(compileOptional([{ copy: family.embedding, to: HEAD }])) : [];

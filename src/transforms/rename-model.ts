@@ -127,11 +127,7 @@ function fieldsOf({ value, damage }: Entry, origin: string): Fields | undefined 
 
 function warnOfUnrestoredFlags(architecture: Architecture, report: Report): void {
   const flags = unrestoredFlags(architecture);
-  if (architecture.tower) {
-    report.warn(
-      "Megatron-LM has no such model: give the folder to Megatron-Bridge as checkpoint.pretrained_checkpoint",
-    );
-  } else if (flags.length > 0) {
+  if (flags.length > 0 && !architecture.tower) {
     report.warn(`start Megatron with ${flags.join(" ")}, which --use-checkpoint-args does not restore`);
   }
 }

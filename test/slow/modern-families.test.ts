@@ -7,6 +7,7 @@ import { modelOfConfig } from "../../src/models/config.ts";
 import { shapesOf } from "../../src/models/translate.ts";
 import { BRIDGE_ONLY, CONFIGS, VISION_CONFIGS } from "../models/modern-configs.ts";
 import { describeTensors, readJson, readTensors, writeTensors } from "../models/support.ts";
+import { counting, saveDcp } from "../support/checkpoints.ts";
 import { scratch } from "../support/scratch.ts";
 
 const COPIES = /layers\.\d+\.(embed_tokens|shared_head\.head)\./;
@@ -187,6 +188,29 @@ describe("a vision-language model", () => {
       expect([made.family.modelType, made.architecture.tower]).toEqual([type, given.architecture.tower]);
     },
   );
+
+  test("exports with its published config", async () => {
+    const config = { ...VISION_CONFIGS.qwen3_vl, architectures: ["Qwen3VLForConditionalGeneration"] };
+    const source = model(config);
+    const exported = await converted(await converted(source, {}), { to: "hf", config: source });
+    expect(await describeTensors(exported)).toEqual(await describeTensors(source));
+  });
+
+  test("whose tower was frozen under FSDP keeps its optimizer through per-rank files", async () => {
+    const config = model(VISION_CONFIGS.qwen3_vl);
+    const weights = Object.entries<[number[]]>((await readTensors(config)) as never).map(
+      ([name, [shape]]) => [name, counting(shape)] as const,
+    );
+    const trained = weights.filter(([name]) => !name.includes("visual"));
+    const state = trained.map(([name, value]) => [name, { exp_avg: value, exp_avg_sq: value, step: 2 }]);
+    const group = { lr: 0.1, betas: [0.9, 0.99], eps: 1e-8, weight_decay: 0, params: trained.map(([name]) => name) };
+    const optimizer = { state: Object.fromEntries(state), param_groups: [group] };
+    const source = await saveDcp(scratch(), { model: Object.fromEntries(weights), optimizer });
+    const perRank = await converted(source, { to: "megatron-torch", config, tp: 2, dtype: "bfloat16" });
+    const moments = Object.keys(await describeTensors(perRank)).filter((name) => name.endsWith(".exp_avg"));
+    expect(moments).toContain("optimizer.state.language_model.decoder.final_layernorm.weight.exp_avg");
+    expect(moments.filter((name) => name.includes("vision_model"))).toEqual([]);
+  });
 
   test("has its tower on the first stage alone", async () => {
     const raw = await open(await converted(model(VISION_CONFIGS.qwen3_5), { to: "megatron-torch", pp: 2 }), {

@@ -1,8 +1,10 @@
 // A snapshot's optimizer, from any framework, as Megatron would hold it in the layout to be written.
 
+import { groupBy } from "../../collections.ts";
 import { numberOf, type PyValue } from "../../encodings/pickle/values.ts";
 import { RestitchError } from "../../errors.ts";
 import { flagOf } from "../../models/blocks/block.ts";
+import { freezingArg } from "../../models/blocks/vision.ts";
 import { option } from "../../option-names.ts";
 import { isTensorEntry } from "../../state/entry.ts";
 import { MASTER, type Parameter, readOptimizerSettings } from "../../state/optimizer.ts";
@@ -27,7 +29,7 @@ export interface JobOptimizer {
   readonly step: number;
   /** The loss scaler of a float16 job. */
   readonly scaler: PyValue | undefined;
-  /** The args by which its groups are told apart, where the source has none. */
+  /** The args that tell its groups apart, where the source has none, and those that say what is frozen. */
   readonly changedArgs: Record<string, PyValue>;
   /** What a job must be started with to load it. */
   readonly flags: readonly string[];
@@ -75,6 +77,10 @@ export async function takeOptimizer(source: OptimizerSource, context: WriteConte
   const isNative = stated.every((options) => options.has("wd_mult"));
   const { groups, decoupledRate } = isNative ? { groups: stated } : regroupAdam(settings, members, args, report);
   const changedArgs: Record<string, PyValue> = decoupledRate === undefined ? {} : { decoupled_lr: decoupledRate };
+  for (const [arg, names] of groupBy([...parameters.keys()], freezingArg)) {
+    const isFrozen = !names.some((name) => states.has(name));
+    if (arg && isFrozen !== args.flag(arg)) changedArgs[arg] = isFrozen;
+  }
   const chain = buildChain(withGroupDefaults(groups, args), members, step, args.with(changedArgs));
   for (const each of chain) assertAlike(each, states);
   if (chain[0].distributed && args.get("ckpt_format") === "torch" && !args.flag("bf16") && !args.flag("fp16")) {

@@ -113,7 +113,8 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   }
   if (iteration !== "release") flags.push(...(optimizer ? [] : ["--no-load-optim"]), ...(rng ? [] : ["--no-load-rng"]));
   else if (hasArgs && args.get("tokenizer_type") === undefined) flags.push("--finetune");
-  if (iteration !== "release" && hasArgs && args.get("tokenizer_type") === undefined) {
+  const needsBridge = args.get("vision_config") !== undefined;
+  if (iteration !== "release" && hasArgs && !needsBridge && args.get("tokenizer_type") === undefined) {
     report.warn(
       "the args name no tokenizer_type, without which Megatron does not resume a job that has --vocab-file: " +
         "give it the tokenizer with --tokenizer-model instead",
@@ -121,7 +122,12 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   }
   const unwanted = unwantedFlags(args, source, format);
   if (unwanted.length > 0) flags.push(`(and without ${unwanted.join(" ")})`);
-  report.warn(`load it in Megatron with ${flags.join(" ")}`);
+  const setting = iteration === "release" ? "pretrained_checkpoint" : "load";
+  report.warn(
+    needsBridge
+      ? `Megatron-LM has no such model: give the folder to Megatron-Bridge as checkpoint.${setting}`
+      : `load it in Megatron with ${flags.join(" ")}`,
+  );
 
   const forBridge = await bridgeFiles(snapshot.sideFiles, args, iteration === "release");
   const secondTracker = await bridgeTracker(snapshot.sideFiles, forBridge);

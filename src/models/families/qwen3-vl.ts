@@ -49,16 +49,18 @@ const moeText: Family = {
     if (config.list("mlp_only_layers")?.length) config.reject("mlp_only_layers");
     return model;
   },
-  eitherWayRound: ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+  eitherWayRound: transposed,
   rules: { megatron: expertRules, transformers: transposeExperts },
 };
 
-/** They are published as `[experts, in, out]`. transformers tells that by their shape, so square ones stay as they are. */
-function transposeExperts(model: Architecture): Rule[] {
+/** Experts are published as `[experts, in, out]`. Only their shapes tell that, so square ones stay as transformers holds them. */
+function transposed(model: Architecture): string[] {
   const { ffnSize } = settingsOf(model, experts) as Experts;
-  return Object.entries({ gate_up_proj: 2 * ffnSize, down_proj: ffnSize })
-    .filter(([, size]) => size !== model.hiddenSize)
-    .map(([name]) => ({ transpose: `*.mlp.experts.${name}`, order: [0, 2, 1] }));
+  return [ffnSize, 2 * ffnSize].includes(model.hiddenSize) ? [] : ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"];
+}
+
+function transposeExperts(model: Architecture): Rule[] {
+  return transposed(model).map((name) => ({ transpose: `*.${name}`, order: [0, 2, 1] }));
 }
 
 function expertRules(model: Architecture): Rule[] {
