@@ -3,8 +3,8 @@ import type { Slot } from "../engine/plan.ts";
 import { openContainers } from "../engine/unpack.ts";
 import { isUnreadSubclass } from "../formats/torch/tensors.ts";
 import { type Box, formatShape } from "../tensor/box.ts";
-import { findCoverFault, groupReplicas } from "../tensor/cover.ts";
-import { piecesIn, Tensor } from "../tensor/tensor.ts";
+import { findCoverFault, groupReplicas, isKnownCover } from "../tensor/cover.ts";
+import { filesOf, keptPieces, piecesIn, Tensor } from "../tensor/tensor.ts";
 import type { Subject } from "./check.ts";
 import { type Findings, isDamage } from "./findings.ts";
 import { damageOf, fileOf, slotsOf } from "./pieces.ts";
@@ -42,6 +42,7 @@ export async function checkStructure({ snapshot, views, cost }: Subject, finding
 function onePieceOfEachFile(tensors: readonly Tensor[]): Tensor[] {
   const byFile = new Map<unknown, Tensor>();
   for (const tensor of tensors.toReversed()) {
+    if (isKnownCover(tensor) && filesOf(tensor).every((file) => byFile.has(file))) continue;
     for (const piece of piecesIn(tensor)) {
       const file = fileOf(piece);
       if (!byFile.has(file)) byFile.set(file, new Tensor(tensor.dtype, tensor.shape, [piece]));
@@ -51,7 +52,7 @@ function onePieceOfEachFile(tensors: readonly Tensor[]): Tensor[] {
 }
 
 export function checkPieces({ name, tensor }: Slot, findings: Findings, { onlyNew = false } = {}): void {
-  for (const piece of piecesIn(tensor)) {
+  for (const piece of keptPieces(tensor)) {
     const damage = damageOf(piece);
     if (damage && isUnreadSubclass(damage)) findings.unchecked.add(damage.reason);
     else if (damage && !(onlyNew && findings.has(damage))) findings.addError("unreadable", damage, name, piece);
@@ -59,6 +60,7 @@ export function checkPieces({ name, tensor }: Slot, findings: Findings, { onlyNe
 }
 
 export function checkCoverage({ name, tensor }: Slot, findings: Findings): void {
+  if (isKnownCover(tensor)) return;
   const { shape } = tensor;
   const boxes: Box[] = groupReplicas(shape, piecesIn(tensor)).map(([first]) => first);
   for (let gaps = 0; gaps < MAX_GAPS; gaps++) {

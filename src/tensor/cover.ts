@@ -33,9 +33,12 @@ export function exactCover(tensor: Tensor, name?: string, file?: string): Piece[
   throw new RestitchError("damaged", `${reason} ${region}`, { file, tensor: name, hint });
 }
 
+/** Whether its reader has proved already that its pieces tile it. */
+export const isKnownCover = (tensor: Tensor): boolean => tensor.deferred !== undefined;
+
 /** Throws what `exactCover` would. */
 export function assertCovered(tensor: Tensor, name?: string, file?: string): void {
-  if (!tensor.deferred) exactCover(tensor, name, file);
+  if (!isKnownCover(tensor)) exactCover(tensor, name, file);
 }
 
 /** Whether non-empty boxes inside `shape` are known to hold each of its elements once. */

@@ -108,6 +108,11 @@ export function freshPieces({ deferred, listed }: Tensor): readonly Piece[] {
   return deferred?.fresh() ?? listed;
 }
 
+/** All that may be damaged or opened: deferred pieces are neither, until something has made and kept them. */
+export function keptPieces(tensor: Tensor): readonly Piece[] {
+  return tensor.deferred?.chunks.kept ? tensor.pieces : tensor.listed;
+}
+
 /** None if the tensor is empty. Unlike `piecesIn`, this and `filesOf` make no deferred pieces. */
 export function firstPiece({ deferred, listed }: Tensor): Piece | undefined {
   return deferred?.first ?? listed[0];
