@@ -35,12 +35,8 @@ test("yauzl reads what we write, and every member is aligned", () =>
     const contents = [...members.values()];
     const crcs = contents.map((content) => crc32(content));
     const zip = layOutZip(Array.from(members, ([name, { length }]) => ({ name, size: length })));
-    const body = contents.flatMap((content, index) => [
-      zip.headers[index],
-      content,
-      zip.descriptor(index, crcs[index]),
-    ]);
-    const bytes = Buffer.concat([...body, zip.directory(crcs)]);
+    const body = contents.flatMap((content, index) => [content, zip.after(index, (member) => crcs[member])]);
+    const bytes = Buffer.concat([zip.firstHeader, ...body]);
     assert.deepEqual(await unzip(bytes), members);
     const archive = wholeRange(memoryBytes(bytes));
     assert.deepEqual(await contentsOf(archive), members);
@@ -64,10 +60,10 @@ test.each([2 ** 32 - 200, 2 ** 32 - 1, 5 * 2 ** 30])("a member of %d bytes, and 
     { name: "big", size },
     { name: "last", size: last.length },
   ]);
-  fs.writeFileSync(file, zip.headers[0]);
-  fs.truncateSync(file, zip.headers[0].length + size);
-  const tail = [zip.descriptor(0, 1), zip.headers[1], last, zip.descriptor(1, crc32(last))];
-  fs.appendFileSync(file, Buffer.concat([...tail, zip.directory([1, crc32(last)])]));
+  fs.writeFileSync(file, zip.firstHeader);
+  fs.truncateSync(file, zip.firstHeader.length + size);
+  const crcOf = (member) => [1, crc32(last)][member];
+  fs.appendFileSync(file, Buffer.concat([zip.after(0, crcOf), last, zip.after(1, crcOf)]));
 
   const { entries, close } = await listZip(file);
   expect([entries[0].uncompressedSize, await entries[1].read()]).toEqual([size, last]);

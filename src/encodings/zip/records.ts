@@ -1,7 +1,7 @@
 // The fixed parts of the zip format.
 
 export const LOCAL_HEADER = { signature: 0x04034b50, length: 30 };
-export const DATA_DESCRIPTOR = { signature: 0x08074b50 };
+export const DATA_DESCRIPTOR = { signature: 0x08074b50, crcAt: 4 };
 export const CENTRAL_HEADER = { signature: 0x02014b50, length: 46, crcAt: 16 };
 export const END = { signature: 0x06054b50, length: 22 };
 export const ZIP64_END = { signature: 0x06064b50, length: 56 };

@@ -26,11 +26,11 @@ export interface ZipMember {
   readonly size: number;
 }
 
-/** An archive is each member's header, content and descriptor, and then the directory. */
+/** An archive is the first header, and then each member's content and what comes after that. */
 export interface ZipLayout {
-  readonly headers: readonly Buffer[];
-  descriptor(index: number, crc: number): Buffer;
-  directory(crcs: readonly number[]): Buffer;
+  readonly firstHeader: Buffer;
+  /** A member's descriptor, and the next header or the directory. `crcOf` is asked only of members up to that one. */
+  after(index: number, crcOf: (index: number) => number): Buffer;
 }
 
 const WIDTHS: Record<string, number> = { H: 2, I: 4, Q: 8 };
@@ -57,10 +57,9 @@ function commonFields(size: number, name: Buffer, extra: Buffer): Buffer {
 }
 
 export function layOutZip(members: readonly ZipMember[]): ZipLayout {
-  const descriptor = (index: number, crc: number): Buffer => {
-    const { size } = members[index];
-    return pack(size >= OVERFLOW ? "IIQQ" : "IIII", DATA_DESCRIPTOR.signature, crc, size, size);
-  };
+  const descriptors = members.map(({ size }) =>
+    pack(size >= OVERFLOW ? "IIQQ" : "IIII", DATA_DESCRIPTOR.signature, 0, size, size),
+  );
   const headers: Buffer[] = [];
   const centralHeaders: Buffer[] = [];
   let at = 0;
@@ -79,20 +78,19 @@ export function layOutZip(members: readonly ZipMember[]): ZipLayout {
     // No comment, the first disk, and no attributes.
     const place = pack("HHHII", 0, 0, 0, 0, Math.min(at, OVERFLOW));
     centralHeaders.push(Buffer.concat([pack("IH", CENTRAL_HEADER.signature, VERSION), common, place, name, wide]));
-    at += headers[index].length + member.size + descriptor(index, 0).length;
+    at += headers[index].length + member.size + descriptors[index].length;
   }
   const length = centralHeaders.reduce((sum, header) => sum + header.length, 0);
-  const template = Buffer.concat([...centralHeaders, endRecords(members.length, at, length)]);
-  const directory = (crcs: readonly number[]): Buffer => {
-    const bytes = Buffer.from(template);
-    let cursor = 0;
-    for (const [index, header] of centralHeaders.entries()) {
-      bytes.writeUInt32LE(crcs[index], cursor + CENTRAL_HEADER.crcAt);
-      cursor += header.length;
-    }
+  const directory = Buffer.concat([...centralHeaders, endRecords(members.length, at, length)]);
+  const after: ZipLayout["after"] = (index, crcOf) => {
+    const bytes = Buffer.concat([descriptors[index], headers[index + 1] ?? directory]);
+    bytes.writeUInt32LE(crcOf(index), DATA_DESCRIPTOR.crcAt);
+    if (index < members.length - 1) return bytes;
+    for (let member = 0, cursor = descriptors[index].length; member <= index; cursor += centralHeaders[member++].length)
+      bytes.writeUInt32LE(crcOf(member), cursor + CENTRAL_HEADER.crcAt);
     return bytes;
   };
-  return { headers, descriptor, directory };
+  return { firstHeader: headers[0] ?? directory, after };
 }
 
 function endRecords(count: number, at: number, length: number): Buffer {

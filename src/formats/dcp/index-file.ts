@@ -25,7 +25,7 @@ import { IndexScanner } from "./index-scanner.ts";
 export type { Chunk, ItemPlace };
 
 export const INDEX_FILE = ".metadata";
-const WINDOW_BYTES = 2 ** 23;
+const WINDOW_BYTES = 2 ** 21;
 /** A shorter index is parsed before the scanner would have started. */
 const MIN_STREAMED_BYTES = 2 ** 15;
 

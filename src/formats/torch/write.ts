@@ -80,14 +80,10 @@ function framing(pickled: Buffer, storageSizes: readonly number[], further: Reco
     ...Object.entries(records).map(([name, { length }]) => ({ name: `archive/${name}`, size: length })),
     ...storageSizes.map((size, key) => ({ name: `archive/data/${key}`, size })),
   ]);
-  const afterRecord = (index: number, crcOfStorage: (key: number) => number): Buffer => {
-    const descriptor = zip.descriptor(index, smallCrcs[index] ?? crcOfStorage(index - small.length));
-    const next =
-      zip.headers[index + 1] ?? zip.directory([...smallCrcs, ...storageSizes.map((_, key) => crcOfStorage(key))]);
-    return Buffer.concat([descriptor, next]);
-  };
+  const afterRecord = (index: number, crcOfStorage: (key: number) => number): Buffer =>
+    zip.after(index, (member) => smallCrcs[member] ?? crcOfStorage(member - small.length));
   const head = Buffer.concat([
-    zip.headers[0],
+    zip.firstHeader,
     ...small.flatMap((bytes, index) => [bytes, afterRecord(index, () => 0)]),
   ]);
   const lengths = storageSizes.map((_, key) => afterRecord(small.length + key, () => 0).length);
