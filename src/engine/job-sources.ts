@@ -9,10 +9,10 @@ import { type Inputs, openInputs } from "./inputs.ts";
 import { isSlot, type Plan, type PlannedFile, type Segment, type Slot } from "./plan.ts";
 import { storedTensors } from "./unpack.ts";
 
-/** By default a stretch has 4,096 pieces: enough for neighbours to share their reads, and for many to be in flight. */
-const MEMORY_PER_PIECE = 2 ** 14;
+/** By default a stretch has 1,024 pieces: enough for neighbours to share their reads, and for many to be in flight. */
+const MEMORY_PER_PIECE = 2 ** 16;
 /** A job with no more deferred pieces than would fill these opens them at its start too, so that its files share reads. */
-const FEW_STRETCHES = 4;
+const FEW_STRETCHES = 16;
 
 export interface CheckOptions {
   /**

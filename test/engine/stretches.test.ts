@@ -13,7 +13,7 @@ import { flipElement } from "../checks/support.ts";
 import { along, contentOf, counting, saveDcp } from "../support/checkpoints.ts";
 import { scratch } from "../support/scratch.ts";
 
-const LITTLE = 2 ** 16;
+const LITTLE = 2 ** 18;
 
 afterEach(() => vi.restoreAllMocks());
 
@@ -81,7 +81,7 @@ test("a file is not reported done while the unread part of a source may still fa
   ]);
   const sink = { partSize: 1, write: async () => {}, finish: async () => {}, abort: async () => {} };
   const onFileDone = vi.fn();
-  const run = () => execute(plan, async () => sink, { memory: LITTLE, checkShare: 0.5, onFileDone });
+  const run = () => execute(plan, async () => sink, { memory: LITTLE / 4, checkShare: 0.5, onFileDone });
   await run();
   data[79] = 1;
   await expect(run()).rejects.toThrow(/bytes 76 to 80 fail their checksum/);
