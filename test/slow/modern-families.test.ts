@@ -189,6 +189,17 @@ describe("a vision-language model", () => {
     },
   );
 
+  test.each([
+    ["megatron", "give the folder to Megatron-Bridge as checkpoint.pretrained_checkpoint"],
+    ["megatron-torch", "Megatron-Bridge loads no per-rank files"],
+  ] as const)("says how the output of %s is loaded", async (to, advice) => {
+    const { warnings } = await convert(model(VISION_CONFIGS.qwen3_vl), path.join(scratch(), "out"), {
+      to,
+      sync: false,
+    });
+    expect(warnings.filter((it) => it.includes("Bridge"))).toEqual([expect.stringContaining(advice)]);
+  });
+
   test("exports with its published config", async () => {
     const config = { ...VISION_CONFIGS.qwen3_vl, architectures: ["Qwen3VLForConditionalGeneration"] };
     const source = model(config);

@@ -122,12 +122,7 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
   }
   const unwanted = unwantedFlags(args, source, format);
   if (unwanted.length > 0) flags.push(`(and without ${unwanted.join(" ")})`);
-  const setting = iteration === "release" ? "pretrained_checkpoint" : "load";
-  report.warn(
-    needsBridge
-      ? `Megatron-LM has no such model: give the folder to Megatron-Bridge as checkpoint.${setting}`
-      : `load it in Megatron with ${flags.join(" ")}`,
-  );
+  report.warn(needsBridge ? bridgeAdvice(format, iteration) : `load it in Megatron with ${flags.join(" ")}`);
 
   const forBridge = await bridgeFiles(snapshot.sideFiles, args, iteration === "release");
   const secondTracker = await bridgeTracker(snapshot.sideFiles, forBridge);
@@ -152,6 +147,14 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
     rngOf: rng?.of,
     output,
   };
+}
+
+/** How to load a model that only Megatron-Bridge builds. */
+function bridgeAdvice(format: CheckpointFormat, iteration: Iteration): string {
+  const setting = iteration === "release" ? "pretrained_checkpoint" : "load";
+  return format === "torch"
+    ? `Megatron-LM has no such model, and Megatron-Bridge loads no per-rank files: to train, use ${option("to", "megatron")}`
+    : `Megatron-LM has no such model: give the folder to Megatron-Bridge as checkpoint.${setting}`;
 }
 
 function assertMegatronNames({ embedding, stacks }: Modules, names: readonly string[]): void {
