@@ -29,7 +29,7 @@ export function unpacked(tensor: Tensor): Tensor {
 }
 
 /** Opens each value's containers, and replaces it by the same in terms of stored sources. */
-export async function storedTensors<Key>(slots: Map<Key, Slot>): Promise<void> {
+export async function storedTensors(slots: Map<Tensor, Slot>): Promise<void> {
   await openContainers(Array.from(slots.values(), ({ tensor }) => tensor));
   for (const [key, { name, tensor }] of slots) {
     const stored = unpacked(tensor);

@@ -81,7 +81,7 @@ function dcpFiles(entries: readonly Entry[], ranks: number, origin: string): Out
   });
   const archiver = tensorArchiver();
   const dataFiles = Array.from({ length: ranks }, (_, rank) => {
-    const items = () => itemsOf.map((itemOf) => itemOf(rank)).filter((item) => item !== undefined);
+    const items = (): Item[] => itemsOf.map((itemOf) => itemOf(rank)).filter((item) => item !== undefined);
     return dcpDataFile(dataFileName(rank), { [Symbol.iterator]: () => items().values() }, archiver);
   });
   const shares = dataFiles.map(({ index }) => index);

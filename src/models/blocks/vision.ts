@@ -1,5 +1,5 @@
 // The vision tower of Qwen3-VL and Qwen3.5, as Megatron-Bridge builds it. Its layers have the usual blocks.
-import { dict } from "../../encodings/pickle/values.ts";
+import { dict, type PyValue } from "../../encodings/pickle/values.ts";
 import type { JsonObject } from "../../storage/json.ts";
 import type { Architecture, Tower } from "../architecture.ts";
 import type { Fields } from "../fields.ts";
@@ -10,7 +10,7 @@ import { columnParallel, type Module, norm, REPLICATED, rowParallel } from "./mo
 export const [LANGUAGE_MODEL, VISION_MODEL] = ["language_model.", "vision_model."];
 
 /** What comes before the GPT model's names. */
-export const rootOf = ({ tower }: Architecture): string => (tower ? LANGUAGE_MODEL : "");
+export const languagePrefix = ({ tower }: Architecture): string => (tower ? LANGUAGE_MODEL : "");
 
 const MERGER_MODULES: readonly Module[] = [
   { ...norm("patch_norm"), extraState: "always" },
@@ -137,5 +137,5 @@ export function visionConfig(tower: Tower, hiddenSize: number): Record<string, n
   return { ...Object.fromEntries(sizes), out_hidden_size: hiddenSize, deepstack_visual_indexes: [...tower.deepLayers] };
 }
 
-export const towerArgs = ({ tower, hiddenSize }: Architecture) =>
+export const towerArgs = ({ tower, hiddenSize }: Architecture): Record<string, PyValue> | undefined =>
   tower && { ...tower.tokens, vision_config: dict(visionConfig(tower, hiddenSize)) };

@@ -50,7 +50,7 @@ const moeText: Family = {
     return model;
   },
   eitherWayRound: transposed,
-  rules: { megatron: expertRules, transformers: transposeExperts },
+  rules: { megatron: stackedExpertRules, transformers: transposeExperts },
 };
 
 /** Experts are published as `[experts, in, out]`. Only their shapes tell that, so square ones stay as transformers holds them. */
@@ -63,7 +63,7 @@ function transposeExperts(model: Architecture): Rule[] {
   return transposed(model).map((name) => ({ transpose: `*.${name}`, order: [0, 2, 1] }));
 }
 
-function expertRules(model: Architecture): Rule[] {
+function stackedExpertRules(model: Architecture): Rule[] {
   const { count } = settingsOf(model, experts) as Experts;
   const each = `${MEGATRON}.mlp.experts.local_experts.{e}`;
   return [

@@ -5,7 +5,7 @@ import type { Shape } from "../../tensor/box.ts";
 import type { Architecture } from "../architecture.ts";
 import type { Shapes } from "../blocks/block.ts";
 import { BLOCKS, MODEL_PARTS } from "../blocks/registry.ts";
-import { rootOf, VISION_PARTS } from "../blocks/vision.ts";
+import { languagePrefix, VISION_PARTS } from "../blocks/vision.ts";
 
 /** With the output layer even where it is tied, and under the local spec's names. */
 export function megatronShapes(model: Architecture): Map<string, Shape> {
@@ -14,7 +14,7 @@ export function megatronShapes(model: Architecture): Map<string, Shape> {
     for (const [name, shape] of Object.entries(shapes)) found.set(prefix + name, shape);
   };
   for (const part of MODEL_PARTS) {
-    const root = VISION_PARTS.includes(part) ? "" : rootOf(model);
+    const root = VISION_PARTS.includes(part) ? "" : languagePrefix(model);
     add(root, part.shapes?.(model));
     if (!("isStacked" in part)) continue;
     const { count = 0, blocks } = model.stacks[part.name] ?? {};
@@ -30,7 +30,7 @@ export function megatronShapes(model: Architecture): Map<string, Shape> {
 
 /** From Transformer Engine's names to the local spec's, and from a padded vocabulary to the true one. */
 export function normalizeMegatron(model: Architecture): Rule[] {
-  const [{ vocabulary, stacks }, root] = [model, rootOf(model)];
+  const [{ vocabulary, stacks }, root] = [model, languagePrefix(model)];
   const norms = BLOCKS.filter(({ name }) => Object.values(stacks).some(({ blocks }) => name in blocks))
     .flatMap(({ modules }) => modules)
     .filter(({ fusedInto }) => fusedInto);
