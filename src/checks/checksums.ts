@@ -1,9 +1,10 @@
 import { examples } from "../collections.ts";
 import type { Slot } from "../engine/plan.ts";
 import type { RestitchError } from "../errors.ts";
+import { isKnownCover } from "../tensor/cover.ts";
 import { itemSize } from "../tensor/dtype.ts";
-import type { ByteSource, StoredSource } from "../tensor/source.ts";
-import { piecesIn, tensorOver } from "../tensor/tensor.ts";
+import { type ByteSource, type Identity, identityOf, type StoredSource } from "../tensor/source.ts";
+import { chunksUnder, type Piece, piecesIn, tensorOver } from "../tensor/tensor.ts";
 import type { Findings } from "./findings.ts";
 import { contentOf } from "./pieces.ts";
 
@@ -20,23 +21,33 @@ export class StoredRanges {
   readonly #users: Slot[] = [];
   readonly #known = new Map<string | ByteSource, Set<number>>();
   readonly #bareFiles = new Set<string>();
-  readonly #failures = new Map<StoredSource, RestitchError>();
+  readonly #failures = new Map<Identity, RestitchError>();
 
   /** Add the logical view first, so that damage is reported under its names. */
   add(slot: Slot): void {
     this.#users.push(slot);
-    for (const piece of piecesIn(slot.tensor)) {
-      const source = contentOf(piece);
-      if (source.kind !== "stored" || !this.#isNew(source)) continue;
-      if (source.crc === undefined) {
-        this.#uncheckedBytes += source.length;
-        if (!isInMemory(source)) this.#bareFiles.add(source.bytes.name);
-      } else {
-        this.#checkedBytes += source.length;
-        const length = Math.ceil(source.length / itemSize(source.dtype));
-        this.slots.push({ name: slot.name, tensor: tensorOver(source, [length]) });
-      }
+    const { name, tensor } = slot;
+    if (isKnownCover(tensor)) {
+      for (const chunks of chunksUnder(tensor, (piece) => this.#count(piece)))
+        this.slots.push({ name, tensor: chunks });
+      return;
     }
+    for (const piece of piecesIn(tensor).filter((it) => this.#count(it))) {
+      const source = contentOf(piece) as StoredSource;
+      this.slots.push({ name, tensor: tensorOver(source, [Math.ceil(source.length / itemSize(source.dtype))]) });
+    }
+  }
+
+  /** Counts the range that a piece lies in, if it is new. Says whether it is that and has a CRC. */
+  #count(piece: Piece): boolean {
+    const source = contentOf(piece);
+    if (source.kind !== "stored" || !this.#isNew(source)) return false;
+    if (source.crc !== undefined) this.#checkedBytes += source.length;
+    else {
+      this.#uncheckedBytes += source.length;
+      if (!isInMemory(source)) this.#bareFiles.add(source.bytes.name);
+    }
+    return source.crc !== undefined;
   }
 
   #isNew(source: StoredSource): boolean {
@@ -49,7 +60,7 @@ export class StoredRanges {
   }
 
   readonly onDamage = (error: RestitchError, source: StoredSource): void => {
-    this.#failures.set(source, error);
+    this.#failures.set(identityOf(source), error);
   };
 
   /** A CRC cannot tell where in its range the damage is, so every tensor that lies there is named. */
@@ -57,7 +68,7 @@ export class StoredRanges {
     findings.checksummedBytes += this.#checkedBytes;
     for (const { name, tensor } of this.#failures.size > 0 ? this.#users : []) {
       for (const piece of piecesIn(tensor)) {
-        const error = this.#failures.get(contentOf(piece) as StoredSource);
+        const error = this.#failures.get(identityOf(contentOf(piece)));
         if (error) findings.addError("checksum", error, name, piece);
       }
     }

@@ -7,7 +7,7 @@ import { tensorsIn } from "../state/tensors-only.ts";
 import { type Box, unravel } from "../tensor/box.ts";
 import { findCoverFault, groupReplicas } from "../tensor/cover.ts";
 import { type ByteSource, type RootSource, rootOf } from "../tensor/source.ts";
-import { firstPiece, type Piece, piecesIn, Tensor } from "../tensor/tensor.ts";
+import { firstPiece, isKnownSound, type Piece, piecesIn, Tensor } from "../tensor/tensor.ts";
 
 /** Each tensor, those inside objects included. */
 export function slotsOf(entries: readonly Entry[]): Slot[] {
@@ -45,6 +45,7 @@ export function readableReplicas(tensor: Tensor): Piece[][] {
 
 /** The tensor with one readable piece for each element, if it has that. */
 export function readableCover(tensor: Tensor): Tensor | undefined {
+  if (isKnownSound(tensor)) return tensor;
   const { dtype, shape } = tensor;
   const distinct = readableReplicas(tensor).map(([first]) => first);
   return findCoverFault(shape, distinct) ? undefined : new Tensor(dtype, shape, distinct);

@@ -2,10 +2,10 @@ import { examples } from "../collections.ts";
 import { Comparison } from "../engine/probes.ts";
 import { pieceAsTensor } from "../state/checks.ts";
 import type { Entry, TensorEntry } from "../state/entry.ts";
-import { sameShape, volume } from "../tensor/box.ts";
+import { volume } from "../tensor/box.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import { rootOf } from "../tensor/source.ts";
-import { hasSurplus, type Piece } from "../tensor/tensor.ts";
+import { hasSurplus, type Piece, sameView } from "../tensor/tensor.ts";
 import type { Findings } from "./findings.ts";
 import { contentOf, fileOf, readableReplicas } from "./pieces.ts";
 
@@ -17,10 +17,6 @@ function signature(piece: Piece): { crc: number; order: string } | undefined {
   if ((inner && inner.source !== content) || volume(piece.size) * itemSize(content.dtype) !== content.length)
     return undefined;
   return { crc: content.crc, order: [piece.start, piece.strides, inner?.start, inner?.strides].join(" ") };
-}
-
-function isSameView(a: Piece, b: Piece): boolean {
-  return a.source === b.source && a.start === b.start && sameShape(a.strides, b.strides);
 }
 
 interface Pair {
@@ -42,7 +38,7 @@ export class ReplicaCheck {
         for (const other of others) {
           const [one, two] = [signature(first), signature(other)];
           const isDecided = one !== undefined && one.order === two?.order;
-          if (isDecided ? one.crc === two.crc : !fits || isSameView(first, other)) continue;
+          if (isDecided ? one.crc === two.crc : !fits || sameView(first, other)) continue;
           const [a, b] = [first, other].map((piece) => ({ name: entry.name, tensor: pieceAsTensor(piece) }));
           this.#pairs.push({ entry, copies: [first, other], comparison: fits ? new Comparison(a, b) : undefined });
         }

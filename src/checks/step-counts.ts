@@ -10,7 +10,7 @@ import type { Place } from "../storage/place.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import { elementReader } from "../tensor/elements.ts";
 import type { ByteSource } from "../tensor/source.ts";
-import { piecesIn } from "../tensor/tensor.ts";
+import { filesOf, piecesIn } from "../tensor/tensor.ts";
 import { fileOf, readableCover } from "./pieces.ts";
 
 /** The greatest chance of a coincidence that counts as proof: alone, and when the files' times tell the same story. */
@@ -78,8 +78,8 @@ function shareAParameter(groups: readonly Count[][], writerOf: Writer, entries: 
   const seen = new Map<string, number>();
   for (const { role, value } of entries.filter(isTensorEntry)) {
     const parameter = role?.kind === "other" ? undefined : role?.parameter;
-    for (const file of piecesIn(value).map(fileOf)) {
-      const side = file && sides.get(writerOf(file));
+    for (const file of filesOf(value)) {
+      const side = sides.get(writerOf(file));
       if (parameter === undefined || side === undefined) continue;
       if ((seen.get(parameter) ?? side) !== side) return true;
       seen.set(parameter, side);

@@ -4,7 +4,7 @@ import { openContainers } from "../engine/unpack.ts";
 import { isUnreadSubclass } from "../formats/torch/tensors.ts";
 import { type Box, formatShape } from "../tensor/box.ts";
 import { findCoverFault, groupReplicas, isKnownCover } from "../tensor/cover.ts";
-import { filesOf, keptPieces, piecesIn, Tensor } from "../tensor/tensor.ts";
+import { filesOf, isKnownSound, piecesIn, Tensor } from "../tensor/tensor.ts";
 import type { Subject } from "./check.ts";
 import { type Findings, isDamage } from "./findings.ts";
 import { damageOf, fileOf, slotsOf } from "./pieces.ts";
@@ -52,7 +52,7 @@ function onePieceOfEachFile(tensors: readonly Tensor[]): Tensor[] {
 }
 
 export function checkPieces({ name, tensor }: Slot, findings: Findings, { onlyNew = false } = {}): void {
-  for (const piece of keptPieces(tensor)) {
+  for (const piece of isKnownSound(tensor) ? [] : piecesIn(tensor)) {
     const damage = damageOf(piece);
     if (damage && isUnreadSubclass(damage)) findings.unchecked.add(damage.reason);
     else if (damage && !(onlyNew && findings.has(damage))) findings.addError("unreadable", damage, name, piece);

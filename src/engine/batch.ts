@@ -1,4 +1,4 @@
-import { fromErrorRecord, type RestitchError, withDetails } from "../errors.ts";
+import { fromErrorRecord, withDetails } from "../errors.ts";
 import type { ByteAddress } from "../storage/descriptors.ts";
 import type { ByteSource } from "../tensor/source.ts";
 import { CrcCheck, type Tally } from "./checksums.ts";
@@ -107,13 +107,13 @@ export class Batch {
     this.#results += count;
   }
 
-  /** Takes in what running the batch gave. */
-  settle({ crcs, failure }: Outcome, onDamage: (error: RestitchError, check: CrcCheck) => void): void {
+  /** Takes in what running the batch gave. `onComplete` is told of each check whose last bytes were in it. */
+  settle({ crcs, failure }: Outcome, onComplete: (check: CrcCheck) => void): void {
     if (failure) throw this.explain(fromErrorRecord(failure.error), failure.at);
     for (const { from, to, take } of this.#measures) take(crcs.slice(from, to));
     for (const { result, tally, start, length } of this.#sums) {
       tally.add(crcs[result], start, length);
-      if (tally instanceof CrcCheck && tally.damage) onDamage(tally.damage, tally);
+      if (tally instanceof CrcCheck && tally.complete) onComplete(tally);
     }
   }
 

@@ -1,13 +1,9 @@
 // CRC-32s of ranges that threads read or write in any order, a part at a time.
 
 import { crc32 } from "node:zlib";
-import { getOrInsert } from "../collections.ts";
 import { RestitchError } from "../errors.ts";
-import { volume } from "../tensor/box.ts";
-import { itemSize } from "../tensor/dtype.ts";
-import { rootOf, type StoredSource } from "../tensor/source.ts";
+import type { StoredSource } from "../tensor/source.ts";
 import { shiftCrc } from "./crc-combine.ts";
-import type { Slot } from "./plan.ts";
 
 /** The CRC-32 of a range, put together from those of its parts. */
 export class Tally {
@@ -44,6 +40,8 @@ export class CrcCheck extends Tally {
   readonly tensor: string;
   /** How many bytes the job takes from the source. */
   used = 0;
+  /** Set if that turned out to be too few for the rest to be read. */
+  isWaived = false;
   /** Whether other ranks read the rest of the range, so that even short, scattered reads are worth claiming. */
   readonly shared: boolean;
   /** Starts and ends of the unclaimed ranges, in order, once there has been a claim. */
@@ -87,6 +85,15 @@ export class CrcCheck extends Tally {
     return this.#unclaimed?.length === 0;
   }
 
+  get hasPassed(): boolean {
+    return this.complete && this.crc === this.source.crc;
+  }
+
+  /** Whether nothing need wait for it any longer. */
+  get isSettled(): boolean {
+    return this.isWaived || this.hasPassed;
+  }
+
   /** A hash of which bytes are claimed, equal on ranks that read the same ones. */
   get footprint(): number {
     return crc32(Float64Array.from(this.#unclaimed ?? []));
@@ -108,34 +115,4 @@ export class CrcCheck extends Tally {
       },
     );
   }
-}
-
-/** A job that reads extra bytes for its checks at all can always afford this many for one. */
-const CHEAP_REST_BYTES = 2 ** 20;
-
-/**
- * A check for each stored range with a CRC, of which the tensors take at least the given share. With `shared`, each is
- * taken from there or added to it.
- */
-export function chooseChecks(
-  slots: Iterable<Slot>,
-  share: number,
-  shared?: Map<StoredSource, CrcCheck>,
-): Map<StoredSource, CrcCheck> {
-  const checks = new Map<StoredSource, CrcCheck>();
-  if (share > 1) return checks;
-  for (const { name, tensor } of slots) {
-    for (const piece of tensor.pieces) {
-      const root = rootOf(piece.source);
-      if (root.kind !== "stored" || root.crc === undefined) continue;
-      const check = getOrInsert(shared ?? checks, root, () => new CrcCheck(root, name, shared !== undefined));
-      checks.set(root, check);
-      check.used += volume(piece.size) * itemSize(root.dtype);
-    }
-  }
-  const slack = share < 1 ? CHEAP_REST_BYTES : 0;
-  for (const { source, used } of checks.values()) {
-    if (used < share * source.length && source.length - used > slack) checks.delete(source);
-  }
-  return checks;
 }

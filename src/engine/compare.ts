@@ -1,5 +1,5 @@
 import { formatShape, sameShape, unravel, volume } from "../tensor/box.ts";
-import { exactCover } from "../tensor/cover.ts";
+import { assertCovered } from "../tensor/cover.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import { slice } from "../tensor/primitives.ts";
 import { sameElements, Tensor } from "../tensor/tensor.ts";
@@ -16,7 +16,7 @@ export async function firstDifference(a: Slot, b: Slot, options: ReadOptions = {
   if (dtype !== b.tensor.dtype) return `in dtype (${dtype} and ${b.tensor.dtype})`;
   if (!sameShape(shape, b.tensor.shape)) return `in shape (${formatShape(shape)} and ${formatShape(b.tensor.shape)})`;
   if (sameElements(a.tensor, b.tensor)) return undefined;
-  for (const { name, tensor } of [a, b]) exactCover(tensor, name, options.origin);
+  for (const { name, tensor } of [a, b]) assertCovered(tensor, name, options.origin);
 
   const size = itemSize(dtype);
   const limit = Math.ceil(

@@ -6,17 +6,22 @@ import { itemSize } from "../tensor/dtype.ts";
 import { rootOf, type StoredSource } from "../tensor/source.ts";
 import type { Piece, Tensor } from "../tensor/tensor.ts";
 import { Batch } from "./batch.ts";
-import { Tally } from "./checksums.ts";
+import { type CrcCheck, Tally } from "./checksums.ts";
 import { gather } from "./gather.ts";
 import type { Axis, GatherContext } from "./gather-context.ts";
 import type { Opened, Stretch } from "./job-sources.ts";
-import { bytesAsTensor, isSlot, type LateBytes, type Slot } from "./plan.ts";
+import { bytesAsTensor, isSlot, type LateBytes, type Segment, type Slot } from "./plan.ts";
 import { type Tile, tiles } from "./tiles.ts";
 
 /** A batch ends early once its program is this long, where the sink allows. */
 export const MAX_CODE_LENGTH = 2 ** 13;
 
-export interface CompileContext extends GatherContext, Opened {}
+export interface CompileContext extends GatherContext {
+  readonly opened: Opened;
+}
+
+/** What all of a job's stretches share. */
+export type JobContext = Omit<CompileContext, "opened">;
 
 /** Batches of about `usual` bytes, and but for the last never under `least`. */
 export interface BatchSize {
@@ -26,22 +31,21 @@ export interface BatchSize {
 
 /** `tallies` receives one for each slot that wants a checksum. */
 export async function* compileFile(
-  stretches: AsyncIterable<Stretch>,
-  context: CompileContext,
+  stretches: AsyncIterable<Stretch<Segment>>,
+  job: JobContext,
   size: BatchSize,
   tallies: Map<Slot, Tally>,
 ): AsyncGenerator<Batch> {
   const compiler = new FileCompiler(size, tallies);
-  for await (const { segments, ...opened } of stretches) {
-    const own = { ...context, ...opened };
-    for (const segment of segments) {
+  for await (const { items, opened } of stretches) {
+    const context = { ...job, opened };
+    for (const segment of items) {
       if ("render" in segment) {
         compiler.addLate(segment);
         continue;
       }
-      const isOwn = isSlot(segment) && own.tensors.has(segment.tensor);
       // `yield*` would wait a turn for each segment, even one that completes no batch.
-      for (const batch of compiler.add(segment, isOwn ? own : context)) yield batch;
+      for (const batch of compiler.add(segment, context)) yield batch;
     }
   }
   yield compiler.endBatch();
@@ -72,7 +76,7 @@ class FileCompiler {
     const { tileBytes, wideTileBytes } = context.layout;
     const slot = isSlot(segment) ? segment : undefined;
     const tensor = isSlot(segment)
-      ? (context.tensors.get(segment.tensor) as Slot).tensor
+      ? context.opened.storedOf(segment.tensor)
       : getOrInsert(this.#literals, segment, () => bytesAsTensor(memoryBytes(segment)));
     const tally = slot?.checksum ? new Tally(tensor.byteLength) : undefined;
     if (slot && tally) this.#tallies.set(slot, tally);
@@ -150,10 +154,14 @@ export function isTransposed({ size, strides }: Piece): boolean {
 }
 
 /** Reads what the job's own reads left of each checked range. Call it once every file is compiled. */
-export function* compileChecks({ checks, layout }: GatherContext, batchBytes: number): Generator<Batch> {
+export function* compileChecks(
+  checks: Iterable<CrcCheck>,
+  { layout }: JobContext,
+  batchBytes: number,
+): Generator<Batch> {
   let batch = new Batch(0);
   let read = 0;
-  for (const check of checks.values()) {
+  for (const check of checks) {
     if (check.complete) continue;
     const ranges = check.claim(0, check.length);
     for (let index = 0; index < ranges.length; index += 2) {

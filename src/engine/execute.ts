@@ -1,15 +1,18 @@
 import { RestitchError } from "../errors.ts";
 import { option } from "../option-names.ts";
 import type { ByteSink } from "../storage/storage.ts";
+import { volume } from "../tensor/box.ts";
+import { itemSize } from "../tensor/dtype.ts";
 import type { ByteSource, StoredSource } from "../tensor/source.ts";
 import type { Tensor } from "../tensor/tensor.ts";
 import type { Batch } from "./batch.ts";
 import { type Resources, threadCount } from "./budget.ts";
 import type { CrcCheck, Tally } from "./checksums.ts";
-import { type BatchSize, type CompileContext, compileChecks, compileFile } from "./compile.ts";
+import { type BatchSize, compileChecks, compileFile, type JobContext } from "./compile.ts";
 import { FileWriter } from "./file-writer.ts";
 import { formulaNeeds } from "./inputs.ts";
-import { type CheckOptions, JobSources } from "./job-sources.ts";
+import type { CheckOptions } from "./job-checks.ts";
+import { JobSources } from "./job-sources.ts";
 import { Lanes, type Supply } from "./lanes.ts";
 import { type Plan, type PlannedFile, planBytes, type Slot } from "./plan.ts";
 import { compileProbes, type Probe } from "./probes.ts";
@@ -60,8 +63,7 @@ export async function execute(plan: Plan, createSink: CreateSink, options: Execu
   options.signal?.throwIfAborted();
   const unwritten = [...(options.alsoCheck ?? []), ...(options.probes ?? []).flatMap(({ slots }) => slots)];
   const sources = new JobSources(plan, unwritten, options);
-  const tensors = Array.from(sources.tensors.values(), ({ tensor }) => tensor);
-  await finishSummaries(tensors, options);
+  await finishSummaries(sources.given, options);
   const jobBytes = unwritten.reduce((sum, { tensor }) => sum + tensor.byteLength, planBytes(plan));
   // Workers start first, since they can do that while the containers are opened.
   const threads = Thread.borrow(threadCount(options, jobBytes) - (options.background ? 0 : 1));
@@ -117,24 +119,26 @@ class Job {
   }
 
   async run(threads: Thread[]): Promise<void> {
-    const { sharedChecks, onProgress, onDamage, probes = [] } = this.#options;
+    const { onProgress, onDamage, probes = [] } = this.#options;
     const traits = sourceTraits(await this.#sources.open());
-    const { tensors, checks, inputs } = this.#sources;
+    const { given, checks } = this.#sources;
     // The first sink shows what kind they are, which decides how the memory is shared out.
     const firstSink = this.#plan.length > 0 ? await this.#createSink(this.#plan[0]) : undefined;
     if (firstSink) this.#sinks.add(firstSink);
 
     const writes = this.#plan.length > 0;
-    const bytesTotal = writes ? planBytes(this.#plan) : examinedBytes(probes, checks.values());
+    const bytesTotal = writes ? planBytes(this.#plan) : examinedBytes(probes, this.#sources);
     let bytesDone = 0;
     const lanes = new Lanes(
       threads,
       this.#options,
-      { ...traits, formulas: formulaNeeds(inputs), sink: firstSink },
+      { ...traits, formulas: formulaNeeds(given), sink: firstSink },
       (batch, outcome) => {
-        batch.settle(outcome, (error, check) => {
-          if (!onDamage) throw error;
-          onDamage(error, check.source);
+        batch.settle(outcome, (check) => {
+          const { damage } = check;
+          if (!damage) checks.retire(check);
+          else if (onDamage) onDamage(damage, check.source);
+          else throw damage;
         });
         // Probes write nothing, and judge what they are shown.
         if (outcome.overflow && batch.length > 0) {
@@ -143,26 +147,43 @@ class Job {
           this.#options.onOverflow?.(tensor);
         }
         const bytes = writes ? batch.length : batch.probed + batch.checked;
-        bytesDone += bytes;
+        bytesDone = Math.min(bytesDone + bytes, bytesTotal);
         if (bytes > 0) onProgress?.({ bytesDone, bytesTotal });
       },
     );
-    const context = { layout: lanes.layout, checks, tensors, inputs };
+    const context = { layout: lanes.layout, checks };
     const start = async (file: PlannedFile): Promise<OpenFile> => {
       const sink = firstSink && file === this.#plan[0] ? firstSink : await this.#createSink(file);
       return this.#open(file, sink, context, lanes.batchSize(sink));
     };
     await lanes.work(this.#fileSupply(start, lanes.filesAtOnce));
-    const remaining = (function* (): Generator<Batch> {
-      yield* compileProbes(probes, context, lanes.batchSize().usual);
-      if (!(writes && sharedChecks)) yield* compileChecks(context, lanes.batchSize().usual);
-    })();
+    const remaining = this.#unwrittenBatches(context, lanes.batchSize().usual);
     await lanes.work(async () => {
-      const { value: batch } = remaining.next();
+      const { value: batch } = await remaining.next();
       return batch && { batch, output: { path: "" }, done: async () => {}, fail: () => {} };
     });
+    if (bytesDone < bytesTotal) onProgress?.({ bytesDone: bytesTotal, bytesTotal });
     await Promise.all(this.#finishing);
     await this.#reportProven();
+  }
+
+  /** What follows the files: the probes, and then what the checks still lack. */
+  async *#unwrittenBatches(job: JobContext, batchBytes: number): AsyncGenerator<Batch> {
+    const { probes = [], alsoCheck = [], sharedChecks } = this.#options;
+    const sources = this.#sources;
+    for await (const { items, opened } of sources.stretches(probes, ({ slots }) => slots)) {
+      yield* compileProbes(items, { ...job, opened }, batchBytes);
+    }
+    if (sharedChecks && this.#plan.length > 0) return;
+    for await (const { checks } of sources.stretches(alsoCheck, (slot) => [slot])) {
+      yield* compileChecks(
+        checks.filter((check) => job.checks.isWorthwhile(check)),
+        job,
+        batchBytes,
+      );
+    }
+    job.checks.waiveTheRest();
+    yield* compileChecks(job.checks.values(), job, batchBytes);
   }
 
   async abort(): Promise<void> {
@@ -170,7 +191,7 @@ class Job {
     await Promise.allSettled(Array.from(this.#sinks, (sink) => sink.abort()));
   }
 
-  #open(file: PlannedFile, sink: ByteSink, context: CompileContext, size: BatchSize): OpenFile {
+  #open(file: PlannedFile, sink: ByteSink, context: JobContext, size: BatchSize): OpenFile {
     const [tallies, checks]: [Map<Slot, Tally>, CrcCheck[]] = [new Map(), []];
     const stretches = this.#sources.stretchesOf(file, this.#options.onFileDone && checks);
     const batches = compileFile(stretches, context, size, tallies);
@@ -218,7 +239,7 @@ class Job {
 
   async #reportProven(): Promise<void> {
     for (const [file, checks] of this.#unproven) {
-      while (checks.at(-1)?.complete && !checks.at(-1)?.damage) checks.pop();
+      while (checks.at(-1)?.isSettled) checks.pop();
       if (checks.length === 0 && this.#unproven.delete(file)) await this.#options.onFileDone?.(file);
     }
   }
@@ -237,10 +258,13 @@ function overflowError({ value, dtype }: Overflow, tensor: string | undefined): 
   });
 }
 
-function examinedBytes(probes: readonly Probe[], checks: Iterable<CrcCheck>): number {
+/** For chunks that are not open yet it is a guess: that all of a stored tensor's are checked. */
+function examinedBytes(probes: readonly Probe[], { checks, late }: JobSources): number {
   let bytes = 0;
   for (const { slots } of probes) for (const { tensor } of slots) bytes += tensor.byteLength;
-  for (const { length } of checks) bytes += length;
+  for (const { length } of checks.values()) bytes += length;
+  const unopened = checks.isOff ? [] : late.flatMap(({ deferred = [] }) => deferred.map(({ chunks }) => chunks));
+  for (const { dtype, shape } of new Set(unopened)) bytes += volume(shape) * itemSize(dtype);
   return bytes;
 }
 

@@ -1,7 +1,7 @@
 import { createHash } from "node:crypto";
 import { getOrInsert } from "../collections.ts";
 import type { ByteSource, Source } from "../tensor/source.ts";
-import { filesOf, freshPieces, type Tensor } from "../tensor/tensor.ts";
+import { filesOf, type Tensor } from "../tensor/tensor.ts";
 import { isSlot, type Plan, type PlannedFile, tensorsOf } from "./plan.ts";
 
 /** A hash that two runs share only if they would write the same files from the same, unchanged sources. */
@@ -35,8 +35,7 @@ export function fingerprint(plan: Plan): string {
       numbers.push(source.position);
     }
   };
-  const addTensor = (tensor: Tensor): void => {
-    const [{ shape }, pieces] = [tensor, freshPieces(tensor)];
+  const addTensor = ({ shape, pieces }: Tensor): void => {
     numbers.push(shape.length, ...shape, pieces.length);
     for (const { offset, size, source, start, strides } of pieces) {
       for (let axis = 0; axis < shape.length; axis++) numbers.push(offset[axis], size[axis], strides[axis]);
@@ -75,6 +74,13 @@ export function bytesReadBy(plan: Plan): ByteSource[] {
 }
 
 function bytesReadFor(file: PlannedFile): ByteSource[] {
+  const covers = Array.from(file.covers.values(), ({ tensor }) => tensor);
+  const deferred = file.deferredChunks > 0 ? [...tensorsOf([file])].filter(({ deferred }) => deferred) : [];
+  return bytesUnder([...covers, ...deferred]);
+}
+
+/** `bytesReadBy`, for tensors. */
+export function bytesUnder(tensors: readonly Tensor[]): ByteSource[] {
   const found = new Set<ByteSource>();
   const visit = (tensor: Tensor): void => {
     for (const bytes of filesOf(tensor)) {
@@ -83,7 +89,6 @@ function bytesReadFor(file: PlannedFile): ByteSource[] {
       bytes.inputs?.forEach(visit);
     }
   };
-  for (const { tensor } of file.covers.values()) visit(tensor);
-  if (file.deferredPieces > 0) for (const tensor of tensorsOf([file])) if (tensor.deferred) visit(tensor);
+  tensors.forEach(visit);
   return [...found];
 }

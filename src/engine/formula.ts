@@ -37,7 +37,7 @@ export function gatherComputed(
   bytes: ByteSource,
   view: { start: number; axes: readonly Axis[]; at: number },
 ): void {
-  const inputs = context.inputs.get(bytes) as readonly Tensor[];
+  const inputs = context.opened.inputsOf(bytes);
   const formula = bytes.formula as Formula;
   const { tileBytes, wideTileBytes } = context.layout;
   // The caller's work areas are in use, so the operands lie beyond them, and beyond those the inputs' own work areas.

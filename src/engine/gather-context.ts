@@ -1,7 +1,7 @@
-import type { ByteSource, StoredSource } from "../tensor/source.ts";
+import type { ByteSource } from "../tensor/source.ts";
 import type { Tensor } from "../tensor/tensor.ts";
 import type { ArenaLayout } from "./budget.ts";
-import type { CrcCheck } from "./checksums.ts";
+import type { JobChecks } from "./job-checks.ts";
 
 /** An axis of a block, with its strides in elements on both sides. */
 export interface Axis {
@@ -12,7 +12,7 @@ export interface Axis {
 
 export interface GatherContext {
   readonly layout: ArenaLayout;
-  readonly checks: ReadonlyMap<StoredSource, CrcCheck>;
-  /** For each source with a formula: its inputs, in terms of stored sources. */
-  readonly inputs: ReadonlyMap<ByteSource, readonly Tensor[]>;
+  readonly checks: JobChecks;
+  /** Gives the inputs of each source with a formula, in terms of stored sources. */
+  readonly opened: { inputsOf(computed: ByteSource): readonly Tensor[] };
 }

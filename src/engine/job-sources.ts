@@ -1,123 +1,177 @@
-// What a job reads, and when it opens it. Listed tensors are opened at its start, since any two may share a source and
-// its check. A deferred tensor reads the whole of its sources, so it can wait until its stretch of a file is written.
-import { type ByteSource, rootOf, type StoredSource } from "../tensor/source.ts";
-import { filesOf, freshPieces, Tensor } from "../tensor/tensor.ts";
+// What a job reads, and when it opens it. A job of many deferred chunks opens those a stretch at a time, as it reaches
+// them. Everything else is opened at the start, so that files share reads.
+import { getOrInsert } from "../collections.ts";
+import { chunkCount } from "../tensor/deferred.ts";
+import type { ByteSource, Deferred } from "../tensor/source.ts";
+import { asStored, filesOf, type Tensor } from "../tensor/tensor.ts";
 import { DEFAULT_MEMORY, type Resources } from "./budget.ts";
-import { type CrcCheck, chooseChecks } from "./checksums.ts";
-import { bytesReadBy } from "./fingerprint.ts";
-import { type Inputs, openInputs } from "./inputs.ts";
+import type { CrcCheck } from "./checksums.ts";
+import { bytesReadBy, bytesUnder } from "./fingerprint.ts";
+import { computedIn, computedUnder, type Inputs, openInputs } from "./inputs.ts";
+import { type CheckOptions, JobChecks } from "./job-checks.ts";
 import { isSlot, type Plan, type PlannedFile, type Segment, type Slot } from "./plan.ts";
-import { storedTensors } from "./unpack.ts";
+import { openContainers, storedTensors } from "./unpack.ts";
 
-/** By default a stretch has 1,024 pieces: enough for neighbours to share their reads, and for many to be in flight. */
-const MEMORY_PER_PIECE = 2 ** 16;
-/** A job with no more deferred pieces than would fill these opens them at its start too, so that its files share reads. */
+/** By default a stretch has 1,024 chunks: enough for neighbours to share their reads, and for many to be in flight. */
+const MEMORY_PER_CHUNK = 2 ** 16;
+/** A job with no more deferred chunks than would fill these opens them at its start too. */
 const FEW_STRETCHES = 16;
-
-export interface CheckOptions {
-  /**
-   * Check the stored CRC of each range of which the job takes at least this share, reading the rest for the purpose.
-   * The default, 1, checks only what is read in full anyway; `Infinity` checks nothing.
-   */
-  checkShare?: number;
-  /**
-   * Checks that go on across jobs, for ranks that each read part of a range. A job that writes adds what it reads to
-   * them, and reads nothing more. A job that only examines completes those of `alsoCheck`.
-   */
-  sharedChecks?: Map<StoredSource, CrcCheck>;
-}
+/** Each stretch opens all the inputs of what it computes, so what is cut into more parts than this is opened once. */
+const MAX_COMPUTED_PARTS = 16;
 
 /** Tensors that are ready to be compiled. */
-export interface Opened {
-  /** For each tensor that was asked for: the same, in terms of stored sources. */
-  readonly tensors: ReadonlyMap<Tensor, Slot>;
-  readonly checks: ReadonlyMap<StoredSource, CrcCheck>;
+export class Opened {
+  /** For each tensor that was asked for: the same with one piece for every element, and once open, with stored sources. */
+  readonly slots = new Map<Tensor, Slot>();
+  #inputs: Inputs = new Map();
+  readonly #earlier: Opened | undefined;
+
+  constructor(earlier?: Opened) {
+    this.#earlier = earlier;
+  }
+
+  /** Gives all that is read for the slots. */
+  async open(): Promise<Slot[]> {
+    await storedTensors(this.slots);
+    const read = [...this.slots.values()];
+    this.#inputs = await openInputs(read);
+    for (const [{ name }, operands] of this.#inputs) for (const tensor of operands) read.push({ name, tensor });
+    return read;
+  }
+
+  storedOf(tensor: Tensor): Tensor {
+    return this.slots.get(tensor)?.tensor ?? (this.#earlier as Opened).storedOf(tensor);
+  }
+
+  inputsOf(computed: ByteSource): readonly Tensor[] {
+    return this.#inputs.get(computed) ?? (this.#earlier as Opened).inputsOf(computed);
+  }
 }
 
-/** Consecutive segments, with those of their tensors that the job did not open at its start. */
-export interface Stretch extends Opened {
-  readonly segments: readonly Segment[];
+/** Consecutive segments, probes or slots. */
+export interface Stretch<T> {
+  readonly items: readonly T[];
+  readonly opened: Opened;
+  /** Those of the tensors that were opened for it. */
+  readonly checks: readonly CrcCheck[];
 }
 
-export class JobSources implements Opened {
-  readonly tensors = new Map<Tensor, Slot>();
-  checks = new Map<StoredSource, CrcCheck>();
-  inputs: Inputs = new Map();
+export class JobSources {
+  readonly checks: JobChecks;
+  /** What the job reads, but for the deferred tensors of its files. */
+  readonly given: readonly Tensor[];
+  /** Those of them that wait for their stretch. */
+  readonly late: Tensor[] = [];
+  readonly #atStart = new Opened();
   readonly #plan: Plan;
-  readonly #checkShare: number;
-  readonly #sharedChecks: CheckOptions["sharedChecks"];
-  readonly #piecesPerStretch: number;
+  readonly #chunksPerStretch: number;
+  readonly #opensAll: boolean;
   /** Kept for the files whose deferred tensors are opened at the start. */
   readonly #segments = new Map<PlannedFile, readonly Segment[]>();
 
   /** `unwritten` are read and go nowhere. */
   constructor(plan: Plan, unwritten: readonly Slot[], options: CheckOptions & Resources) {
-    const { memory = DEFAULT_MEMORY, sharedChecks, checkShare = sharedChecks ? 0 : 1 } = options;
-    [this.#plan, this.#checkShare, this.#sharedChecks] = [plan, checkShare, sharedChecks];
-    this.#piecesPerStretch = Math.ceil(memory / MEMORY_PER_PIECE);
-    const deferred = plan.reduce((sum, file) => sum + file.deferredPieces, 0);
-    // Shared checks know a source by its identity, which only the pieces that are kept have.
-    const opensAll = sharedChecks !== undefined || deferred <= FEW_STRETCHES * this.#piecesPerStretch;
-    const add = (tensor: Tensor, slot: Slot): unknown => this.tensors.has(tensor) || this.tensors.set(tensor, slot);
-    for (const file of plan) {
-      for (const [tensor, cover] of file.covers) add(tensor, cover);
-      if (!opensAll || file.deferredPieces === 0) continue;
+    const given = new Map<Tensor, Slot>();
+    for (const { covers } of plan) for (const [tensor, cover] of covers) getOrInsert(given, tensor, () => cover);
+    for (const slot of unwritten) getOrInsert(given, slot.tensor, () => slot);
+    this.#plan = plan;
+    this.checks = new JobChecks(options);
+    this.given = Array.from(given.values(), ({ tensor }) => tensor);
+    this.#chunksPerStretch = Math.ceil((options.memory ?? DEFAULT_MEMORY) / MEMORY_PER_CHUNK);
+    const counts = [
+      ...this.given.map(chunksToWaitFor).map((it) => chunkCount(it)),
+      ...plan.map(({ deferredChunks }) => deferredChunks),
+    ];
+    this.#opensAll = counts.reduce((sum, count) => sum + count, 0) <= FEW_STRETCHES * this.#chunksPerStretch;
+
+    const { slots } = this.#atStart;
+    for (const [tensor, slot] of given) {
+      if (this.#opensAll || chunksToWaitFor(slot.tensor).length === 0) slots.set(tensor, slot);
+      else this.late.push(slot.tensor);
+    }
+    for (const file of this.#opensAll ? plan.filter(({ deferredChunks }) => deferredChunks > 0) : []) {
       const { segments } = file;
       this.#segments.set(file, segments);
-      for (const slot of segments.filter(isSlot)) add(slot.tensor, slot);
+      for (const slot of segments.filter(isSlot)) getOrInsert(slots, slot.tensor, () => slot);
     }
-    for (const slot of unwritten) add(slot.tensor, slot);
   }
 
   /** Opens what is due at the start. Gives all the bytes that the job reads, then or later. */
   async open(): Promise<ByteSource[]> {
-    await storedTensors(this.tensors);
-    const read = [...this.tensors.values()];
-    this.inputs = await openInputs(read);
-    for (const [{ name }, operands] of this.inputs) for (const tensor of operands) read.push({ name, tensor });
-    this.checks = chooseChecks(read, this.#checkShare, this.#sharedChecks);
-    const bytes = new Set(bytesReadBy(this.#plan.filter((it) => it.deferredPieces > 0 && !this.#segments.has(it))));
+    const read = await this.#atStart.open();
+    this.checks.add(read);
+    if (this.#opensAll) this.checks.waiveTheRest();
+    const bytes = new Set(this.#opensAll ? [] : [...bytesReadBy(this.#plan), ...bytesUnder(this.late)]);
     for (const { tensor } of read) for (const file of filesOf(tensor)) bytes.add(file);
     return [...bytes];
   }
 
-  /** Each must be compiled before the next is asked for. `awaited` takes the checks that other batches may complete. */
-  async *stretchesOf(file: PlannedFile, awaited?: CrcCheck[]): AsyncGenerator<Stretch> {
-    const segments = this.#segments.get(file) ?? file.segments;
-    for (let start = 0; start < segments.length; ) {
-      const stretch = await this.#openStretch(segments, start, awaited);
-      start += stretch.segments.length;
+  /** `awaited` takes the checks of the file's sources. */
+  async *stretchesOf(file: PlannedFile, awaited?: CrcCheck[]): AsyncGenerator<Stretch<Segment>> {
+    const slotsOf = (segment: Segment): Slot[] => (isSlot(segment) ? [segment] : []);
+    for await (const stretch of this.stretches(this.#segments.get(file) ?? file.segments, slotsOf, file.covers)) {
+      if (awaited) this.#await(stretch, awaited);
       yield stretch;
-      // Scattered reads claim nothing, which leaves their sources to be read again at the end of the job.
-      for (const [source, check] of stretch.checks) {
-        if (check.isClaimed) continue;
-        this.checks.set(source, check);
-        awaited?.push(check);
+    }
+  }
+
+  /** Each is opened when it is asked for. */
+  async *stretches<T>(
+    items: readonly T[],
+    slotsOf: (item: T) => readonly Slot[],
+    covers?: PlannedFile["covers"],
+  ): AsyncGenerator<Stretch<T>> {
+    const lateIn = (item: T): Slot[] =>
+      this.#opensAll ? [] : slotsOf(item).filter(({ tensor }) => !this.#atStart.slots.has(tensor));
+    const take = (start: number, limit: number): { end: number; slots: Slot[] } => {
+      const slots: Slot[] = [];
+      let end = start;
+      for (let chunks = 0; end < items.length && chunks < limit; end++) {
+        for (const slot of lateIn(items[end])) {
+          slots.push(slot);
+          chunks += chunkCount(chunksToWaitFor(slot.tensor));
+        }
       }
+      return { end, slots };
+    };
+    for (let start = 0, known = 0; start < items.length; ) {
+      // Among thousands of ranks a stretch has one item of each file, so headers are read for many stretches at once.
+      if (start >= known) {
+        const ahead = take(start, FEW_STRETCHES * this.#chunksPerStretch);
+        await openContainers(ahead.slots.flatMap(({ tensor }) => chunksToWaitFor(tensor).map(asStored)));
+        known = ahead.end;
+      }
+      const { end, slots } = take(start, this.#chunksPerStretch);
+      const opened = new Opened(this.#atStart);
+      for (const slot of slots) opened.slots.set(slot.tensor, covers?.get(slot.tensor) ?? slot);
+      yield { items: items.slice(start, end), opened, checks: this.checks.add(await opened.open()) };
+      start = end;
     }
   }
 
-  async #openStretch(segments: readonly Segment[], start: number, awaited?: CrcCheck[]): Promise<Stretch> {
-    const tensors = new Map<Tensor, Slot>();
-    let end = start;
-    for (let pieces = 0; end < segments.length && pieces < this.#piecesPerStretch; end++) {
-      const segment = segments[end];
-      if (!isSlot(segment)) continue;
-      const { name, tensor } = segment;
-      const opened = this.tensors.get(tensor);
-      if (opened && awaited) this.#addChecksOf(opened.tensor, awaited);
-      if (opened) continue;
-      tensors.set(tensor, { name, tensor: new Tensor(tensor.dtype, tensor.shape, freshPieces(tensor)) });
-      pieces += tensor.deferred?.count ?? 0;
-    }
-    await storedTensors(tensors);
-    return { segments: segments.slice(start, end), tensors, checks: chooseChecks(tensors.values(), this.#checkShare) };
+  /** Adds the checks of a stretch's sources. Those that are settled by now make room. */
+  #await({ items, opened }: Stretch<Segment>, awaited: CrcCheck[]): void {
+    let kept = 0;
+    for (const check of awaited) if (!check.isSettled) awaited[kept++] = check;
+    awaited.length = kept;
+    const visit = (tensors: readonly Tensor[]): void => {
+      for (const { pieces } of tensors) {
+        for (const { source } of pieces) {
+          const check = this.checks.get(source);
+          if (check) awaited.push(check);
+        }
+      }
+      for (const computed of computedIn(tensors)) visit(opened.inputsOf(computed));
+    };
+    visit(items.filter(isSlot).map(({ tensor }) => opened.storedOf(tensor)));
   }
+}
 
-  #addChecksOf({ pieces }: Tensor, found: CrcCheck[]): void {
-    for (const { source } of pieces) {
-      const check = this.checks.get(rootOf(source) as StoredSource);
-      if (check) found.push(check);
-    }
-  }
+/** The deferred chunks that a tensor reads, itself or through inputs, if it can be opened in a stretch. */
+function chunksToWaitFor(tensor: Tensor): Deferred {
+  if (tensor.deferred) return tensor.deferred;
+  const computed = computedIn([tensor]);
+  if (computed.length === 0) return [];
+  if (computed.reduce((sum, { size }) => sum + size, 0) > MAX_COMPUTED_PARTS * tensor.byteLength) return [];
+  return computedUnder([tensor]).flatMap(({ inputs = [] }) => inputs.flatMap(({ deferred = [] }) => deferred));
 }

@@ -1,5 +1,5 @@
-import { exactCover } from "../tensor/cover.ts";
-import { cast, Tensor } from "../tensor/tensor.ts";
+import { withExactCover } from "../tensor/cover.ts";
+import { cast, type Tensor } from "../tensor/tensor.ts";
 import type { Batch } from "./batch.ts";
 import type { ArenaLayout } from "./budget.ts";
 import { NORM_RESULTS } from "./kernels/norms.ts";
@@ -23,8 +23,7 @@ export class NormScan implements Probe {
   readonly norms: readonly Norms[];
 
   constructor(name: string, versions: readonly Tensor[]) {
-    const covers = versions.map((it) => new Tensor(it.dtype, it.shape, exactCover(it, name)));
-    this.slots = covers.map((cover) => ({ name, tensor: cast(cover, "float32") }));
+    this.slots = versions.map((version) => ({ name, tensor: cast(withExactCover(version, name), "float32") }));
     this.norms = versions.map(() => ({ squares: 0, greatest: 0, distance: 0, nan: 0, infinite: 0 }));
   }
 

@@ -1,7 +1,8 @@
 import { countObjects } from "../limits.ts";
-import { exactCover } from "../tensor/cover.ts";
+import { withExactCover } from "../tensor/cover.ts";
+import { chunkCount } from "../tensor/deferred.ts";
 import { type ByteSource, rootOf } from "../tensor/source.ts";
-import { Tensor, tensorOver } from "../tensor/tensor.ts";
+import { type Tensor, tensorOver } from "../tensor/tensor.ts";
 
 /** Room in a file for a tensor's row-major bytes. */
 export interface Slot {
@@ -37,8 +38,8 @@ export interface PlannedFile extends OutputFile {
   readonly size: number;
   /** For each slot's tensor, unless it is deferred: the same with exactly one piece for every element. */
   readonly covers: ReadonlyMap<Tensor, Slot>;
-  /** How many pieces the deferred ones have. */
-  readonly deferredPieces: number;
+  /** How many chunks the deferred ones read. */
+  readonly deferredChunks: number;
 }
 
 /**
@@ -72,16 +73,16 @@ export function planFiles(files: readonly OutputFile[], origin?: string): Plan {
 function planFile(file: OutputFile, origin: string | undefined): PlannedFile {
   const { name, segments } = file;
   const covers = new Map<Tensor, Slot>();
-  let deferredPieces = 0;
+  let deferredChunks = 0;
   for (const { name, tensor } of segments.filter(isSlot)) {
-    if (tensor.deferred) deferredPieces += tensor.deferred.count;
+    if (tensor.deferred) deferredChunks += chunkCount(tensor.deferred);
     else if (!covers.has(tensor)) covers.set(tensor, { name, tensor: proveCovered(tensor, name, origin) });
   }
   return {
     name,
     size: totalLength(segments),
     covers,
-    deferredPieces,
+    deferredChunks,
     get segments(): readonly Segment[] {
       return file.segments;
     },
@@ -95,13 +96,12 @@ export function* tensorsOf(plan: Plan): Generator<Tensor> {
 
 function proveCovered(tensor: Tensor, name: string, origin: string | undefined): Tensor {
   countObjects();
-  if (tensor.deferred) return tensor;
-  const pieces = exactCover(tensor, name, origin);
-  for (const piece of pieces) {
+  const cover = withExactCover(tensor, name, origin);
+  for (const piece of cover.listed) {
     const root = rootOf(piece.source);
     if (root.kind === "stored") for (const input of root.bytes.inputs ?? []) proveCovered(input, name, origin);
   }
-  return pieces.length === tensor.pieces.length ? tensor : new Tensor(tensor.dtype, tensor.shape, pieces);
+  return cover;
 }
 
 /** Any bytes as a tensor, so that they travel the way tensors do. */

@@ -96,7 +96,7 @@ export function* compileProbes(
   const { layout } = context;
   let batch = new Batch(0);
   for (const probe of probes) {
-    const tensors = probe.slots.map((slot) => (context.tensors.get(slot.tensor) as Slot).tensor);
+    const tensors = probe.slots.map((slot) => context.opened.storedOf(slot.tensor));
     const sizes = tensors.map(({ dtype }) => itemSize(dtype));
     const isWide = tensors.some(({ pieces }) => pieces.some(isTransposed));
     const room = (isWide ? layout.wideTileBytes : layout.tileBytes) / 2 ** Math.ceil(Math.log2(tensors.length));

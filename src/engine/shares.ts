@@ -1,6 +1,7 @@
-import { rootOf, type Source } from "../tensor/source.ts";
-import { Tensor } from "../tensor/tensor.ts";
-import type { Plan, Slot } from "./plan.ts";
+import { identityOf } from "../tensor/source.ts";
+import { SourceMap } from "../tensor/source-map.ts";
+import { chunksUnder, type Piece, Tensor } from "../tensor/tensor.ts";
+import { isSlot, type Plan, type Slot } from "./plan.ts";
 
 export interface Share {
   readonly files: Plan;
@@ -20,19 +21,27 @@ export function shareOf(plan: Plan, rank: number, worldSize: number): Share {
         return [file, least];
       }),
   );
-  const checkers = new Map<Source, number | undefined>();
+  const [checkers, listed] = [new SourceMap<number>(), new SourceMap<true>()];
   const alsoCheck: Slot[] = [];
   for (const file of plan) {
-    const owner = owners.get(file);
-    // A deferred tensor reads the whole of its sources, and so checks them itself.
+    const owner = owners.get(file) as number;
+    const isMine = ({ source }: Piece): boolean => {
+      if (checkers.get(identityOf(source)) === undefined) checkers.set(identityOf(source), owner);
+      return owner !== rank && checkers.get(identityOf(source)) === rank;
+    };
     for (const { name, tensor } of file.covers.values()) {
-      const { dtype, shape, pieces } = tensor;
-      const mine = pieces.filter(({ source }) => {
-        const root = rootOf(source);
-        if (!checkers.has(root)) checkers.set(root, owner);
-        return owner !== rank && checkers.get(root) === rank;
-      });
-      if (mine.length > 0) alsoCheck.push({ name, tensor: new Tensor(dtype, shape, mine) });
+      const mine = tensor.pieces.filter(isMine);
+      if (mine.length > 0) alsoCheck.push({ name, tensor: new Tensor(tensor.dtype, tensor.shape, mine) });
+    }
+    // A chunk is listed whole, and so only once. A deferred tensor that cuts none checks its own.
+    const isNew = (piece: Piece, chunkId: number): boolean => {
+      if (!isMine(piece) || listed.get(chunkId)) return false;
+      listed.set(chunkId, true);
+      return true;
+    };
+    for (const { name, tensor } of file.deferredChunks > 0 ? file.segments.filter(isSlot) : []) {
+      if (!tensor.deferred?.some(({ isCut }) => isCut)) continue;
+      for (const chunks of chunksUnder(tensor, isNew)) alsoCheck.push({ name, tensor: chunks });
     }
   }
   return { files: plan.filter((file) => owners.get(file) === rank), alsoCheck };

@@ -1,7 +1,7 @@
 // The pass that comes before a job whose values depend on whole blocks of a matrix, as scales and norms do.
-import { exactCover } from "../tensor/cover.ts";
+import { withExactCover } from "../tensor/cover.ts";
 import { type ByteSource, rootOf, type Summary } from "../tensor/source.ts";
-import { sourcesOf, Tensor } from "../tensor/tensor.ts";
+import type { Tensor } from "../tensor/tensor.ts";
 import type { Batch } from "./batch.ts";
 import type { ArenaLayout } from "./budget.ts";
 import type { Slot } from "./plan.ts";
@@ -12,8 +12,9 @@ import { MEASURE_BLOCKS } from "./program.ts";
 export function summaryProbes(tensors: Iterable<Tensor>): Probe[] {
   const probes: Probe[] = [];
   const seen = new Set<ByteSource>();
-  const visit = (tensor: Tensor): void => {
-    for (const root of sourcesOf(tensor).map(rootOf)) {
+  const visit = ({ listed }: Tensor): void => {
+    for (const { source } of listed) {
+      const root = rootOf(source);
       if (root.kind !== "stored" || !root.bytes.inputs || seen.has(root.bytes)) continue;
       seen.add(root.bytes);
       const { name, inputs, summary } = root.bytes;
@@ -33,7 +34,7 @@ class BlockScan implements Probe {
   #unseen: number;
 
   constructor(name: string, matrix: Tensor, summary: Summary) {
-    this.slots = [{ name, tensor: new Tensor(matrix.dtype, matrix.shape, exactCover(matrix, name)) }];
+    this.slots = [{ name, tensor: withExactCover(matrix, name) }];
     this.#summary = summary;
     this.#unseen = matrix.count;
   }

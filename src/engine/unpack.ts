@@ -1,20 +1,29 @@
-import { getOrInsert } from "../collections.ts";
+import { groupBy } from "../collections.ts";
 import { withDetails } from "../errors.ts";
-import { type PackedSource, rootOf, type Unpacker, type View } from "../tensor/source.ts";
-import { type Piece, Tensor } from "../tensor/tensor.ts";
+import { type Identity, identityOf, type PackedSource, rootOf, type View } from "../tensor/source.ts";
+import { type Piece, Tensor, withListedPieces } from "../tensor/tensor.ts";
 import { substitute } from "../tensor/trace.ts";
 import type { Slot } from "./plan.ts";
 
-/** Opens the containers that these tensors lie in, all at once, so that neighbours share reads. */
+/** So many items are enough for neighbours to share their reads. */
+const MAX_WAITING = 2 ** 14;
+
+/** Opens the containers that these tensors lie in, many at once. */
 export async function openContainers(tensors: Iterable<Tensor>): Promise<void> {
-  const waiting = new Map<Unpacker, Set<PackedSource>>();
+  const waiting = new Map<Identity, PackedSource>();
+  const openWaiting = async (): Promise<void> => {
+    for (const [unpacker, sources] of groupBy([...waiting.values()], (it) => it.unpacker))
+      await unpacker.unpack(sources);
+    waiting.clear();
+  };
   for (const { pieces } of tensors) {
     for (const piece of pieces) {
       const root = rootOf(piece.source);
-      if (root.kind === "packed" && !root.content) getOrInsert(waiting, root.unpacker, () => new Set()).add(root);
+      if (root.kind === "packed" && !root.content) waiting.set(identityOf(root), root);
     }
+    if (waiting.size >= MAX_WAITING) await openWaiting();
   }
-  for (const [unpacker, sources] of waiting) await unpacker.unpack([...sources]);
+  await openWaiting();
 }
 
 /** `tensor` in terms of stored and damaged sources alone. Its containers must be open. */
@@ -30,9 +39,12 @@ export function unpacked(tensor: Tensor): Tensor {
 
 /** Opens each value's containers, and replaces it by the same in terms of stored sources. */
 export async function storedTensors(slots: Map<Tensor, Slot>): Promise<void> {
-  await openContainers(Array.from(slots.values(), ({ tensor }) => tensor));
-  for (const [key, { name, tensor }] of slots) {
-    const stored = unpacked(tensor);
+  // Deferred pieces are made once for both steps.
+  const listed = Array.from(slots.values(), ({ tensor }) => withListedPieces(tensor));
+  await openContainers(listed);
+  let at = 0;
+  for (const [key, { name }] of slots) {
+    const stored = unpacked(listed[at++]);
     assertUndamaged(stored, name);
     slots.set(key, { name, tensor: stored });
   }

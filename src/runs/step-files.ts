@@ -5,8 +5,7 @@ import { isModelFileAmong } from "../models/model-files.ts";
 import { isTensorEntry } from "../state/entry.ts";
 import type { Snapshot } from "../state/snapshot.ts";
 import type { Place } from "../storage/place.ts";
-import { rootOf } from "../tensor/source.ts";
-import { sourcesOf } from "../tensor/tensor.ts";
+import { filesOf } from "../tensor/tensor.ts";
 
 /** The folders that verl and transformers' Trainer make in a step. */
 const TRAINER_FOLDER =
@@ -44,8 +43,8 @@ export interface StepFiles {
 const patternOf = (file: string): string => file.replace(/^critic\//, "actor/").replace(/\d[\d_]*/g, "#");
 
 export function contentOf({ format, entries }: Snapshot, step: Place): Content {
-  const roots = entries.filter(isTensorEntry).flatMap(({ value }) => sourcesOf(value).map(rootOf));
-  const paths = new Set(roots.flatMap((root) => ("bytes" in root ? root.bytes.name : [])));
+  const paths = new Set<string>();
+  for (const { value } of entries.filter(isTensorEntry)) for (const { name } of filesOf(value)) paths.add(name);
   return { format, tensorFiles: new Set(Array.from(paths, (path) => patternOf(path.slice(step.path.length + 1)))) };
 }
 

@@ -5,7 +5,7 @@ import type { Slot } from "../engine/plan.ts";
 import { hashTensors, type ReadOptions, readInto } from "../engine/read.ts";
 import { wholeBox } from "../tensor/box.ts";
 import { slice } from "../tensor/primitives.ts";
-import type { Source } from "../tensor/source.ts";
+import { type Identity, identityOf } from "../tensor/source.ts";
 import { firstPiece, sameElements, type Tensor } from "../tensor/tensor.ts";
 
 /** Enough to tell nearly all different weights apart before any is read whole. */
@@ -13,11 +13,11 @@ const SAMPLE_LENGTH = 64;
 
 /** A map in which tensors over the same stored elements, as tied weights are, count as one key. It reads no values. */
 export class AliasMap<T> {
-  readonly #byStart = new Map<Source, Map<number, [Tensor, T][]>>();
+  readonly #byStart = new Map<Identity, Map<number, [Tensor, T][]>>();
 
   get(tensor: Tensor): T | undefined {
     const first = firstPiece(tensor);
-    const candidates = first && this.#byStart.get(first.source)?.get(first.start);
+    const candidates = first && this.#byStart.get(identityOf(first.source))?.get(first.start);
     return candidates?.find(([other]) => sameElements(other, tensor))?.[1];
   }
 
@@ -25,7 +25,7 @@ export class AliasMap<T> {
   add(tensor: Tensor, value: T): T {
     const first = firstPiece(tensor);
     if (!first) return value;
-    const starts = getOrInsert(this.#byStart, first.source, () => new Map());
+    const starts = getOrInsert(this.#byStart, identityOf(first.source), () => new Map());
     getOrInsert(starts, first.start, () => []).push([tensor, value]);
     return value;
   }

@@ -19,6 +19,14 @@ export interface ValueCheck {
   failure(where: string): RestitchError;
 }
 
+interface Part {
+  readonly box: Box;
+  readonly probe: Comparison;
+}
+
+/** Of one job, so that objects for every chunk are not held at once. */
+const MAX_COMPARISONS = 2 ** 13;
+
 const passed = new WeakSet<ValueCheck>();
 
 /** The checks that guard any of these entries. */
@@ -32,14 +40,27 @@ export function checksOf(checks: readonly ValueCheck[] = [], entries: readonly {
 
 /** Runs checks on all threads and in fixed memory, and throws for the first that fails. One that has passed is skipped. */
 export async function assertChecksPass(checks: readonly ValueCheck[], options: ReadOptions = {}): Promise<void> {
-  const pending = checks.filter((check) => !passed.has(check));
-  const parts = pending.map((check) => comparisonsOf(check, options.origin));
-  const probes = parts.flat().map(({ probe }) => probe);
+  const group = new Map<ValueCheck, Part[]>();
+  let count = 0;
+  for (const check of checks.filter((it) => !passed.has(it))) {
+    const parts = comparisonsOf(check, options.origin);
+    group.set(check, parts);
+    count += parts.length;
+    if (count < MAX_COMPARISONS) continue;
+    await assertGroupPasses(group, options);
+    group.clear();
+    count = 0;
+  }
+  await assertGroupPasses(group, options);
+}
+
+async function assertGroupPasses(group: ReadonlyMap<ValueCheck, Part[]>, options: ReadOptions): Promise<void> {
+  const probes = [...group.values()].flat().map(({ probe }) => probe);
   const { signal, memory, threads } = options;
   if (probes.length > 0) await examine({ signal, memory, threads, probes, checkShare: Number.POSITIVE_INFINITY });
-  for (const [index, check] of pending.entries()) {
+  for (const [check, parts] of group) {
     if (!check.equal) throw check.failure("");
-    for (const { box, probe } of parts[index].filter(({ probe }) => probe.count > 0)) {
+    for (const { box, probe } of parts.filter(({ probe }) => probe.count > 0)) {
       const at = unravel(box.size, probe.absolute.index).map((within, axis) => box.offset[axis] + within);
       throw check.failure(`at ${formatShape(at)}`);
     }
@@ -48,7 +69,7 @@ export async function assertChecksPass(checks: readonly ValueCheck[], options: R
 }
 
 /** Comparing piece by piece reads each shard in one run, with nothing to weave together. */
-function comparisonsOf({ guards: [name], equal }: ValueCheck, origin?: string): { box: Box; probe: Comparison }[] {
+function comparisonsOf({ guards: [name], equal }: ValueCheck, origin?: string): Part[] {
   if (!equal) return [];
   const [left, right] = equal.map((tensor) => exactCover(tensor, name, origin));
   return overlaps(left, right).map(([a, b, box]) => {

@@ -1,13 +1,19 @@
 // Everyday transforms, composed from the primitives.
 import { RestitchError } from "../errors.ts";
-import { type Box, formatShape, type Shape, sameShape, volume } from "./box.ts";
-import { assemble, mergeAxes, slice, splitAxis } from "./primitives.ts";
-import { type Piece, Tensor } from "./tensor.ts";
+import { type Box, formatShape, isShape, type Shape, sameShape, volume } from "./box.ts";
+import { chunksByPart } from "./deferred.ts";
+import { assemble, mergeAxes, slice, sliceChunks, splitAxis } from "./primitives.ts";
+import type { Change } from "./source.ts";
+import { Tensor, withChange } from "./tensor.ts";
 
 /** `length` indexes of one axis, from `start`. */
 export function narrow(tensor: Tensor, axis: number, start: number, length: number): Tensor {
   assertAxis(tensor, axis);
-  return slice(tensor, { offset: tensor.shape.map(() => 0).with(axis, start), size: tensor.shape.with(axis, length) });
+  return slice(tensor, bandOf(tensor.shape, axis, start, length));
+}
+
+function bandOf(shape: Shape, axis: number, start: number, length: number): Box {
+  return { offset: shape.map((_, each) => (each === axis ? start : 0)), size: shape.with(axis, length) };
 }
 
 /** One index of an axis, without that axis. */
@@ -17,18 +23,28 @@ export function select(tensor: Tensor, axis: number, index: number): Tensor {
 
 /** Cuts an axis into consecutive parts of the given lengths, in time near linear in pieces and parts. */
 export function split(tensor: Tensor, axis: number, lengths: readonly number[]): Tensor[] {
+  const partAt = splitter(tensor, axis, lengths);
+  return lengths.map((_, part) => partAt(part));
+}
+
+/** `split`, with the parts given by number. Those that are deferred are made anew at each call. */
+export function splitter(tensor: Tensor, axis: number, lengths: readonly number[]): (part: number) => Tensor {
   assertAxis(tensor, axis);
-  if (lengths.reduce((sum, length) => sum + length, 0) !== tensor.shape[axis]) {
-    const shape = formatShape(tensor.shape);
-    throw new RestitchError("invalid", `parts of ${lengths.join(" + ")} do not add up to axis ${axis} of ${shape}`);
+  const { dtype, shape, deferred } = tensor;
+  const bounds = new Array<number>(lengths.length + 1).fill(0);
+  for (const [part, length] of lengths.entries()) bounds[part + 1] = bounds[part] + length;
+  if (bounds.at(-1) !== shape[axis] || !isShape(lengths)) {
+    const whole = `axis ${axis} of ${formatShape(shape)}`;
+    throw new RestitchError("invalid", `parts of ${lengths.join(" + ")} do not add up to ${whole}`);
   }
+  const boxOf = (part: number): Box => bandOf(shape, axis, bounds[part], bounds[part + 1] - bounds[part]);
+  const reachedBy = deferred && chunksByPart(deferred, axis, bounds);
+  if (reachedBy) return (part) => sliceChunks(dtype, reachedBy(part), boxOf(part));
   const within = sweep(tensor.pieces, axis);
-  let end = 0;
-  return lengths.map((length) => {
-    const start = end;
-    end += length;
-    return narrow(new Tensor(tensor.dtype, tensor.shape, within(start, end)), axis, start, length);
-  });
+  const parts = lengths.map((_, part) =>
+    slice(new Tensor(dtype, shape, within(bounds[part], bounds[part + 1])), boxOf(part)),
+  );
+  return (part) => parts[part];
 }
 
 export function concat(parts: readonly Tensor[], axis: number): Tensor {
@@ -77,17 +93,21 @@ function withUnitAxes(tensor: Tensor, shape: Shape): Tensor {
   if (sameShape(tensor.shape, shape)) return tensor;
   const longAxes = [...tensor.shape.keys()].filter((axis) => tensor.shape[axis] > 1);
   const origins = shape.map((length) => (length > 1 ? longAxes.shift() : undefined));
+  return withChange(tensor, tensor.dtype, shape, takingAxes(origins));
+}
+
+/** Axis `i` of the result is axis `origins[i]`, or else has length 1. */
+function takingAxes(origins: readonly (number | undefined)[]): Change {
   const pick = (values: Shape, unit: number): number[] =>
     origins.map((axis) => (axis === undefined ? unit : values[axis]));
-  const pieces = tensor.pieces.map(
-    (piece): Piece => ({
-      ...piece,
-      offset: pick(piece.offset, 0),
-      size: pick(piece.size, 1),
-      strides: pick(piece.strides, 0),
-    }),
-  );
-  return new Tensor(tensor.dtype, shape, pieces);
+  return (pieces) =>
+    pieces.map(({ offset, size, source, start, strides }) => ({
+      offset: pick(offset, 0),
+      size: pick(size, 1),
+      source,
+      start,
+      strides: pick(strides, 0),
+    }));
 }
 
 /** Finds the boxes that reach into `[start, end)` on one axis, for ranges that are asked for in rising order. */

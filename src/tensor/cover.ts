@@ -2,7 +2,7 @@ import { RestitchError } from "../errors.ts";
 import { MAX_CUT_AXES, overLimit } from "../limits.ts";
 import { type Box, formatBox, formatShape, intersect, rowMajorStrides, type Shape, unravel, volume } from "./box.ts";
 import { rootOf } from "./source.ts";
-import type { Piece, Tensor } from "./tensor.ts";
+import { type Piece, Tensor } from "./tensor.ts";
 
 /** A region that no box holds, or that boxes of different extents share. */
 export interface CoverFault {
@@ -14,7 +14,8 @@ export interface CoverFault {
  * One piece for each element, or an error that names the region where that is impossible. Of replicas (pieces with
  * the same box) the first readable one is kept.
  */
-export function exactCover(tensor: Tensor, name?: string, file?: string): Piece[] {
+export function exactCover(tensor: Tensor, name?: string, file?: string): readonly Piece[] {
+  if (isKnownCover(tensor)) return tensor.pieces;
   const pieces = groupReplicas(tensor.shape, tensor.pieces).map((replicas) => {
     const readable = replicas.find((piece) => rootOf(piece.source).kind !== "damaged");
     return readable ?? replicas[0];
@@ -41,17 +42,17 @@ export function assertCovered(tensor: Tensor, name?: string, file?: string): voi
   if (!isKnownCover(tensor)) exactCover(tensor, name, file);
 }
 
+/** The tensor with the pieces of its `exactCover`: itself, unless it has replicas. */
+export function withExactCover(tensor: Tensor, name?: string, file?: string): Tensor {
+  if (isKnownCover(tensor)) return tensor;
+  const pieces = exactCover(tensor, name, file);
+  return pieces.length === tensor.listed.length ? tensor : new Tensor(tensor.dtype, tensor.shape, pieces);
+}
+
 /** Whether non-empty boxes inside `shape` are known to hold each of its elements once. */
 export function tilesExactly(shape: Shape, boxes: readonly Box[]): boolean {
   if (boxes.length === 0 || shape.length > MAX_CUT_AXES) return false;
   return areShardsInOrder(shape, boxes) || !findCoverFault(shape, boxes);
-}
-
-/** How many rows each has but the last, if they are whole rows in order, as FSDP cuts them. */
-export function rowsOfShards(shape: Shape, boxes: readonly Box[]): number | undefined {
-  const rows = boxes[0].size[0];
-  const isEven = boxes.every(({ offset, size }, at) => offset[0] === at * rows && size[0] <= rows);
-  return isEven && areShardsInOrder(shape, boxes) ? rows : undefined;
 }
 
 /** The usual case: they are cut along one axis, and each begins where the last one ends. */

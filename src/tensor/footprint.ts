@@ -1,8 +1,13 @@
-import { rootOf, type Source, type StoredChunks } from "./source.ts";
-import type { Piece, Tensor } from "./tensor.ts";
+import { volume } from "./box.ts";
+import { makePieces } from "./deferred.ts";
+import { identityOf, rootOf } from "./source.ts";
+import { SourceMap } from "./source-map.ts";
+import { firstPiece, type Piece, type Tensor } from "./tensor.ts";
 
 /** The first and the last element that a piece takes from its source. */
 type Span = [first: number, last: number];
+
+const WHOLE: Span[] = [[0, Number.POSITIVE_INFINITY]];
 
 function spanOf({ start, size, strides }: Piece): Span {
   const span: Span = [start, start];
@@ -10,52 +15,65 @@ function spanOf({ start, size, strides }: Piece): Span {
   return span;
 }
 
+/** How many of the spans end before `element`. */
+function countBefore(spans: readonly Span[], element: number): number {
+  let low = 0;
+  for (let high = spans.length; low < high; ) {
+    const middle = (low + high) >> 1;
+    if (spans[middle][1] < element) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
 /** The ranges of their sources that some tensors take, also as the inputs of computed ones. */
 export class Footprint {
-  readonly #tensors = new Set<Tensor>();
-  /** What the deferred tensors lie in. Comparing that spares making their pieces. */
-  readonly #chunks = new Set<StoredChunks>();
-  #spans: Map<Source, Span[]> | undefined;
+  /** Their spans are worked out only if another tensor is asked about. */
+  readonly #listed = new Set<Tensor>();
+  #hasAllSpans = false;
+  /** In order, and joined where they touch. */
+  readonly #spans = new SourceMap<Span[]>();
 
   constructor(tensors: Iterable<Tensor>) {
-    for (const tensor of tensors) {
-      if (tensor.deferred) this.#chunks.add(tensor.deferred.chunks);
-      else this.#tensors.add(tensor);
-    }
+    for (const tensor of tensors) this.#add(tensor);
   }
 
   /** Whether some of `tensor` lies within it. Replicas and padding are rightly left behind, so not all need to. */
   meets(tensor: Tensor): boolean {
-    if (this.#tensors.has(tensor)) return true;
-    if (tensor.deferred && this.#chunks.has(tensor.deferred.chunks)) return true;
-    this.#spans ??= this.#index();
-    return tensor.pieces.some((piece) => {
-      const spans = this.#spans?.get(rootOf(piece.source)) ?? [];
-      const [first, last] = spanOf(piece);
-      let [low, high] = [0, spans.length];
-      while (low < high) {
-        const middle = (low + high) >> 1;
-        if (spans[middle][0] <= last) low = middle + 1;
-        else high = middle;
-      }
-      return low > 0 && spans[low - 1][1] >= first;
-    });
+    const first = firstPiece(tensor);
+    if (this.#listed.has(tensor) || (first && this.#holds(first))) return true;
+    if (!this.#hasAllSpans) for (const { pieces } of this.#listed) for (const piece of pieces) this.#addPiece(piece);
+    this.#hasAllSpans = true;
+    return tensor.pieces.some((piece) => this.#holds(piece));
   }
 
-  /** Each source's spans by their first element, with each last one raised to the furthest so far. */
-  #index(): Map<Source, Span[]> {
-    const bySource = new Map<Source, Span[]>();
-    for (const { pieces } of this.#tensors) {
-      for (const piece of pieces) {
-        const root = rootOf(piece.source);
-        if (root.kind === "stored") for (const input of root.bytes.inputs ?? []) this.#tensors.add(input);
-        if (!bySource.get(root)?.push(spanOf(piece))) bySource.set(root, [spanOf(piece)]);
-      }
+  #holds(piece: Piece): boolean {
+    const [spans, [first, last]] = [this.#spans.get(identityOf(piece.source)) ?? [], spanOf(piece)];
+    return spans[countBefore(spans, first)]?.[0] <= last;
+  }
+
+  #add(tensor: Tensor): void {
+    if (!tensor.deferred) this.#listed.add(tensor);
+    for (const selection of tensor.deferred ?? []) {
+      const { chunks, numbers, isCut } = selection;
+      if (isCut) for (const piece of makePieces([selection])) this.#addPiece(piece);
+      else for (const number of numbers ?? chunks.files.keys()) this.#spans.set(chunks.firstId + number, WHOLE);
     }
-    for (const spans of bySource.values()) {
-      spans.sort((a, b) => a[0] - b[0]);
-      for (let at = 1; at < spans.length; at++) spans[at][1] = Math.max(spans[at][1], spans[at - 1][1]);
+  }
+
+  #addPiece(piece: Piece): void {
+    const root = rootOf(piece.source);
+    const spans = this.#spans.get(identityOf(root)) ?? [];
+    if (spans === WHOLE) return;
+    if (root.kind === "stored" && spans.length === 0) for (const input of root.bytes.inputs ?? []) this.#add(input);
+    const span = spanOf(piece);
+    const from = countBefore(spans, span[0] - 1);
+    let to = from;
+    for (; to < spans.length && spans[to][0] <= span[1] + 1; to++) {
+      [span[0], span[1]] = [Math.min(span[0], spans[to][0]), Math.max(span[1], spans[to][1])];
     }
-    return bySource;
+    spans.splice(from, to - from, span);
+    const isWhole = root.kind === "packed" && span[1] - span[0] + 1 === volume(root.shape);
+    this.#spans.set(identityOf(root), isWhole ? WHOLE : spans);
   }
 }

@@ -1,23 +1,41 @@
 // The five structural transforms. They rewrite pieces and move no bytes; every layout and mapping is made of them.
 import { RestitchError } from "../errors.ts";
 import { type Box, fitsIn, formatBox, formatShape, intersect, type Shape, sameShape } from "./box.ts";
+import { tilesExactly } from "./cover.ts";
+import { asCut, changed, chunksWhere } from "./deferred.ts";
 import type { DType } from "./dtype.ts";
-import { crop, cropAxis, type Piece, Tensor } from "./tensor.ts";
+import type { Change, Deferred } from "./source.ts";
+import { copyOf, crop, cropAxis, type Piece, Tensor, withChange } from "./tensor.ts";
 
 /** The elements inside `box`. */
 export function slice(tensor: Tensor, box: Box): Tensor {
   if (!fitsIn(box, tensor.shape)) {
     throw new RestitchError("invalid", `${formatBox(box)} is not inside shape ${formatShape(tensor.shape)}`);
   }
-  const pieces: Piece[] = [];
-  for (const piece of tensor.pieces) {
-    const shared = intersect(piece, box);
-    if (!shared) continue;
-    const { source, start, strides } = crop(piece, shared);
-    const offset = shared.offset.map((at, axis) => at - box.offset[axis]);
-    pieces.push({ offset, size: sameShape(shared.size, box.size) ? box.size : shared.size, source, start, strides });
-  }
-  return new Tensor(tensor.dtype, box.size, pieces);
+  const { dtype, shape, deferred, listed } = tensor;
+  if (!deferred) return new Tensor(dtype, box.size, cutTo(box)(listed));
+  if (sameShape(box.size, shape)) return copyOf(tensor);
+  const reached = chunksWhere(deferred, (piece) => intersect(piece, box) !== undefined);
+  return sliceChunks(dtype, asCut(reached), box);
+}
+
+/** `slice`, given just the chunks that reach into the box. */
+export function sliceChunks(dtype: DType, reached: Deferred, box: Box): Tensor {
+  return new Tensor(dtype, box.size, changed(reached, cutTo(box)));
+}
+
+function cutTo(box: Box): Change {
+  return (all) => {
+    const pieces: Piece[] = [];
+    for (const piece of all) {
+      const shared = intersect(piece, box);
+      if (!shared) continue;
+      const { source, start, strides } = crop(piece, shared);
+      const offset = shared.offset.map((at, axis) => at - box.offset[axis]);
+      pieces.push({ offset, size: sameShape(shared.size, box.size) ? box.size : shared.size, source, start, strides });
+    }
+    return pieces;
+  };
 }
 
 /** Axis `i` of the result is axis `order[i]` of `tensor`. */
@@ -25,14 +43,20 @@ export function permute(tensor: Tensor, order: readonly number[]): Tensor {
   if (order.length !== tensor.shape.length || !tensor.shape.every((_, axis) => order.includes(axis))) {
     throw new RestitchError("invalid", `${formatShape(order)} does not order the axes of ${formatShape(tensor.shape)}`);
   }
-  const reorder = (values: readonly number[]): number[] => order.map((axis) => values[axis]);
-  const pieces = tensor.pieces.map((piece) => ({
-    ...piece,
-    offset: reorder(piece.offset),
-    size: reorder(piece.size),
-    strides: reorder(piece.strides),
-  }));
-  return new Tensor(tensor.dtype, reorder(tensor.shape), pieces);
+  return withChange(tensor, tensor.dtype, reordered(tensor.shape, order), permuting(order));
+}
+
+const reordered = (values: Shape, order: readonly number[]): number[] => order.map((axis) => values[axis]);
+
+function permuting(order: readonly number[]): Change {
+  return (pieces) =>
+    pieces.map(({ offset, size, source, start, strides }) => ({
+      offset: reordered(offset, order),
+      size: reordered(size, order),
+      source,
+      start,
+      strides: reordered(strides, order),
+    }));
 }
 
 /** Makes two axes, of lengths `outer` and `inner`, from one. */
@@ -41,8 +65,13 @@ export function splitAxis(tensor: Tensor, axis: number, outer: number, inner: nu
     const shape = formatShape(tensor.shape);
     throw new RestitchError("invalid", `axis ${axis} of shape ${shape} cannot be split into ${outer} by ${inner}`);
   }
+  const shape = tensor.shape.toSpliced(axis, 1, outer, inner);
+  return withChange(tensor, tensor.dtype, shape, (pieces) => splitPieces(pieces, axis, inner));
+}
+
+function splitPieces(whole: readonly Piece[], axis: number, inner: number): Piece[] {
   const pieces: Piece[] = [];
-  for (const { offset, size, source, start, strides } of tensor.pieces) {
+  for (const { offset, size, source, start, strides } of whole) {
     const end = offset[axis] + size[axis];
     // At most three parts: the end of a row, whole rows, and the start of a row.
     for (let at = offset[axis]; at < end; ) {
@@ -59,7 +88,7 @@ export function splitAxis(tensor: Tensor, axis: number, outer: number, inner: nu
       at += rows * columns;
     }
   }
-  return new Tensor(tensor.dtype, tensor.shape.toSpliced(axis, 1, outer, inner), pieces);
+  return pieces;
 }
 
 /** Makes one axis from `axis` and the next. A piece that is not evenly spaced along the result becomes one per row. */
@@ -68,6 +97,11 @@ export function mergeAxes(tensor: Tensor, axis: number): Tensor {
   if (axis < 0 || inner === undefined) {
     throw new RestitchError("invalid", `shape ${formatShape(tensor.shape)} has no axes ${axis} and ${axis + 1}`);
   }
+  const shape = tensor.shape.toSpliced(axis, 2, tensor.shape[axis] * inner);
+  return withChange(tensor, tensor.dtype, shape, (pieces) => mergePieces(pieces, axis, inner));
+}
+
+function mergePieces(pieces: readonly Piece[], axis: number, inner: number): Piece[] {
   const merge = ({ offset, size, source, start, strides }: Piece): Piece => ({
     offset: offset.toSpliced(axis, 2, offset[axis] * inner + offset[axis + 1]),
     size: size.toSpliced(axis, 2, size[axis] * size[axis + 1]),
@@ -75,13 +109,12 @@ export function mergeAxes(tensor: Tensor, axis: number): Tensor {
     start,
     strides: strides.toSpliced(axis, 2, strides[inner === 1 ? axis : axis + 1]),
   });
-  const pieces = tensor.pieces.flatMap((piece) => {
+  return pieces.flatMap((piece) => {
     const { size, strides } = piece;
     const even = size[axis + 1] === inner && (inner === 1 || strides[axis] === inner * strides[axis + 1]);
     if (even) return merge(piece);
     return Array.from({ length: size[axis] }, (_, row) => merge(cropAxis(piece, axis, row, 1)));
   });
-  return new Tensor(tensor.dtype, tensor.shape.toSpliced(axis, 2, tensor.shape[axis] * inner), pieces);
 }
 
 export interface Placement {
@@ -90,8 +123,7 @@ export interface Placement {
 }
 
 /** Places tensors inside a larger one. Replicas and holes are allowed here, and judged by `exactCover`. */
-export function assemble(dtype: DType, shape: Shape, parts: Iterable<Placement>): Tensor {
-  const pieces: Piece[] = [];
+export function assemble(dtype: DType, shape: Shape, parts: readonly Placement[]): Tensor {
   for (const { tensor, offset } of parts) {
     if (tensor.dtype !== dtype)
       throw new RestitchError("invalid", `a part is ${tensor.dtype}, and the tensor ${dtype}`);
@@ -99,7 +131,18 @@ export function assemble(dtype: DType, shape: Shape, parts: Iterable<Placement>)
       const part = `a part of shape ${formatShape(tensor.shape)} at ${formatShape(offset)}`;
       throw new RestitchError("invalid", `${part} is not inside shape ${formatShape(shape)}`);
     }
-    for (const piece of tensor.pieces) pieces.push({ ...piece, offset: piece.offset.map((at, i) => at + offset[i]) });
   }
+  const filled = parts.filter(({ tensor }) => tensor.count > 0);
+  const boxOf = ({ tensor, offset }: Placement): Box => ({ offset, size: tensor.shape });
+  if (filled.every(({ tensor }) => tensor.deferred) && tilesExactly(shape, filled.map(boxOf))) {
+    const moved = filled.flatMap(({ tensor, offset }) => changed(tensor.deferred as Deferred, movingBy(offset)));
+    return new Tensor(dtype, shape, moved);
+  }
+  const pieces: Piece[] = [];
+  for (const { tensor, offset } of filled) for (const piece of movingBy(offset)(tensor.pieces)) pieces.push(piece);
   return new Tensor(dtype, shape, pieces);
+}
+
+function movingBy(by: readonly number[]): Change {
+  return (pieces) => pieces.map((piece) => ({ ...piece, offset: piece.offset.map((at, axis) => at + by[axis]) }));
 }

@@ -112,6 +112,8 @@ export interface StoredSource extends ByteRange {
   readonly dtype: DType;
   /** The CRC-32 that the writer recorded for the whole range. */
   readonly crc?: number;
+  /** That of the chunk whose elements these are. */
+  readonly id?: number;
 }
 
 /** Another source, with each element changed. */
@@ -135,6 +137,8 @@ export interface PackedSource extends ByteRange {
   readonly unpacker: Unpacker;
   /** Where the elements turned out to be. */
   content?: View;
+  /** For a stored chunk, whose source is made anew at each use: tells it from every other chunk. */
+  readonly id?: number;
 }
 
 export interface Unpacker {
@@ -172,32 +176,35 @@ export interface View {
 /** A box of a tensor, and where its elements lie. The view's indexes count from the box's first element. */
 export interface Piece extends Box, View {}
 
-/** One tensor's chunks in an index, which are numbered from 0. */
+/** One tensor's chunks, which are numbered from 0. */
 export interface StoredChunks {
+  readonly dtype: DType;
+  readonly shape: Shape;
   /** The file of each. */
   readonly files: readonly ByteSource[];
-  /** Made beforehand, since its source tells the tensor from others. */
-  readonly first: Piece;
-  /** Set if they are whole rows, in order, and all but the last have this many. */
-  readonly rowsEach: number | undefined;
-  /** New objects at each call. */
-  pieces(from: number, to: number): Piece[];
-  /** All the pieces, once something has needed them to last. */
-  kept?: Piece[];
+  /** The id of the first one. The others follow. */
+  readonly firstId: number;
+  /** Whether a container was opened and could not be read, if they keep track of that. */
+  readonly isDamaged: boolean | undefined;
+  /** By default, of all of them. */
+  pieces(numbers?: readonly number[]): Piece[];
 }
 
-/** `DeferredPieces`, as a source can refer to them without a circle of imports. */
-export interface PieceList {
+/** Turns each piece into any number of others over the same source, and keeps their order. */
+export type Change = (pieces: readonly Piece[]) => Piece[];
+
+/** Some stored chunks, and how their pieces become a tensor's. Each gives at least one. */
+export interface Selection {
   readonly chunks: StoredChunks;
-  readonly count: number;
-  readonly first: Piece;
-  all(): readonly Piece[];
-  fresh(): Piece[];
-  files(): readonly ByteSource[];
-  map(change: (piece: Piece) => Piece): PieceList;
-  splitsInto(rows: number): boolean;
-  rows(start: number, length: number): PieceList;
+  /** Missing if it is all of them. */
+  readonly numbers: readonly number[] | undefined;
+  readonly change: Change | undefined;
+  /** Whether it may leave out elements of the chunks' sources. */
+  readonly isCut: boolean;
 }
+
+/** How to make a tensor's pieces. They are known to tile it exactly, and to lie in files that are there. */
+export type Deferred = readonly Selection[];
 
 /** A `Tensor`, as a source can refer to it without a circle of imports. */
 export interface TensorFields {
@@ -205,7 +212,7 @@ export interface TensorFields {
   readonly shape: Shape;
   readonly pieces: readonly Piece[];
   readonly listed: readonly Piece[];
-  readonly deferred: PieceList | undefined;
+  readonly deferred: Deferred | undefined;
   readonly count: number;
   readonly byteLength: number;
 }
@@ -214,17 +221,24 @@ export function rootOf(source: Source): RootSource {
   return source.kind === "converted" ? rootOf(source.from) : source;
 }
 
-const conversions = new WeakMap<Source, ConvertedSource[]>();
+/** What all the objects that stand for one source have in common. */
+export type Identity = RootSource | number;
 
-/** Equal requests give the same object, so that tied tensors stay recognisable through a cast. */
+/** That of its root. */
+export function identityOf(source: Source): Identity {
+  const root = rootOf(source);
+  return (root as PackedSource).id ?? root;
+}
+
+/** Whether both give the same elements: those of one root, after the same conversions. */
+export function sameSource(a: Source, b: Source): boolean {
+  if (a.kind === "converted" && b.kind === "converted")
+    return a.dtype === b.dtype && a.conversion === b.conversion && sameSource(a.from, b.from);
+  return a.kind === b.kind && identityOf(a) === identityOf(b);
+}
+
 export function converted(from: Source, conversion: ElementConversion, dtype: DType = from.dtype): Source {
-  const known = conversions.get(from) ?? [];
-  let source = known.find((other) => other.conversion === conversion && other.dtype === dtype);
-  if (!source) {
-    source = { kind: "converted", dtype, conversion, from };
-    conversions.set(from, [...known, source]);
-  }
-  return source;
+  return { kind: "converted", dtype, conversion, from };
 }
 
 /** `source`'s conversions, applied to `root` in place of its own root. */

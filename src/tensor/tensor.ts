@@ -1,14 +1,19 @@
 import { countObjects, MAX_AXES, overLimit } from "../limits.ts";
 import { type Box, intersect, rowMajorStrides, type Shape, sameShape, volume } from "./box.ts";
+import { changed, chunkFiles, chunksWhere, makeFirstPiece, makePieces, selectionOf } from "./deferred.ts";
 import { type DType, itemSize } from "./dtype.ts";
 import {
   type ByteSource,
+  type Change,
   converted,
+  type Deferred,
   type Piece,
-  type PieceList,
   rootOf,
+  type Selection,
   type Source,
+  sameSource,
   type TensorFields,
+  type View,
 } from "./source.ts";
 
 export type { Piece };
@@ -24,20 +29,21 @@ export class Tensor implements TensorFields {
   readonly shape: Shape;
   /** Its pieces, unless they are deferred. */
   readonly listed: readonly Piece[];
-  readonly deferred: PieceList | undefined;
+  readonly deferred: Deferred | undefined;
 
-  constructor(dtype: DType, shape: Shape, pieces: readonly Piece[] | PieceList) {
+  constructor(dtype: DType, shape: Shape, pieces: readonly Piece[] | Deferred) {
     if (shape.length > MAX_AXES) throw overLimit(`a tensor has ${shape.length} axes, and the most is ${MAX_AXES}`);
     this.dtype = dtype;
     this.shape = shape;
     // Copied, since an array that grew by `push` has room for 17, and most tensors have one piece.
-    this.listed = "chunks" in pieces ? NO_PIECES : pieces.slice();
-    this.deferred = "chunks" in pieces ? pieces : undefined;
+    this.listed = isDeferred(pieces) ? NO_PIECES : pieces.slice();
+    this.deferred = isDeferred(pieces) ? pieces.slice() : undefined;
     countObjects(1 + this.listed.length);
   }
 
+  /** Deferred ones are made anew each time. */
   get pieces(): readonly Piece[] {
-    return this.deferred?.all() ?? this.listed;
+    return this.deferred ? makePieces(this.deferred) : this.listed;
   }
 
   get count(): number {
@@ -47,6 +53,27 @@ export class Tensor implements TensorFields {
   get byteLength(): number {
     return this.count * itemSize(this.dtype);
   }
+}
+
+function isDeferred(pieces: readonly Piece[] | Deferred): pieces is Deferred {
+  return pieces.length > 0 && "chunks" in pieces[0];
+}
+
+/** The same under another identity. */
+export function copyOf({ dtype, shape, deferred, listed }: Tensor): Tensor {
+  return new Tensor(dtype, shape, deferred ?? listed);
+}
+
+export function withListedPieces(tensor: Tensor): Tensor {
+  return tensor.deferred ? new Tensor(tensor.dtype, tensor.shape, tensor.pieces) : tensor;
+}
+
+/**
+ * All of a tensor's elements, in other places or another dtype. Deferred pieces stay so and keep `change`, which should
+ * therefore not refer to the tensor.
+ */
+export function withChange({ deferred, listed }: Tensor, dtype: DType, shape: Shape, change: Change): Tensor {
+  return new Tensor(dtype, shape, deferred ? changed(deferred, change) : change(listed));
 }
 
 /** A tensor that lies in one source, by default row-major from its first element. */
@@ -79,19 +106,25 @@ export function cropAxis(piece: Piece, axis: number, skip: number, length: numbe
 export function cast(tensor: Tensor, dtype: DType): Tensor {
   if (dtype === tensor.dtype) return tensor;
   const castOne = (piece: Piece): Piece => ({ ...piece, source: converted(piece.source, "cast", dtype) });
-  return new Tensor(dtype, tensor.shape, (tensor.deferred ?? tensor.listed).map(castOne));
+  return withChange(tensor, dtype, tensor.shape, (pieces) => pieces.map(castOne));
 }
 
 /** Whether both describe the very same stored elements, as tied weights do. */
 export function sameElements(a: Tensor, b: Tensor): boolean {
   if (a === b) return true;
-  if (firstPiece(a)?.source !== firstPiece(b)?.source) return false;
-  if (a.dtype !== b.dtype || !sameShape(a.shape, b.shape) || a.pieces.length !== b.pieces.length) return false;
-  return a.pieces.every(({ source, start, offset, size, strides }, index) => {
-    const other = b.pieces[index];
-    const sameBox = sameShape(offset, other.offset) && sameShape(size, other.size);
-    return sameBox && source === other.source && start === other.start && sameShape(strides, other.strides);
-  });
+  if (a.dtype !== b.dtype || !sameShape(a.shape, b.shape)) return false;
+  const [one, other] = [firstPiece(a), firstPiece(b)];
+  if (one && other && !samePiece(one, other)) return false;
+  const [own, others] = [a.pieces, b.pieces];
+  return own.length === others.length && own.every((piece, index) => samePiece(piece, others[index]));
+}
+
+function samePiece(a: Piece, b: Piece): boolean {
+  return sameShape(a.offset, b.offset) && sameShape(a.size, b.size) && sameView(a, b);
+}
+
+export function sameView(a: View, b: View): boolean {
+  return a.start === b.start && sameSource(a.source, b.source) && sameShape(a.strides, b.strides);
 }
 
 /** The pieces that meet `box`, cropped to it. Other rooms see pieces only so, which leaves their stored form free. */
@@ -103,35 +136,33 @@ export function piecesIn({ pieces }: Tensor, box?: Box): readonly Piece[] {
   });
 }
 
-/** For one pass over them. Deferred pieces are not kept afterwards, so their sources are no other tensor's. */
-export function freshPieces({ deferred, listed }: Tensor): readonly Piece[] {
-  return deferred?.fresh() ?? listed;
+/** Whether its pieces are deferred, and no container of theirs has turned out to be damaged. */
+export function isKnownSound({ deferred }: Tensor): boolean {
+  return deferred?.every(({ chunks }) => chunks.isDamaged === false) ?? false;
 }
 
-/** All that may be damaged or opened: deferred pieces are neither, until something has made and kept them. */
-export function keptPieces(tensor: Tensor): readonly Piece[] {
-  return tensor.deferred?.chunks.kept ? tensor.pieces : tensor.listed;
+/** The selected chunks, whole. That may leave holes, so it serves only to have them opened or checked. */
+export function asStored({ chunks, numbers }: Selection): Tensor {
+  return new Tensor(chunks.dtype, chunks.shape, [selectionOf(chunks, numbers)]);
 }
 
-/** None if the tensor is empty. Unlike `piecesIn`, this and `filesOf` make no deferred pieces. */
+/** The chunks that the wanted pieces of a deferred tensor lie in, `asStored`. */
+export function chunksUnder({ deferred = [] }: Tensor, isWanted: (piece: Piece, chunkId: number) => boolean): Tensor[] {
+  return chunksWhere(deferred, isWanted).map(asStored);
+}
+
+/** None if the tensor is empty. Unlike `piecesIn`, this and `filesOf` do not make every deferred piece. */
 export function firstPiece({ deferred, listed }: Tensor): Piece | undefined {
-  return deferred?.first ?? listed[0];
+  return deferred ? makeFirstPiece(deferred) : listed[0];
 }
 
 /** The file of each piece that lies in one. */
 export function filesOf({ deferred, listed }: Tensor): readonly ByteSource[] {
-  return (
-    deferred?.files() ??
-    listed.map(({ source }) => rootOf(source)).flatMap((root) => ("bytes" in root ? root.bytes : []))
-  );
+  if (deferred) return chunkFiles(deferred);
+  return listed.map(({ source }) => rootOf(source)).flatMap((root) => ("bytes" in root ? root.bytes : []));
 }
 
 /** Whether its pieces hold more elements than it has. */
 export function hasSurplus({ listed, count }: Tensor): boolean {
   return listed.reduce((held, { size }) => held + volume(size), 0) > count;
-}
-
-/** Where the elements lie, each source once. */
-export function sourcesOf({ pieces }: Tensor): Source[] {
-  return [...new Set(pieces.map(({ source }) => source))];
 }

@@ -4,13 +4,15 @@ import path from "node:path";
 import { crc32 } from "node:zlib";
 import { afterEach, expect, test, vi } from "vitest";
 import { execute } from "../../src/engine/execute.ts";
+import { JobChecks } from "../../src/engine/job-checks.ts";
 import { planFiles } from "../../src/engine/plan.ts";
-import { convert } from "../../src/index.ts";
+import { average, convert, diff, verify } from "../../src/index.ts";
 import { memoryBytes } from "../../src/storage/bytes.ts";
-import { DeferredPieces } from "../../src/tensor/deferred.ts";
+import { ChunksInFiles } from "../../src/tensor/chunks.ts";
+import { selectionOf } from "../../src/tensor/deferred.ts";
 import { Tensor } from "../../src/tensor/tensor.ts";
-import { flipElement } from "../checks/support.ts";
-import { along, contentOf, counting, saveDcp } from "../support/checkpoints.ts";
+import { findElement, flipElement } from "../checks/support.ts";
+import { along, contentOf, counting, saveDcp, saveSafetensors, saveTorch } from "../support/checkpoints.ts";
 import { scratch } from "../support/scratch.ts";
 
 const LITTLE = 2 ** 18;
@@ -31,6 +33,17 @@ async function converted(source, options) {
 
 const filesIn = (folder) => (fs.statSync(`${folder}/out`).isFile() ? contentOf(folder) : contentOf(`${folder}/out`));
 
+/** Runs a job, and gives the most pieces that it opened together. Its source has 96 chunks. */
+async function watched(job) {
+  const added = vi.spyOn(JobChecks.prototype, "add");
+  const result = await job();
+  const most = Math.max(...added.mock.results.map(({ value }) => value.length));
+  added.mockRestore();
+  return { result, most };
+}
+
+const RULES = [{ split: "w0", to: ["q", "k", "v"] }, { concat: ["w1", "w2"], to: "joined" }, { transpose: "w3" }];
+
 test.each([
   [0, { to: "safetensors" }],
   [1, { to: "safetensors", dtype: "bfloat16" }],
@@ -38,12 +51,112 @@ test.each([
   [0, { to: "dcp" }],
   [0, { to: "dcp", ranks: 4, dtype: "float16" }],
   [1, { to: "dcp", ranks: 1 }],
+  [0, { to: "dcp", ranks: 15 }],
+  [1, { to: "dcp", ranks: 3 }],
+  [0, { to: "safetensors", rules: RULES }],
+  [1, { to: "dcp", ranks: 5, rules: RULES }],
 ])("chunks cut on axis %d go to %j stretch by stretch, as they do at once", async (axis, options) => {
   const source = await saved(axis);
-  const atOnce = filesIn(await converted(source, options));
-  const kept = vi.spyOn(DeferredPieces.prototype, "all");
-  expect(filesIn(await converted(source, { ...options, memory: LITTLE }))).toEqual(atOnce);
-  expect(kept).not.toHaveBeenCalled();
+  const atOnce = await watched(() => converted(source, options));
+  const inStretches = await watched(() => converted(source, { ...options, memory: LITTLE }));
+  expect(filesIn(inStretches.result)).toEqual(filesIn(atOnce.result));
+  expect(atOnce.most).toBeGreaterThan(96);
+  expect(inStretches.most).toBeLessThan(20);
+});
+
+test("a file's tensors become many ranks' chunks stretch by stretch", async () => {
+  const tensors = Object.fromEntries(Array.from({ length: 12 }, (_, at) => [`w${at}`, counting([15, 8], 1000 * at)]));
+  const [source, options] = [await saveTorch(`${scratch()}/in.pt`, tensors), { to: "dcp", ranks: 8 }];
+  const { result, most } = await watched(() => converted(source, { ...options, memory: LITTLE }));
+  expect(filesIn(result)).toEqual(filesIn(await converted(source, options)));
+  expect(most).toBeLessThan(20);
+  await flipElement(source, "w11");
+  await expect(converted(source, { ...options, memory: LITTLE })).rejects.toThrow(/w11.*fail their checksum/);
+});
+
+test("the inputs of an average are opened stretch by stretch, and checked", async () => {
+  const sources = [await saved(0), await saved(1)];
+  const averaged = async (options) => {
+    const folder = scratch();
+    await average(sources, `${folder}/out`, { to: "safetensors", sync: false, ...options });
+    return contentOf(folder);
+  };
+  const { result, most } = await watched(() => averaged({ memory: LITTLE }));
+  expect(result).toEqual(await averaged({}));
+  expect(most).toBeLessThan(20);
+  await flipElement(sources[1], "w11");
+  await expect(averaged({ memory: LITTLE })).rejects.toThrow(/w11.*fail their checksum/);
+});
+
+test("a chunk that many files share is opened once", async () => {
+  const source = await saved(1);
+  const remembered = vi.spyOn(ChunksInFiles.prototype, "remember");
+  await converted(source, { to: "dcp", ranks: 15, memory: LITTLE, threads: 1 });
+  expect(remembered).toHaveBeenCalledTimes(96);
+});
+
+test.each([0, 1])("damage is found in a chunk of axis %d that no file holds whole", async (axis) => {
+  const source = await saved(axis);
+  await flipElement(source, "w11");
+  await expect(converted(source, { to: "dcp", ranks: 15, memory: LITTLE })).rejects.toThrow(/w11.*fail their checksum/);
+});
+
+test("of ranks that each take little of a large chunk, one checks it", async () => {
+  const source = await saveDcp(scratch(), { w: counting([40, 2 ** 15]) }, along(1, 2));
+  await flipElement(source, "w");
+  const destination = `${scratch()}/out`;
+  const failures = [];
+  for (let rank = 0; rank < 4; rank++) {
+    const options = {
+      to: "dcp",
+      ranks: 40,
+      memory: LITTLE,
+      sync: false,
+      distributed: true,
+      rank,
+      worldSize: 4,
+    } as const;
+    await convert(source, destination, options).catch(({ message }) => failures.push(message));
+  }
+  expect(failures).toEqual([expect.stringMatching(/fail their checksum/)]);
+  expect(fs.existsSync(destination)).toBe(false);
+});
+
+const DAMAGE = {
+  none: async () => {},
+  "a flipped bit": (source) => flipElement(source, "w11"),
+  "a NaN": async (source) => {
+    const { file, position } = await findElement(source, "w7");
+    fs.writeFileSync(file, fs.readFileSync(file).fill(0xff, position, position + 4));
+  },
+  "a wiped item": async (source) => {
+    const bytes = fs.readFileSync(`${source}/__7_0.distcp`);
+    fs.writeFileSync(`${source}/__7_0.distcp`, bytes.fill(0, (bytes.length * 11) / 12));
+  },
+};
+
+test.each(Object.keys(DAMAGE).flatMap((kind) => [true, false].map((values) => [kind, values] as const)))(
+  "verify finds the same stretch by stretch as at once: %s, with values %s",
+  async (kind, values) => {
+    const source = await saved();
+    await DAMAGE[kind](source);
+    const steps = [];
+    const onProgress = ({ bytesDone, bytesTotal }) => steps.push(bytesDone / bytesTotal);
+    const { result, most } = await watched(() => verify(source, { values, memory: LITTLE, onProgress }));
+    expect(result).toEqual(await verify(source, { values }));
+    expect([result.ok, most < 20]).toEqual([kind === "none", true]);
+    expect([steps, steps.at(-1)]).toEqual([steps.toSorted((a, b) => a - b), 1]);
+  },
+);
+
+test("diff compares stretch by stretch", async () => {
+  const source = await saved();
+  const other = await saveSafetensors(`${scratch()}/other.safetensors`, { w11: counting([15, 8], 11001) });
+  for (const second of [await saved(1), other]) {
+    const { result, most } = await watched(() => diff(source, second, { memory: LITTLE }));
+    expect(result).toEqual(await diff(source, second));
+    expect(most).toBeLessThan(20);
+  }
 });
 
 test.each([2, 3, 4, 16])("a DCP for %d ranks is the same, whatever its source's chunks", async (ranks) => {
@@ -74,10 +187,10 @@ test("a file is not reported done while the unread part of a source may still fa
     const source = { kind: "stored", dtype: "uint8", bytes, position: 4 * row, length: 4, crc } as const;
     return { offset: [row, 0], size: [1, 3], source, start: 0, strides: [3, 1] };
   };
-  const pieces = (from, to) => Array.from({ length: to - from }, (_, at) => piece(from + at));
-  const chunks = { first: piece(0), rowsEach: 1, pieces, files: Array(20).fill(bytes) };
+  const pieces = (numbers = [...Array(20).keys()]) => numbers.map(piece);
+  const chunks = { dtype: "uint8", shape: [20, 3], firstId: 0, pieces, files: Array(20).fill(bytes) };
   const plan = planFiles([
-    { name: "out", segments: [{ name: "w", tensor: new Tensor("uint8", [20, 3], new DeferredPieces(chunks)) }] },
+    { name: "out", segments: [{ name: "w", tensor: new Tensor("uint8", [20, 3], [selectionOf(chunks)]) }] },
   ]);
   const sink = { partSize: 1, write: async () => {}, finish: async () => {}, abort: async () => {} };
   const onFileDone = vi.fn();

@@ -11,7 +11,7 @@ import { convert, verify } from "../../src/index.ts";
 import { planConversion } from "../../src/operations/convert.ts";
 import { memoryBytes } from "../../src/storage/bytes.ts";
 import { locate } from "../../src/storage/locate.ts";
-import { DeferredPieces } from "../../src/tensor/deferred.ts";
+import { ChunksInFiles } from "../../src/tensor/chunks.ts";
 import { counting, saveSafetensors } from "../support/checkpoints.ts";
 import { scratch } from "../support/scratch.ts";
 
@@ -101,15 +101,14 @@ test("a changed byte gives the same index or error, streamed or not", async () =
   }
 });
 
-test("planning a conversion makes no pieces of a sound DCP's tensors", async () => {
+test("planning a conversion makes only the first piece of a sound DCP's tensors", async () => {
   const folder = scratch();
   const source = await saveSafetensors(`${folder}/source.safetensors`, { a: counting([8, 2]), b: counting([8, 2]) });
   await convert(source, `${folder}/dcp`, { to: "dcp", ranks: 4, sync: false });
-  const all = vi.spyOn(DeferredPieces.prototype, "all");
+  const made = vi.spyOn(ChunksInFiles.prototype, "pieces");
   const { plan } = await planConversion(await locate(`${folder}/dcp`), await locate(`${folder}/out.safetensors`), {
     dtype: "bfloat16",
   });
-  expect(all).not.toHaveBeenCalled();
+  expect(new Set(made.mock.results.map(({ value }) => value.length))).toEqual(new Set([1]));
   expect(Array.from(tensorsOf(plan), ({ pieces }) => pieces.length)).toEqual([4, 4]);
-  expect(all).toHaveBeenCalled();
 });

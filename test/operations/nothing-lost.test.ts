@@ -13,7 +13,7 @@ import { repr } from "../../src/state/repr.ts";
 import { flatten } from "../../src/state/tree.ts";
 import { locate } from "../../src/storage/locate.ts";
 import { split } from "../../src/tensor/compose.ts";
-import { sourcesOf } from "../../src/tensor/tensor.ts";
+import { piecesIn } from "../../src/tensor/tensor.ts";
 import { assertNothingLost } from "../../src/transforms/lost.ts";
 import { fresh } from "../peft/support.ts";
 import { counting, python, refusal, saveDcp, saveSafetensors, saveTorch } from "../support/checkpoints.ts";
@@ -69,7 +69,7 @@ test("the parts of a split weight each have a step of their own in a torch file"
   const source = await saveTorch(fresh("in.pt"), { model: { qkv: counting([3, 2]) }, optimizer });
   const entries = flatten(await asTorch(source, { rules: [{ split: "qkv", to: ["q", "k", "v"] }] }));
   const steps = entries.filter(({ name }) => name.endsWith(".step"));
-  expect(new Set(steps.flatMap(({ value }) => sourcesOf(value as never))).size).toBe(3);
+  expect(new Set(steps.flatMap(({ value }) => piecesIn(value as never).map(({ source }) => source))).size).toBe(3);
 });
 
 test("a tensor is not accounted for by its neighbour in a flat buffer", () => {

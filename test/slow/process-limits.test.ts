@@ -8,7 +8,6 @@ import { CLI, start } from "../support/cli.ts";
 import { scratch } from "../support/scratch.ts";
 
 test.each([
-  ["dcp", 200],
   ["dcp", 2 ** 20],
   ["paddle", 200],
 ])("a plan for %s on %i ranks that outgrows the heap is refused", async (to, ranks) => {

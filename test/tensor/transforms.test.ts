@@ -3,9 +3,12 @@ import assert from "node:assert/strict";
 import { expect, test } from "vitest";
 import { RestitchError } from "../../src/errors.ts";
 import { fitsIn, rowMajorStrides, volume } from "../../src/tensor/box.ts";
+import { ChunksInFiles } from "../../src/tensor/chunks.ts";
 import { concat, narrow, reshape, select, split, stack } from "../../src/tensor/compose.ts";
+import { selectionOf } from "../../src/tensor/deferred.ts";
+import { Footprint } from "../../src/tensor/footprint.ts";
 import { assemble, mergeAxes, permute, slice, splitAxis } from "../../src/tensor/primitives.ts";
-import { cast, symbolic } from "../../src/tensor/tensor.ts";
+import { cast, symbolic, Tensor } from "../../src/tensor/tensor.ts";
 import { substitute } from "../../src/tensor/trace.ts";
 import { dot, forSeeds, indexesOf } from "../support/random.ts";
 
@@ -16,7 +19,7 @@ function holdersOf({ shape, pieces }) {
   for (const piece of pieces) {
     assert(fitsIn(piece, shape) && volume(piece.size) > 0);
     for (const index of indexesOf(piece.size)) {
-      const label = `${piece.source.name}:${piece.start + dot(index, piece.strides)}`;
+      const label = `${piece.source.name}${piece.source.id ?? ""}:${piece.start + dot(index, piece.strides)}`;
       holders[dot(piece.offset, strides) + dot(index, strides)].push(label);
     }
   }
@@ -81,10 +84,24 @@ const STEPS = {
   },
 };
 
-function randomChain(random) {
-  const shape = Array.from({ length: random.int(1, 3) }, () => random.pick([1, 2, 3, 4, 6, 8]));
-  const origin = symbolic("x", "float32", shape);
-  let pair = [origin, build(shape, (_, element) => `x:${element}`)];
+const randomShape = (random) => Array.from({ length: random.int(1, 3) }, () => random.pick([1, 2, 3, 4, 6, 8]));
+
+/** As a DCP's reader gives it. */
+function inChunks(random) {
+  const shape = randomShape(random);
+  const boxes = random.tiling(shape, 3);
+  const chunkAt = (number) => ({ ...boxes[number], place: { position: number, length: 1 } });
+  const chunks = new ChunksInFiles(
+    { name: "x", dtype: "float32", shape },
+    boxes.map(() => ({})),
+    undefined,
+    chunkAt,
+  );
+  return new Tensor("float32", shape, [selectionOf(chunks)]);
+}
+
+function randomChain(random, origin = symbolic("x", "float32", randomShape(random))) {
+  let pair = [origin, { shape: origin.shape, values: labelsOf(origin) }];
   for (let steps = random.int(1, 7); steps > 0 && pair[0].shape.length > 0; steps--) {
     pair = random.pick(Object.values(STEPS))(random, ...pair, random.int(0, pair[0].shape.length - 1)) ?? pair;
   }
@@ -97,6 +114,49 @@ test("random chains of transforms put every element where naive ones do", () =>
     assert.deepEqual(tensor.shape, naive.shape);
     assert.deepEqual(labelsOf(tensor), naive.values);
   }));
+
+test("deferred pieces stay so through those chains, and come from just the chunks that they name", async () => {
+  let stayed = 0;
+  await forSeeds(500, (random) => {
+    const { tensor, naive } = randomChain(random, inChunks(random));
+    assert.deepEqual(labelsOf(tensor), naive.values);
+    if (!tensor.deferred) return;
+    stayed++;
+    const named = tensor.deferred.flatMap(({ chunks, numbers }) =>
+      Array.from(numbers ?? chunks.files.keys(), (number) => chunks.firstId + number),
+    );
+    assert.deepEqual(new Set(tensor.pieces.map(({ source }) => source.id)), new Set(named));
+  });
+  expect(stayed).toBeGreaterThan(490);
+});
+
+test("a footprint meets just the tensors whose range of some source overlaps its own", async () => {
+  const rangesOf = ({ pieces }) =>
+    pieces.map(({ source, start, size, strides }) => {
+      const last =
+        start +
+        dot(
+          size.map((length) => length - 1),
+          strides,
+        );
+      return { id: source.id, start, last };
+    });
+  const outcomes = new Set();
+  await forSeeds(500, (random) => {
+    const origin = inChunks(random);
+    const [asked, ...written] = Array.from({ length: 4 }, () => {
+      const { tensor } = randomChain(random, slice(origin, random.box(origin.shape)));
+      return random.chance(0.3) ? new Tensor(tensor.dtype, tensor.shape, tensor.pieces) : tensor;
+    });
+    const taken = written.flatMap(rangesOf);
+    const meets = rangesOf(asked).some((a) =>
+      taken.some((b) => a.id === b.id && a.start <= b.last && b.start <= a.last),
+    );
+    assert.equal(new Footprint(written).meets(asked), meets);
+    outcomes.add(meets);
+  });
+  expect(outcomes.size).toBe(2);
+});
 
 test("substitute finds each element in an array with any strides", () =>
   forSeeds(400, (random) => {

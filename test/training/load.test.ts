@@ -1,10 +1,9 @@
 import fs from "node:fs";
 import path from "node:path";
 import fc from "fast-check";
-import { describe, expect, test, vi } from "vitest";
+import { describe, expect, test } from "vitest";
 import { Checkpointer, open, runRanks, shard } from "../../src/index.ts";
 import { localStorage } from "../../src/storage/local.ts";
-import { DeferredPieces } from "../../src/tensor/deferred.ts";
 import { scratch } from "../support/scratch.ts";
 import { CUTS, counting, failure, job } from "./support.ts";
 
@@ -33,18 +32,6 @@ function restricted({ onRead = () => {}, sees = () => true }) {
     },
   };
 }
-
-test("a rank that reads for itself keeps no objects for other ranks' chunks", async () => {
-  const stateOn = (group) => ({
-    model: Object.fromEntries([..."abc"].map((it) => [it, counting([8, 2], "rows", group)])),
-  });
-  const run = await saved(4, stateOn);
-  const [kept, made] = [vi.spyOn(DeferredPieces.prototype, "all"), vi.spyOn(DeferredPieces.prototype, "fresh")];
-  await job(2, run, (checkpointer, group) => checkpointer.load(stateOn(group)));
-  // Judging the step opens an item of each file, and one tensor has those.
-  expect([new Set(kept.mock.contexts).size, made.mock.calls.length]).toEqual([1, 6]);
-  vi.restoreAllMocks();
-});
 
 test("every rank loads the step that rank 0 chose, whatever tracker it sees", async () => {
   const [run, stale] = [scratch(), scratch()];

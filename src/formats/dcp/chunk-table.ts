@@ -62,18 +62,14 @@ export class ChunkTable {
     this.#rowsByOffset.clear();
   }
 
-  /** New objects at each call. */
-  chunksIn({ first, count }: Rows): Chunk[] {
-    const chunks: Chunk[] = [];
-    for (let row = first; row < first + count; row++) {
-      const item = this.#itemRows.get(row);
-      chunks.push({
-        offset: this.#values[this.#boxes.offset.get(row)] as Shape,
-        size: this.#values[this.#boxes.size.get(row)] as Shape,
-        place: item < 0 ? undefined : this.placeOf(item),
-      });
-    }
-    return chunks;
+  /** A new object at each call. */
+  chunkAt(row: number): Chunk {
+    const item = this.#itemRows.get(row);
+    return {
+      offset: this.#values[this.#boxes.offset.get(row)] as Shape,
+      size: this.#values[this.#boxes.size.get(row)] as Shape,
+      place: item < 0 ? undefined : this.placeOf(item),
+    };
   }
 
   /** Of all items, each once. */

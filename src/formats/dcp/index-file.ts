@@ -31,7 +31,8 @@ const MIN_STREAMED_BYTES = 2 ** 15;
 
 /** An array, or rows of a table that become objects when they are asked for. */
 export interface ChunkList {
-  slice(from?: number, to?: number): Chunk[];
+  slice(): Chunk[];
+  at(number: number): Chunk | undefined;
 }
 
 export type IndexEntry = { readonly name: string; readonly path?: readonly (string | number)[] } & (
@@ -93,8 +94,14 @@ class TensorInIndex {
     return this;
   }
 
-  slice(from = 0, to = this.rows.count): Chunk[] {
-    return this.#table.chunksIn({ first: this.rows.first + from, count: to - from });
+  slice(): Chunk[] {
+    const chunks = new Array<Chunk>(this.rows.count);
+    for (let number = 0; number < chunks.length; number++) chunks[number] = this.at(number);
+    return chunks;
+  }
+
+  at(number: number): Chunk {
+    return this.#table.chunkAt(this.rows.first + number);
   }
 }
 

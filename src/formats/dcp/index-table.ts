@@ -32,10 +32,9 @@ export class IndexTable {
   /** A tensor's chunks join those that were given under its name before. */
   add(given: IndexEntry): void {
     const listed = this.reserve(given.name);
-    if (listed.entry?.kind !== "tensor" || given.kind !== "tensor")
-      Object.assign(listed, { entry: given, firstRow: NO_ROW });
-    const { entry } = listed;
-    if (entry?.kind !== "tensor" || given.kind !== "tensor") return;
+    const entry = listed.entry?.kind === "tensor" && given.kind === "tensor" ? listed.entry : given;
+    if (entry !== listed.entry) Object.assign(listed, { entry, firstRow: NO_ROW });
+    if (entry.kind !== "tensor" || given.kind !== "tensor") return;
     for (const chunk of given.chunks.slice()) {
       if (!fitsIn(chunk, entry.shape)) {
         const reason = `its chunk ${formatBox(chunk)} does not fit its shape ${formatShape(entry.shape)}`;
@@ -52,7 +51,8 @@ export class IndexTable {
   entries(): IndexEntry[] {
     return [...this.#listed.values()].flatMap(({ entry, firstRow }) => {
       if (entry?.kind !== "tensor") return entry ?? [];
-      return { ...entry, chunks: { slice: (from, to) => this.#chunksFrom(firstRow).slice(from, to) } };
+      const chunks = (): Chunk[] => this.#chunksFrom(firstRow);
+      return { ...entry, chunks: { slice: chunks, at: (number) => chunks()[number] } };
     });
   }
 

@@ -8,12 +8,21 @@ import { whileOpen } from "../../storage/open-file.ts";
 import type { Place } from "../../storage/place.ts";
 import type { FileInfo } from "../../storage/storage.ts";
 import { fitsIn, formatBox, formatShape, rowMajorStrides, sameShape, volume } from "../../tensor/box.ts";
-import { rowsOfShards, tilesExactly } from "../../tensor/cover.ts";
-import { DeferredPieces } from "../../tensor/deferred.ts";
-import type { ByteSource, Source, StoredChunks } from "../../tensor/source.ts";
+import { ChunksInFiles, type PlacedChunk } from "../../tensor/chunks.ts";
+import { tilesExactly } from "../../tensor/cover.ts";
+import { selectionOf } from "../../tensor/deferred.ts";
+import type { ByteSource, Source } from "../../tensor/source.ts";
 import { type Piece, Tensor } from "../../tensor/tensor.ts";
 import { missingRanks } from "../missing-ranks.ts";
-import { type Chunk, INDEX_FILE, type Index, type IndexEntry, type ItemPlace, readIndex } from "./index-file.ts";
+import {
+  type Chunk,
+  type ChunkList,
+  INDEX_FILE,
+  type Index,
+  type IndexEntry,
+  type ItemPlace,
+  readIndex,
+} from "./index-file.ts";
 import { ItemReader } from "./items.ts";
 import { withOriginalKeys } from "./nesting.ts";
 
@@ -125,6 +134,10 @@ function unite(indexes: readonly Index[], folder: Place): IndexEntry[] {
 
 const isFilled = ({ size }: Chunk): boolean => volume(size) > 0;
 
+function chunkFinder(chunks: ChunkList, rows: readonly number[] | undefined): (number: number) => PlacedChunk {
+  return (number) => chunks.at(rows ? rows[number] : number) as PlacedChunk;
+}
+
 /** Turns the index's entries into values. A missing or short file damages only what lies in it. */
 class Items {
   readonly #folder: Place;
@@ -150,20 +163,11 @@ class Items {
     const files = filled.map((chunk) => (fitsIn(chunk, shape) ? this.#plainFile(chunk.place) : undefined));
     if (filled.length < 2 || files.includes(undefined) || !tilesExactly(shape, filled))
       return new Tensor(dtype, shape, this.#piecesOf(entry, filled));
-    const stored = {
-      files: files as ByteSource[],
-      first: this.#piecesOf(entry, [filled[0]])[0],
-      rowsEach: rowsOfShards(shape, filled),
-      pieces: this.#pieceMaker(entry, chunks[filled.length - 1] === filled.at(-1)),
-    };
-    return new Tensor(dtype, shape, new DeferredPieces(stored));
-  }
-
-  /** Empty chunks have no piece. `isFilledFirst` says that they come last, as FSDP's do. */
-  #pieceMaker(entry: TensorEntry, isFilledFirst: boolean): StoredChunks["pieces"] {
-    const { chunks } = entry;
-    return (from, to) =>
-      this.#piecesOf(entry, isFilledFirst ? chunks.slice(from, to) : chunks.slice().filter(isFilled).slice(from, to));
+    // Empty chunks have no piece. FSDP's come last, which leaves the others their numbers.
+    const isFilledFirst = chunks[filled.length - 1] === filled.at(-1);
+    const rows = isFilledFirst ? undefined : [...chunks.keys()].filter((row) => isFilled(chunks[row]));
+    const stored = new ChunksInFiles(entry, files as ByteSource[], this.#plain, chunkFinder(entry.chunks, rows));
+    return new Tensor(dtype, shape, [selectionOf(stored)]);
   }
 
   /** The item's file, if the item is all there and is not compressed. */

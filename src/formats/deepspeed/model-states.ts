@@ -6,7 +6,7 @@ import { AliasMap } from "../../state/aliases.ts";
 import { underlying } from "../../storage/overlay.ts";
 import { isShape, type Shape, sameShape } from "../../tensor/box.ts";
 import { cutApart } from "../../tensor/layouts/zero.ts";
-import { sourcesOf, Tensor } from "../../tensor/tensor.ts";
+import { firstPiece, Tensor } from "../../tensor/tensor.ts";
 import { rankFileNames, readAllSaved } from "../rank-files.ts";
 import type { ListedFolder } from "../reader.ts";
 import { readTorchFile } from "../torch/read.ts";
@@ -81,7 +81,7 @@ async function readCopies({ folder, options }: ListedFolder, name: string): Prom
 function fingerprint(saved: PyDict): string {
   const buffers = new Set(itemsOf(saved.get("buffer_names")));
   const checksums = [...(entriesOf(saved.get("module")) ?? [])].map(([name, value]) => {
-    const source = value instanceof Tensor && !buffers.has(name) ? sourcesOf(value).at(0) : undefined;
+    const source = value instanceof Tensor && !buffers.has(name) ? firstPiece(value)?.source : undefined;
     return source?.kind === "stored" ? source.crc : undefined;
   });
   return [numberOf(saved.get("global_steps")), ...checksums].join();

@@ -10,7 +10,7 @@ import { isTensorEntry } from "../../state/entry.ts";
 import { MASTER, type Parameter, readOptimizerSettings } from "../../state/optimizer.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { formatShape, sameShape } from "../../tensor/box.ts";
-import { exactCover } from "../../tensor/cover.ts";
+import { assertCovered } from "../../tensor/cover.ts";
 import { cast, type Tensor } from "../../tensor/tensor.ts";
 import type { WriteContext } from "../writer.ts";
 import type { Args } from "./args.ts";
@@ -102,7 +102,7 @@ function statesOf(name: string, { weight, state }: Parameter, { args, fit }: Opt
       const reason = `Megatron holds only state in the shape of its parameter, ${formatShape(weight.value.shape)}`;
       throw new RestitchError("unsupported", reason, { tensor: entry.name, hint: withoutOptimizer() });
     }
-    exactCover(entry.value, entry.name);
+    assertCovered(entry.value, entry.name);
     const value = args.flag("use_precision_aware_optimizer") ? entry.value : cast(entry.value, "float32");
     states.set(key === MASTER_REMAINDER ? MASTER : key, fit(name, value));
   }

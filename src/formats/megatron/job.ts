@@ -12,7 +12,7 @@ import { parametersOf } from "../../state/optimizer.ts";
 import type { Report } from "../../state/report.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { nest } from "../../state/tree.ts";
-import { exactCover } from "../../tensor/cover.ts";
+import { assertCovered } from "../../tensor/cover.ts";
 import { isFloat } from "../../tensor/dtype.ts";
 import type { Tensor } from "../../tensor/tensor.ts";
 import { type Iteration, stepFolderName, TRACKER_FILE } from "../run-folder.ts";
@@ -71,7 +71,7 @@ export async function prepareJob(snapshot: Snapshot, context: WriteContext, form
     report.warn(`the files are for Megatron 0.19, which calls ${older} ${given.respell(older, spec)}`);
   const weights = new Map<string, Tensor>();
   for (const [name, { weight, rounded = weight }] of parameters) {
-    exactCover(rounded.value, rounded.name);
+    assertCovered(rounded.value, rounded.name);
     weights.set(name, rounded.value);
   }
 

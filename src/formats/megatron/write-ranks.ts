@@ -7,7 +7,7 @@ import { option } from "../../option-names.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { scalarTensor } from "../../state/scalars.ts";
 import { zeros } from "../../storage/zeros.ts";
-import { piecesIn, Tensor } from "../../tensor/tensor.ts";
+import { copyOf, type Tensor } from "../../tensor/tensor.ts";
 import { JoinedTensor, torchArchive } from "../torch/write.ts";
 import type { Writer } from "../writer.ts";
 import { coalesce, layOutBuckets } from "./buckets.ts";
@@ -89,7 +89,7 @@ class RankWriter {
   #cut(source: Tensor, shard: Shard, name: string): Tensor {
     const part = cutShard(source, shard);
     // A plain tensor, whatever wrapped it in the source.
-    const tensor = new Tensor(part.dtype, part.shape, piecesIn(part));
+    const tensor = copyOf(part);
     this.#names.set(tensor, name);
     return tensor;
   }

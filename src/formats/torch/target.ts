@@ -2,7 +2,7 @@ import type { PyValue } from "../../encodings/pickle/values.ts";
 import { type Entry, isTensorEntry } from "../../state/entry.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { nest } from "../../state/tree.ts";
-import { piecesIn, Tensor } from "../../tensor/tensor.ts";
+import { copyOf, type Tensor } from "../../tensor/tensor.ts";
 import { consolidated } from "../dcp/lightning.ts";
 import type { Writer } from "../writer.ts";
 import { torchArchive } from "./write.ts";
@@ -16,7 +16,7 @@ export const writeTorch: Writer = async (snapshot, { report }) => {
     const state = entry.role?.kind === "optimizer" ? entry.role.state : undefined;
     if (!isTensorEntry(entry) || state === undefined || state === MASTER) return entry;
     const { value: own } = entry;
-    const value = apart.has(own) ? new Tensor(own.dtype, own.shape, piecesIn(own)) : own;
+    const value = apart.has(own) ? copyOf(own) : own;
     apart.add(value);
     return { ...entry, value };
   });

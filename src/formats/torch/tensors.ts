@@ -20,7 +20,7 @@ import { option } from "../../option-names.ts";
 import { formatShape, isShape, rowMajorStrides, type Shape, volume } from "../../tensor/box.ts";
 import { type DType, isDType, itemSize } from "../../tensor/dtype.ts";
 import { type ByteRange, converted, type Source } from "../../tensor/source.ts";
-import { piecesIn, Tensor, tensorOver } from "../../tensor/tensor.ts";
+import { copyOf, Tensor, tensorOver } from "../../tensor/tensor.ts";
 
 /** Dtypes that came later have no class, and are given beside an untyped storage. */
 const STORAGE_CLASSES: ReadonlyMap<DType, string> = new Map([
@@ -196,7 +196,7 @@ export function tensorHooks(find: (id: StorageId) => StorageRange, bigEndian = f
 }
 
 function spelled(tensor: Tensor, spell: (plain: PyObject) => PyValue): Tensor {
-  const copy = new Tensor(tensor.dtype, tensor.shape, piecesIn(tensor));
+  const copy = copyOf(tensor);
   spellings.set(copy, spell);
   return copy;
 }

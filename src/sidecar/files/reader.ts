@@ -2,8 +2,8 @@
 import { refuseDamage } from "../../checks/judge.ts";
 import { PyGlobal, reachableFrom } from "../../encodings/pickle/values.ts";
 import type { Resources } from "../../engine/budget.ts";
-import { type CrcCheck, chooseChecks } from "../../engine/checksums.ts";
 import { examine } from "../../engine/execute.ts";
+import { JobChecks, type SharedChecks } from "../../engine/job-checks.ts";
 import type { Slot } from "../../engine/plan.ts";
 import type { ReadOptions } from "../../engine/read.ts";
 import { openContainers, unpacked } from "../../engine/unpack.ts";
@@ -42,7 +42,7 @@ let snapshot: Snapshot;
 let catalog: Map<string, Entry>;
 let reading: ReadOptions;
 /** The checks of stored ranges, which go on from one read to the next. */
-let sharedChecks: Map<StoredSource, CrcCheck> | undefined;
+let sharedChecks: SharedChecks | undefined;
 
 export async function open({ path, options }: { path: string; options: ReaderOptions }, call: Call): Promise<object> {
   const { iteration, check = true, weightsOnly, memory, threads } = options;
@@ -114,7 +114,7 @@ export async function partRanges(reads: Read[], { signal }: Call): Promise<[name
   const slots = sharedChecks ? slotsOf(reads) : [];
   await openContainers(slots.map(({ tensor }) => tensor));
   const named = slots.map(({ name, tensor }) => ({ name, tensor: unpacked(tensor) }));
-  return [...chooseChecks(named, 0).values()].flatMap(({ source, length, used }) =>
+  return [...new Set(new JobChecks({ checkShare: 0 }).add(named))].flatMap(({ source, length, used }) =>
     used < length ? [[rangeName(source), length - used]] : [],
   );
 }

@@ -3,7 +3,7 @@ import { groupBy } from "../../collections.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { CrcCheck } from "../../engine/checksums.ts";
 import { type ExecuteOptions, examine } from "../../engine/execute.ts";
-import type { StoredSource } from "../../tensor/source.ts";
+import type { SharedChecks } from "../../engine/job-checks.ts";
 import { tensorOver } from "../../tensor/tensor.ts";
 import { planOnRoot } from "../root.ts";
 
@@ -25,7 +25,7 @@ export async function withChecksums(
   options: ExecuteOptions,
   read: (options: ExecuteOptions) => Promise<void>,
 ): Promise<void> {
-  const sharedChecks = new Map<StoredSource, CrcCheck>();
+  const sharedChecks: SharedChecks = new Map();
   await read({ sharedChecks });
   const open = [...sharedChecks.values()].filter(({ complete }) => !complete);
   const parts = open.map(({ source, crc, covered, footprint, length }, index): PartRead => {

@@ -2,12 +2,12 @@
 import { learnedTest } from "../../checks/learned.ts";
 import type { ReadOptions } from "../../engine/read.ts";
 import { option } from "../../option-names.ts";
-import { findAliases } from "../../state/aliases.ts";
+import { AliasMap, findAliases } from "../../state/aliases.ts";
 import { isTensorEntry, type TensorEntry } from "../../state/entry.ts";
 import { MASTER } from "../../state/optimizer.ts";
 import { isWeight, parameterOf } from "../../state/roles.ts";
 import { isFloat, isNarrowFloat } from "../../tensor/dtype.ts";
-import { firstPiece, sameElements, Tensor } from "../../tensor/tensor.ts";
+import { Tensor } from "../../tensor/tensor.ts";
 import { Problems } from "../holdings.ts";
 import type { Collection } from "../state/leaves.ts";
 import { isReadable, type View } from "./sources.ts";
@@ -50,11 +50,11 @@ async function droppedWeights({ snapshot, found, unused }: View, reading: ReadOp
   // A state with no weights, such as a step count alone, does not pose as the model.
   if (taken.size === 0) return [];
   const isLearned = learnedTest(snapshot.entries);
-  const bySource = new Map([...taken.values()].map((tensor) => [firstPiece(tensor)?.source, tensor]));
+  const loaded = new AliasMap<true>();
+  for (const tensor of taken.values()) loaded.add(tensor, true);
   const dropped = unused.filter(isTensorEntry).filter((entry) => {
     if (!isWeight(entry) || replacedByMaster.has(parameterOf(entry))) return false;
-    const neighbour = bySource.get(firstPiece(entry.value)?.source);
-    return !(neighbour && sameElements(neighbour, entry.value)) && (isLearned(entry) || isWeightMatrix(entry));
+    return !loaded.get(entry.value) && (isLearned(entry) || isWeightMatrix(entry));
   });
   const tieable = (tensors: Iterable<[string, Tensor]>): Map<string, Tensor> =>
     new Map([...tensors].filter(([name, tensor]) => TIED.test(name) && isReadable(tensor)));

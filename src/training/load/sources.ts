@@ -17,7 +17,7 @@ import { exactCover, isKnownCover } from "../../tensor/cover.ts";
 import { overlaps } from "../../tensor/overlaps.ts";
 import { slice } from "../../tensor/primitives.ts";
 import { type ByteSource, rootOf } from "../../tensor/source.ts";
-import { cast, freshPieces, keptPieces, type Piece, piecesIn, Tensor } from "../../tensor/tensor.ts";
+import { cast, type Piece, piecesIn, Tensor } from "../../tensor/tensor.ts";
 import { Batches } from "../reshard/batches.ts";
 import { Move, type MoveOptions } from "../reshard/move.ts";
 import { planOnRoot } from "../root.ts";
@@ -46,7 +46,7 @@ export interface View {
 
 /** Whether this rank sees all the files that a tensor lies in. */
 export function isReadable(tensor: Tensor): boolean {
-  return keptPieces(tensor).every(({ source }) => rootOf(source).kind !== "damaged");
+  return isKnownCover(tensor) || piecesIn(tensor).every(({ source }) => rootOf(source).kind !== "damaged");
 }
 
 /** Looks inside the containers that `reads` lie in, so that damage there is found before anything changes. */
@@ -72,7 +72,7 @@ export function readOwn(
     if (!(global instanceof Tensor)) return [];
     const near = new Map(parts.map((part) => [part, [] as Piece[]]));
     // Of deferred pieces, only those that this rank reads are kept.
-    const cover = isKnownCover(global) ? freshPieces(global) : exactCover(global, name, origin);
+    const cover = exactCover(global, name, origin);
     for (const [part, piece] of overlaps(parts, cover)) near.get(part)?.push(piece);
     return Array.from(near, ([part, pieces]) => {
       return {

@@ -12,7 +12,7 @@ import { entryAt } from "../../state/entry.ts";
 import { withRoles } from "../../state/roles.ts";
 import { memoryBytes, wholeRange } from "../../storage/bytes.ts";
 import type { ByteRange } from "../../tensor/source.ts";
-import { sourcesOf, Tensor, tensorOver } from "../../tensor/tensor.ts";
+import { piecesIn, Tensor, tensorOver } from "../../tensor/tensor.ts";
 import { formatType, holdingOf, Problems } from "../holdings.ts";
 import { agreeOnRoot, disagreements, planOnRoot } from "../root.ts";
 import {
@@ -52,7 +52,7 @@ export const digest = (data: string | Uint8Array): string => createHash("sha1").
 
 /** What stands for a tensor inside a plain value, when ranks compare theirs. */
 function outline(tensor: Tensor): PyValue {
-  const sums = sourcesOf(tensor).map((source) => ("crc" in source ? source.crc : undefined));
+  const sums = piecesIn(tensor).map(({ source }) => ("crc" in source ? source.crc : undefined));
   return `${formatType(tensor)} ${sums}`;
 }
 
