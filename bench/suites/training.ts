@@ -1,6 +1,7 @@
 import assert from "node:assert/strict";
 import fs from "node:fs";
-import type { Holding } from "../../src/training/holdings.ts";
+import { type Holding, type Holdings, packHoldings } from "../../src/training/holdings.ts";
+import { rankPlan } from "../../src/training/reshard/moves.ts";
 import { planMoves } from "../../src/training/reshard/plan.ts";
 import { chooseWriters } from "../../src/training/save/writers.ts";
 import { mpirun } from "../../test/mpi/launch.ts";
@@ -29,12 +30,14 @@ const savedWorkload = (paths: Paths) => holdsWorkload("dcp")({ ...paths, output:
 const NOTHING: Input = { name: "nothing", make: (folder) => fs.promises.mkdir(`${folder}/checkpoint`) };
 
 /** Each rank's rows of some tensors, with the cuts moved down by `shift` rows. */
-function rows(count: number, tensors: number, shift = 0): Holding[][] {
+function rows(count: number, tensors: number, shift = 0): Holdings[] {
   const shape = [4 * count, 1024];
   const cut = (rank: number) => (rank === 0 ? 0 : Math.min(shape[0], 4 * rank + shift));
   return Array.from({ length: count }, (_, rank) => {
     const boxes = [{ offset: [cut(rank), 0], size: [cut(rank + 1) - cut(rank), shape[1]] }];
-    return Array.from({ length: tensors }, (_, at): Holding => ({ name: `w${at}`, dtype: "float32", shape, boxes }));
+    return packHoldings(
+      Array.from({ length: tensors }, (_, at): Holding => ({ name: `w${at}`, dtype: "float32", shape, boxes })),
+    );
   });
 }
 
@@ -54,12 +57,15 @@ function planner(name: string, tries: number, prepare: () => () => number): Cont
 const reshardPlan = (count: number, tensors: number) => () => {
   const targets = rows(count, tensors, 2);
   const sides = rows(count, tensors).map((sources, rank) => ({ sources, targets: targets[rank] }));
-  return () => planMoves(sides, { memory: 2 ** 26, cast: false }).reduce((sum, { sends }) => sum + sends.length, 0);
+  return () => {
+    const { common, shares } = planMoves(sides, { memory: 2 ** 26, cast: false });
+    return shares.reduce((sum, share) => sum + rankPlan(common, share).sends.length, 0);
+  };
 };
 
 const savePlan = (count: number, tensors: number) => () => {
   const contents = rows(count, tensors).map((holdings) => ({ tensors: holdings, values: [], hasExtraState: false }));
-  return () => chooseWriters(contents).reduce((sum, { boxes }) => sum + boxes.size, 0);
+  return () => chooseWriters(contents).shares.reduce((sum, { boxes }) => sum + boxes.length / 2, 0);
 };
 
 const placed = (count: number) => async (_: Paths, sample: Sample) => assert.equal(Number(sample.stdout), count);

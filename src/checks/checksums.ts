@@ -1,7 +1,6 @@
 import { examples } from "../collections.ts";
 import type { Slot } from "../engine/plan.ts";
 import type { RestitchError } from "../errors.ts";
-import { isKnownCover } from "../tensor/cover.ts";
 import { itemSize } from "../tensor/dtype.ts";
 import { type ByteSource, type Identity, identityOf, type StoredSource } from "../tensor/source.ts";
 import { chunksUnder, type Piece, piecesIn, tensorOver } from "../tensor/tensor.ts";
@@ -27,7 +26,7 @@ export class StoredRanges {
   add(slot: Slot): void {
     this.#users.push(slot);
     const { name, tensor } = slot;
-    if (isKnownCover(tensor)) {
+    if (tensor.deferred) {
       for (const chunks of chunksUnder(tensor, (piece) => this.#count(piece)))
         this.slots.push({ name, tensor: chunks });
       return;

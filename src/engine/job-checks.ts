@@ -10,7 +10,11 @@ import type { Slot } from "./plan.ts";
 /** A job that reads extra bytes for its checks at all can always afford this many for one. */
 const CHEAP_REST_BYTES = 2 ** 20;
 
-export type SharedChecks = Map<Identity, CrcCheck>;
+export class CheckLedger {
+  /** Those that have not passed. */
+  readonly open = new Map<Identity, CrcCheck>();
+  readonly passed = new SourceMap<true>();
+}
 
 export interface CheckOptions {
   /**
@@ -22,19 +26,21 @@ export interface CheckOptions {
    * Checks that go on across jobs, for ranks that each read part of a range. A job that writes adds what it reads to
    * them, and reads nothing more. A job that only examines completes those of `alsoCheck`.
    */
-  sharedChecks?: SharedChecks;
+  sharedChecks?: CheckLedger;
 }
 
 export class JobChecks {
   readonly #share: number;
-  readonly #shared: SharedChecks | undefined;
-  readonly #open = new Map<Identity, CrcCheck>();
-  /** All that is kept of a check once it has passed and been retired. */
-  readonly #passed = new SourceMap<true>();
+  readonly #ledger: CheckLedger;
+  readonly #isShared: boolean;
+  /** Those of the ledger that this job has a part in. */
+  readonly #open: CheckLedger["open"];
 
   constructor({ sharedChecks, checkShare = sharedChecks ? 0 : 1 }: CheckOptions) {
     this.#share = checkShare;
-    this.#shared = sharedChecks;
+    this.#ledger = sharedChecks ?? new CheckLedger();
+    this.#isShared = sharedChecks !== undefined;
+    this.#open = sharedChecks ? new Map() : this.#ledger.open;
   }
 
   get isOff(): boolean {
@@ -56,10 +62,9 @@ export class JobChecks {
       for (const piece of tensor.pieces) {
         const root = rootOf(piece.source);
         const identity = identityOf(root);
-        if (root.kind !== "stored" || root.crc === undefined || this.#passed.get(identity)) continue;
-        const shared = this.#shared;
-        const check = getOrInsert(shared ?? this.#open, identity, () => new CrcCheck(root, name, shared !== undefined));
-        if (shared) this.#open.set(identity, check);
+        if (root.kind !== "stored" || root.crc === undefined || this.#ledger.passed.get(identity)) continue;
+        const check = getOrInsert(this.#ledger.open, identity, () => new CrcCheck(root, name, this.#isShared));
+        if (this.#isShared) this.#open.set(identity, check);
         check.used += volume(piece.size) * itemSize(root.dtype);
         checks.push(check);
       }
@@ -81,8 +86,11 @@ export class JobChecks {
     }
   }
 
+  /** Of a check that has passed, only that fact is kept. */
   retire({ source }: CrcCheck): void {
-    this.#open.delete(identityOf(source));
-    this.#passed.set(identityOf(source), true);
+    const identity = identityOf(source);
+    this.#open.delete(identity);
+    this.#ledger.open.delete(identity);
+    this.#ledger.passed.set(identity, true);
   }
 }

@@ -75,8 +75,10 @@ function planFile(file: OutputFile, origin: string | undefined): PlannedFile {
   const covers = new Map<Tensor, Slot>();
   let deferredChunks = 0;
   for (const { name, tensor } of segments.filter(isSlot)) {
-    if (tensor.deferred) deferredChunks += chunkCount(tensor.deferred);
-    else if (!covers.has(tensor)) covers.set(tensor, { name, tensor: proveCovered(tensor, name, origin) });
+    if (covers.has(tensor)) continue;
+    const cover = proveCovered(tensor, name, origin);
+    if (cover.deferred) deferredChunks += chunkCount(cover.deferred);
+    else covers.set(tensor, { name, tensor: cover });
   }
   return {
     name,

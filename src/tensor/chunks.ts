@@ -1,4 +1,5 @@
 // One tensor's chunks in an index. What is known of them is kept in columns, so their sources can be made and dropped freely.
+import type { RestitchError } from "../errors.ts";
 import { type Box, rowMajorStrides, type Shape, sameShape } from "./box.ts";
 import type { DType } from "./dtype.ts";
 import {
@@ -7,6 +8,7 @@ import {
   type Piece,
   type RootSource,
   rootOf,
+  type Source,
   type StoredChunks,
   type StoredSource,
   type TensorFields,
@@ -14,9 +16,18 @@ import {
   type View,
 } from "./source.ts";
 
-/** A chunk, and the range of its file that its container takes. */
-export interface PlacedChunk extends Box {
-  readonly place: { readonly position: number; readonly length: number };
+/** The range of its file that a chunk's container takes. */
+interface Place {
+  readonly position: number;
+  readonly length: number;
+}
+
+/** What a format knows of one tensor's chunks. */
+export interface ChunkIndex {
+  readonly unpacker: Unpacker;
+  /** Only a lost chunk may have no place. */
+  chunkAt(number: number): Box & { readonly place: Place | undefined };
+  whyLost(number: number): RestitchError;
 }
 
 /** Where the elements lie inside a container. Nearly all of a tensor's containers share one. */
@@ -45,19 +56,19 @@ export function listedChunks({ dtype, shape, listed }: TensorFields): StoredChun
   if (listed.length === 0 || !roots.every(isPlain)) return undefined;
   const pieces = (numbers?: readonly number[]): Piece[] => numbers?.map((number) => listed[number]) ?? [...listed];
   const files = roots.map(({ bytes }) => bytes);
-  return { dtype, shape, files, firstId: takeIds(listed.length), isDamaged: undefined, pieces };
+  return { dtype, shape, files, hasLost: false, firstId: takeIds(listed.length), isDamaged: undefined, pieces };
 }
 
-/** The chunks must tile `shape`, and each must lie whole in its file. */
+/** The chunks must tile `shape`. */
 export class ChunksInFiles implements StoredChunks {
   readonly name: string;
   readonly dtype: DType;
   readonly shape: Shape;
-  readonly files: readonly ByteSource[];
+  readonly files: StoredChunks["files"];
+  readonly hasLost: boolean;
   readonly firstId: number;
-  readonly unpacker: Unpacker;
-  isDamaged = false;
-  readonly #chunkAt: (number: number) => PlacedChunk;
+  readonly index: ChunkIndex;
+  isDamaged: boolean;
   /** For each container that has been opened. Only one that does not simply hold its elements keeps a view. */
   #contents: (Interior | View | undefined)[] | undefined;
   #crcs: number[] | undefined;
@@ -65,16 +76,16 @@ export class ChunksInFiles implements StoredChunks {
 
   constructor(
     { name, dtype, shape }: { name: string; dtype: DType; shape: Shape },
-    files: readonly ByteSource[],
-    unpacker: Unpacker,
-    chunkAt: (number: number) => PlacedChunk,
+    files: StoredChunks["files"],
+    index: ChunkIndex,
   ) {
     this.name = name;
     this.dtype = dtype;
     this.shape = shape;
     this.files = files;
-    this.unpacker = unpacker;
-    this.#chunkAt = chunkAt;
+    this.index = index;
+    this.hasLost = files.includes(undefined);
+    this.isDamaged = this.hasLost;
     this.firstId = takeIds(files.length);
   }
 
@@ -82,10 +93,13 @@ export class ChunksInFiles implements StoredChunks {
     const pieces = new Array<Piece>((numbers ?? this.files).length);
     for (let at = 0; at < pieces.length; at++) {
       const number = numbers ? numbers[at] : at;
-      const { offset, size, place } = this.#chunkAt(number);
+      const { offset, size, place } = this.index.chunkAt(number);
       const previous = at > 0 ? pieces[at - 1] : undefined;
       const strides = previous && sameShape(previous.size, size) ? previous.strides : rowMajorStrides(size);
-      pieces[at] = { offset, size, source: new ChunkSource(this, number, size, place), start: 0, strides };
+      const source: Source = this.files[number]
+        ? new ChunkSource(this, number, size, place as Place)
+        : { kind: "damaged", dtype: this.dtype, error: this.index.whyLost(number), id: this.firstId + number };
+      pieces[at] = { offset, size, source, start: 0, strides };
     }
     return pieces;
   }
@@ -133,11 +147,11 @@ class ChunkSource implements PackedSource {
   readonly #chunks: ChunksInFiles;
   #content: View | undefined;
 
-  constructor(chunks: ChunksInFiles, number: number, shape: Shape, { position, length }: PlacedChunk["place"]) {
+  constructor(chunks: ChunksInFiles, number: number, shape: Shape, { position, length }: Place) {
     this.id = chunks.firstId + number;
     this.dtype = chunks.dtype;
     this.shape = shape;
-    this.bytes = chunks.files[number];
+    this.bytes = chunks.files[number] as ByteSource;
     this.position = position;
     this.length = length;
     this.#chunks = chunks;
@@ -148,7 +162,7 @@ class ChunkSource implements PackedSource {
   }
 
   get unpacker(): Unpacker {
-    return this.#chunks.unpacker;
+    return this.#chunks.index.unpacker;
   }
 
   get content(): View | undefined {

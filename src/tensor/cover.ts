@@ -34,8 +34,10 @@ export function exactCover(tensor: Tensor, name?: string, file?: string): readon
   throw new RestitchError("damaged", `${reason} ${region}`, { file, tensor: name, hint });
 }
 
-/** Whether its reader has proved already that its pieces tile it. */
-export const isKnownCover = (tensor: Tensor): boolean => tensor.deferred !== undefined;
+/** Whether its reader has proved already that its pieces tile it, and lie in files that are there. */
+export function isKnownCover({ deferred }: Tensor): boolean {
+  return deferred?.every(({ chunks }) => !chunks.hasLost) ?? false;
+}
 
 /** Throws what `exactCover` would. */
 export function assertCovered(tensor: Tensor, name?: string, file?: string): void {
@@ -46,7 +48,9 @@ export function assertCovered(tensor: Tensor, name?: string, file?: string): voi
 export function withExactCover(tensor: Tensor, name?: string, file?: string): Tensor {
   if (isKnownCover(tensor)) return tensor;
   const pieces = exactCover(tensor, name, file);
-  return pieces.length === tensor.listed.length ? tensor : new Tensor(tensor.dtype, tensor.shape, pieces);
+  return tensor.deferred || pieces.length === tensor.listed.length
+    ? tensor
+    : new Tensor(tensor.dtype, tensor.shape, pieces);
 }
 
 /** Whether non-empty boxes inside `shape` are known to hold each of its elements once. */

@@ -29,7 +29,10 @@ export function chunkCount(deferred: Deferred): number {
 }
 
 export function chunkFiles(deferred: Deferred): readonly ByteSource[] {
-  return joined(deferred, ({ chunks: { files }, numbers }) => numbers?.map((number) => files[number]) ?? files);
+  return joined(deferred, ({ chunks: { files, hasLost }, numbers }) => {
+    const selected = numbers?.map((number) => files[number]) ?? files;
+    return (hasLost ? selected.filter(Boolean) : selected) as readonly ByteSource[];
+  });
 }
 
 function joined<T, List extends readonly T[]>(deferred: Deferred, listOf: (it: Selection) => List): List | T[] {

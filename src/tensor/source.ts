@@ -151,6 +151,8 @@ export interface DamagedSource {
   readonly kind: "damaged";
   readonly dtype: DType;
   readonly error: RestitchError;
+  /** That of the chunk that is lost. */
+  readonly id?: number;
 }
 
 /** A row-major array with no content, for tracing where a transform puts each element. */
@@ -180,11 +182,12 @@ export interface Piece extends Box, View {}
 export interface StoredChunks {
   readonly dtype: DType;
   readonly shape: Shape;
-  /** The file of each. */
-  readonly files: readonly ByteSource[];
+  /** The file of each, unless it is lost: its file is missing, or too short. */
+  readonly files: readonly (ByteSource | undefined)[];
+  readonly hasLost: boolean;
   /** The id of the first one. The others follow. */
   readonly firstId: number;
-  /** Whether a container was opened and could not be read, if they keep track of that. */
+  /** Whether one is lost, or was opened and could not be read, if they keep track of that. */
   readonly isDamaged: boolean | undefined;
   /** By default, of all of them. */
   pieces(numbers?: readonly number[]): Piece[];
@@ -203,7 +206,7 @@ export interface Selection {
   readonly isCut: boolean;
 }
 
-/** How to make a tensor's pieces. They are known to tile it exactly, and to lie in files that are there. */
+/** How to make a tensor's pieces. They are known to tile it exactly. */
 export type Deferred = readonly Selection[];
 
 /** A `Tensor`, as a source can refer to it without a circle of imports. */

@@ -17,6 +17,16 @@ export interface Holding extends TensorType {
   readonly boxes: readonly (Box & { readonly file?: string })[];
 }
 
+/** One rank's holdings in columns, so that rank 0 has no objects for them. */
+export interface Holdings {
+  /** The JSON of each one's name, dtype and shape. Most ranks have the same. */
+  readonly types: string;
+  /** For each holding its number of boxes, and then each box's file, offset and size. */
+  readonly boxes: Float64Array;
+  /** Those that the boxes refer to by number. */
+  readonly files: readonly (string | undefined)[];
+}
+
 /** Box `index` of the holding of `rank`. */
 export interface HeldBox extends Box {
   readonly rank: number;
@@ -77,44 +87,77 @@ export function formatType({ dtype, shape }: TensorType): string {
   return `${dtype} ${formatShape(shape)}`;
 }
 
-export function holdingOf({ name, dtype, shape, parts }: TensorLeaf): Holding {
-  return { name, dtype, shape, boxes: parts.map(({ offset, size }) => ({ offset, size })) };
+export function holdingsOf(leaves: readonly TensorLeaf[]): Holdings {
+  return packHoldings(leaves.map(({ name, dtype, shape, parts }) => ({ name, dtype, shape, boxes: parts })));
+}
+
+type NamedType = [name: string, dtype: DType, shape: Shape];
+
+export function packHoldings(holdings: Iterable<Holding>): Holdings {
+  const [types, numbers]: [NamedType[], number[]] = [[], []];
+  const files = new Map<string | undefined, number>();
+  for (const { name, dtype, shape, boxes } of holdings) {
+    types.push([name, dtype, shape]);
+    numbers.push(boxes.length);
+    for (const { offset, size, file } of boxes)
+      numbers.push(
+        getOrInsert(files, file, () => files.size),
+        ...offset,
+        ...size,
+      );
+  }
+  return { types: JSON.stringify(types), boxes: Float64Array.from(numbers), files: [...files.keys()] };
 }
 
 /**
  * Each tensor with all ranks' boxes, in order of first appearance. Tensors of one shape that a rank holds alike, as it
  * does a model's layers, share their `HeldBox` objects.
  */
-export function collect(byRank: readonly (readonly Holding[])[], problems: Problems): Map<string, SpreadTensor> {
-  const tensors = new Map<string, SpreadTensor & { latest: HeldBox[] }>();
+export function collect(byRank: readonly Holdings[], problems: Problems): Map<string, SpreadTensor> {
+  const tensors = new Map<string, Collected>();
   const latestByShape = new Map<string, HeldBox[]>();
   const disputed = new Set<string>();
+  const tensorFor = ([name, dtype, shape]: NamedType, rank: number): Collected => {
+    const latest = getOrInsert(latestByShape, shape.join(), () => []);
+    const own = { dtype, shape, rank, boxes: [], latest };
+    const tensor = getOrInsert(tensors, name, () => own);
+    if (tensor.dtype === dtype && sameShape(tensor.shape, shape)) return tensor;
+    const reason = `it is ${formatType(tensor)} on rank ${tensor.rank}, and ${formatType(own)} on rank ${rank}`;
+    if (!disputed.has(name)) problems.add(name, reason, "invalid", "Declare a rank's part of a tensor with shard()");
+    disputed.add(name);
+    // Its boxes go nowhere.
+    return own;
+  };
+  const byTypes = new Map<string, Collected[]>();
   for (const [rank, holdings] of byRank.entries()) {
-    for (const holding of holdings) {
-      const { name, dtype, shape, boxes } = holding;
-      let tensor = tensors.get(name);
-      if (!tensor) {
-        tensor = { dtype, shape, rank, boxes: [], latest: getOrInsert(latestByShape, shape.join(), () => []) };
-        tensors.set(name, tensor);
-      }
-      if (tensor.dtype === dtype && sameShape(tensor.shape, shape)) {
-        for (let index = 0; index < boxes.length; index++) {
-          const { offset, size, file } = boxes[index];
-          const known = tensor.latest[index];
-          const isKnown =
-            known?.rank === rank &&
-            known.file === file &&
-            sameShape(known.offset, offset) &&
-            sameShape(known.size, size);
-          if (!isKnown) tensor.latest[index] = { offset, size, rank, index, file };
-          tensor.boxes.push(tensor.latest[index]);
-        }
-      } else if (!disputed.has(name)) {
-        disputed.add(name);
-        const reason = `it is ${formatType(tensor)} on rank ${tensor.rank}, and ${formatType(holding)} on rank ${rank}`;
-        problems.add(name, reason, "invalid", "Declare a rank's part of a tensor with shard()");
-      }
-    }
+    const parse = (): Collected[] => JSON.parse(holdings.types).map((type: NamedType) => tensorFor(type, rank));
+    addBoxes(getOrInsert(byTypes, holdings.types, parse), holdings, rank);
   }
   return tensors;
+}
+
+interface Collected extends SpreadTensor {
+  /** By index: the last box that was made for any tensor of this shape. */
+  readonly latest: HeldBox[];
+}
+
+function addBoxes(tensors: readonly Collected[], { boxes: numbers, files }: Holdings, rank: number): void {
+  const isAt = (at: number, values: Shape): boolean => values.every((value, axis) => value === numbers[at + axis]);
+  let at = 0;
+  for (const { shape, boxes, latest } of tensors) {
+    const axes = shape.length;
+    for (let index = 0, count = numbers[at++]; index < count; index++, at += 1 + 2 * axes) {
+      const [known, file] = [latest[index], files[numbers[at]]];
+      if (
+        known?.rank !== rank ||
+        known.file !== file ||
+        !isAt(at + 1, known.offset) ||
+        !isAt(at + 1 + axes, known.size)
+      ) {
+        const [offset, size] = [at + 1, at + 1 + axes].map((from) => shape.map((_, axis) => numbers[from + axis]));
+        latest[index] = { offset, size, rank, index, file };
+      }
+      boxes.push(latest[index]);
+    }
+  }
 }

@@ -18,6 +18,22 @@ export async function planOnRoot<T, Share>(
   return group.scatter(await onRoot(group, name, () => plan(values as T[])));
 }
 
+/** `planOnRoot`, for shares that refer to something `common`, which is sent only once. */
+export async function planWithCommon<T, Common, Share>(
+  group: ProcessGroup,
+  name: string,
+  value: T,
+  plan: (values: T[]) => { common: Common; shares: readonly Share[] },
+): Promise<[Common, Share]> {
+  let common: Common | undefined;
+  const share = await planOnRoot(group, name, value, (values) => {
+    const planned = plan(values);
+    common = planned.common;
+    return planned.shares;
+  });
+  return [await group.broadcast(common), share];
+}
+
 /** Gives every rank what rank 0 decides from all ranks' values. */
 export async function agreeOnRoot<T, Result>(
   group: ProcessGroup,

@@ -6,7 +6,7 @@ import { afterEach, expect, test, vi } from "vitest";
 import { execute } from "../../src/engine/execute.ts";
 import { JobChecks } from "../../src/engine/job-checks.ts";
 import { planFiles } from "../../src/engine/plan.ts";
-import { average, convert, diff, verify } from "../../src/index.ts";
+import { average, convert, diff, open, verify } from "../../src/index.ts";
 import { memoryBytes } from "../../src/storage/bytes.ts";
 import { ChunksInFiles } from "../../src/tensor/chunks.ts";
 import { selectionOf } from "../../src/tensor/deferred.ts";
@@ -17,7 +17,10 @@ import { scratch } from "../support/scratch.ts";
 
 const LITTLE = 2 ** 18;
 
-afterEach(() => vi.restoreAllMocks());
+afterEach(() => {
+  vi.restoreAllMocks();
+  vi.unstubAllEnvs();
+});
 
 /** The last shard of each matrix is short, and the vector is in one chunk. */
 function saved(axis = 0) {
@@ -107,15 +110,8 @@ test("of ranks that each take little of a large chunk, one checks it", async () 
   const destination = `${scratch()}/out`;
   const failures = [];
   for (let rank = 0; rank < 4; rank++) {
-    const options = {
-      to: "dcp",
-      ranks: 40,
-      memory: LITTLE,
-      sync: false,
-      distributed: true,
-      rank,
-      worldSize: 4,
-    } as const;
+    const options = { to: "dcp", ranks: 40, memory: LITTLE, sync: false, distributed: true, worldSize: 4 } as const;
+    vi.stubEnv("RANK", String(rank));
     await convert(source, destination, options).catch(({ message }) => failures.push(message));
   }
   expect(failures).toEqual([expect.stringMatching(/fail their checksum/)]);
@@ -129,6 +125,8 @@ const DAMAGE = {
     const { file, position } = await findElement(source, "w7");
     fs.writeFileSync(file, fs.readFileSync(file).fill(0xff, position, position + 4));
   },
+  "a missing file": async (source) => fs.rmSync(`${source}/__3_0.distcp`),
+  "a short file": async (source) => fs.truncateSync(`${source}/__3_0.distcp`, 4000),
   "a wiped item": async (source) => {
     const bytes = fs.readFileSync(`${source}/__7_0.distcp`);
     fs.writeFileSync(`${source}/__7_0.distcp`, bytes.fill(0, (bytes.length * 11) / 12));
@@ -148,6 +146,18 @@ test.each(Object.keys(DAMAGE).flatMap((kind) => [true, false].map((values) => [k
     expect([steps, steps.at(-1)]).toEqual([steps.toSorted((a, b) => a - b), 1]);
   },
 );
+
+test("a lost chunk stops only the jobs that need it", async () => {
+  const source = await saved();
+  fs.rmSync(`${source}/__7_0.distcp`);
+  const checkpoint = await open(source);
+  const { data } = await checkpoint.tensor("w1").slice([0, 14]).read();
+  expect([data.length, data.at(-1)]).toEqual([112, 1111]);
+  await expect(checkpoint.tensor("w1").slice([13, 15]).read()).rejects.toThrow(/w1.*missing/);
+  await expect(converted(source, { to: "dcp", ranks: 15, memory: LITTLE, check: false })).rejects.toThrow(
+    /w0.*missing/,
+  );
+});
 
 test("diff compares stretch by stretch", async () => {
   const source = await saved();

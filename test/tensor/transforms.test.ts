@@ -94,8 +94,7 @@ function inChunks(random) {
   const chunks = new ChunksInFiles(
     { name: "x", dtype: "float32", shape },
     boxes.map(() => ({})),
-    undefined,
-    chunkAt,
+    { chunkAt },
   );
   return new Tensor("float32", shape, [selectionOf(chunks)]);
 }

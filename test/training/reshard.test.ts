@@ -2,6 +2,8 @@ import fs from "node:fs";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
 import { joinShards, planReshard, reshard, runRanks, shard } from "../../src/index.ts";
+import { packHoldings } from "../../src/training/holdings.ts";
+import { rankPlan } from "../../src/training/reshard/moves.ts";
 import { planMoves } from "../../src/training/reshard/plan.ts";
 import { scratch } from "../support/scratch.ts";
 import { CUTS, counting, failure, job } from "./support.ts";
@@ -143,6 +145,15 @@ describe("what cannot be right is one error, on every rank, before anything move
   });
 });
 
+function plansOf(ranks) {
+  const sides = ranks.map(({ sources, targets }) => ({
+    sources: packHoldings(sources),
+    targets: packHoldings(targets),
+  }));
+  const { common, shares } = planMoves(sides, { memory: 1024, cast: false });
+  return shares.map((share) => rankPlan(common, share));
+}
+
 test("each of 4,096 ranks gets only its own part of the plan", () => {
   const holding = (start, end) => [
     { name: "w", dtype: "float32", shape: [8192], boxes: [{ offset: [start], size: [end - start] }] },
@@ -151,7 +162,7 @@ test("each of 4,096 ranks gets only its own part of the plan", () => {
     sources: holding(2 * rank, 2 * rank + 2),
     targets: holding(2 * rank + 1, Math.min(8192, 2 * rank + 3)),
   }));
-  const plans = planMoves(ranks, { memory: 1024, cast: false });
+  const plans = plansOf(ranks);
   expect(
     new Set(plans.slice(1, -1).map(({ sends, fills, batches }) => `${sends.length} ${fills.length} ${batches}`)),
   ).toEqual(new Set(["1 1 1"]));
@@ -168,12 +179,12 @@ test("tensors that are cut alike are routed once, and replicas still take turns 
     sources: ["a", "b", "c"].map((name) => holding(name, name === "c" ? 1 - rank : rank, 1)),
     targets: ["a", "b", "c"].map((name) => holding(name, 1 - rank, 1)),
   }));
-  const [a, b, c] = planMoves(swapped, { memory: 1024, cast: false })[0].fills;
+  const [a, b, c] = plansOf(swapped)[0].fills;
   expect(b.parts).toBe(a.parts);
   expect([a, c].map(({ parts }) => parts[0].from.rank)).toEqual([1, 0]);
 
   const whole = ["a", "b"].map((name) => holding(name, 0, 2));
   const replica = { sources: whole, targets: [] };
-  const plans = planMoves([replica, replica, { sources: [], targets: whole }], { memory: 1024, cast: false });
-  expect(plans.map(({ sends }) => sends.map(({ name }) => name))).toEqual([["a"], ["b"], []]);
+  const plans = plansOf([replica, replica, { sources: [], targets: whole }]);
+  expect(plans.map(({ sends }) => Array.from(sends, ({ name }) => name))).toEqual([["a"], ["b"], []]);
 });

@@ -3,7 +3,7 @@ import { refuseDamage } from "../../checks/judge.ts";
 import { PyGlobal, reachableFrom } from "../../encodings/pickle/values.ts";
 import type { Resources } from "../../engine/budget.ts";
 import { examine } from "../../engine/execute.ts";
-import { JobChecks, type SharedChecks } from "../../engine/job-checks.ts";
+import { CheckLedger, JobChecks } from "../../engine/job-checks.ts";
 import type { Slot } from "../../engine/plan.ts";
 import type { ReadOptions } from "../../engine/read.ts";
 import { openContainers, unpacked } from "../../engine/unpack.ts";
@@ -42,13 +42,13 @@ let snapshot: Snapshot;
 let catalog: Map<string, Entry>;
 let reading: ReadOptions;
 /** The checks of stored ranges, which go on from one read to the next. */
-let sharedChecks: SharedChecks | undefined;
+let sharedChecks: CheckLedger | undefined;
 
 export async function open({ path, options }: { path: string; options: ReaderOptions }, call: Call): Promise<object> {
   const { iteration, check = true, weightsOnly, memory, threads } = options;
   const source = await locateSource(path);
   const stored = await openCheckpoint(source, { iteration, check, weightsOnly });
-  sharedChecks = check ? new Map() : undefined;
+  sharedChecks = check ? new CheckLedger() : undefined;
   reading = { origin: stored.origin, memory, threads, checkShare: check ? 0 : Number.POSITIVE_INFINITY };
   const wanted = weightsOnly ? stored.entries.filter(isWeight) : stored.entries;
   const found = check ? await refuseDamage(stored, wanted, source.storage, { ...reading, signal: call.signal }) : [];
@@ -134,7 +134,7 @@ export function read({ window, reads }: { window: number; reads: Read[] }, { sig
 /** Reads the rest of each range that was read in part, for its checksum, unless another rank does. */
 export async function finish(leftToOthers: string[], { signal }: Call): Promise<void> {
   const others = new Set(leftToOthers);
-  const alsoCheck = [...(sharedChecks?.values() ?? [])]
+  const alsoCheck = [...(sharedChecks?.open.values() ?? [])]
     .filter(({ complete, source }) => !complete && !others.has(rangeName(source)))
     .map(({ tensor: name, source }) => ({ name, tensor: tensorOver(source, [1]) }));
   await examine({ ...reading, sharedChecks, alsoCheck, signal });

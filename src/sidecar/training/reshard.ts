@@ -10,10 +10,11 @@ import type { DType } from "../../tensor/dtype.ts";
 import { assemble } from "../../tensor/primitives.ts";
 import { rootOf, type Source } from "../../tensor/source.ts";
 import { crop, type Piece, piecesIn, tensorOver } from "../../tensor/tensor.ts";
-import { collect, type Holding, Problems } from "../../training/holdings.ts";
+import { collect, type Holding, Problems, packHoldings } from "../../training/holdings.ts";
 import type { LoadSettings } from "../../training/load/options.ts";
 import { hasTransforms, transformed } from "../../training/load/transform.ts";
-import { planMoves, type RankPlan, shifted } from "../../training/reshard/plan.ts";
+import { type RankPlan, rankPlan } from "../../training/reshard/moves.ts";
+import { planMoves, shifted } from "../../training/reshard/plan.ts";
 import { type ListedTensor, parseTensors } from "./manifest.ts";
 
 /** Elements of the source part at `position`, or zeros if there is none, cast to each of `casts` in turn. */
@@ -53,11 +54,16 @@ export async function planLiveReshard(request: {
   const renamed = hasTransforms(options) ? await transformed(stored, { ...options, finetune: true }) : stored;
   const held = heldBy(ranks.length, renamed, replicas);
   const targets = ranks.map((rank) => parseTensors(rank.targets));
-  const plans = planMoves(
-    held.map((own, rank) => ({ sources: [...own.values()], targets: targets[rank].map(holdingOf) })),
+  const { common, shares } = planMoves(
+    held.map((own, rank) => ({
+      sources: packHoldings(own.values()),
+      targets: packHoldings(targets[rank].map(holdingOf)),
+    })),
     { memory: options.memory ?? DEFAULT_MEMORY, cast: options.cast ?? false },
   );
-  return plans.map((plan, rank) => Buffer.from(JSON.stringify(batchesOf(rank, plan, held[rank], targets[rank]))));
+  return shares.map((share, rank) =>
+    Buffer.from(JSON.stringify(batchesOf(rank, rankPlan(common, share), held[rank], targets[rank]))),
+  );
 }
 
 function holdingOf([path, dtype, shape, parts]: ListedTensor): Holding {
@@ -68,7 +74,7 @@ function holdingOf([path, dtype, shape, parts]: ListedTensor): Holding {
 function snapshotOf(byRank: ListedTensor[][], replicas: Replicas): Snapshot {
   const problems = new Problems();
   const spread = collect(
-    byRank.map((tensors) => tensors.map(holdingOf)),
+    byRank.map((tensors) => packHoldings(tensors.map(holdingOf))),
     problems,
   );
   problems.throwIfAny();

@@ -3,7 +3,7 @@ import { groupBy } from "../../collections.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { CrcCheck } from "../../engine/checksums.ts";
 import { type ExecuteOptions, examine } from "../../engine/execute.ts";
-import type { SharedChecks } from "../../engine/job-checks.ts";
+import { CheckLedger } from "../../engine/job-checks.ts";
 import { tensorOver } from "../../tensor/tensor.ts";
 import { planOnRoot } from "../root.ts";
 
@@ -25,9 +25,9 @@ export async function withChecksums(
   options: ExecuteOptions,
   read: (options: ExecuteOptions) => Promise<void>,
 ): Promise<void> {
-  const sharedChecks: SharedChecks = new Map();
+  const sharedChecks = new CheckLedger();
   await read({ sharedChecks });
-  const open = [...sharedChecks.values()].filter(({ complete }) => !complete);
+  const open = [...sharedChecks.open.values()].filter(({ complete }) => !complete);
   const parts = open.map(({ source, crc, covered, footprint, length }, index): PartRead => {
     const range = [source.bytes.name, source.position, length, source.crc].join(" ");
     return { range, recorded: source.crc, crc, covered, footprint, length, rank: group.rank, index };

@@ -18,6 +18,7 @@ import { overlaps } from "../../tensor/overlaps.ts";
 import { slice } from "../../tensor/primitives.ts";
 import { type ByteSource, rootOf } from "../../tensor/source.ts";
 import { cast, type Piece, piecesIn, Tensor } from "../../tensor/tensor.ts";
+import { type Holding, packHoldings } from "../holdings.ts";
 import { Batches } from "../reshard/batches.ts";
 import { Move, type MoveOptions } from "../reshard/move.ts";
 import { planOnRoot } from "../root.ts";
@@ -102,19 +103,28 @@ export function planFromFiles(
   targets: readonly TensorLeaf[],
   options: MoveOptions & { reporter: boolean },
 ): Promise<Move> {
-  const sources = new Map<string, Tensor>();
-  const lost = [];
-  for (const [name, { value }] of view?.found ?? []) {
-    if (!(value instanceof Tensor) || typeof wanted.get(name) === "string") continue;
-    const readable: Piece[] = [];
-    for (const piece of piecesIn(value)) {
-      const root = rootOf(piece.source);
-      if (root.kind !== "damaged") readable.push(piece);
-      else if (options.reporter) lost.push({ name, offset: piece.offset, size: piece.size, why: root.error.message });
-    }
-    sources.set(name, new Tensor(value.dtype, value.shape, readable));
-  }
+  const stored = [...(view?.found ?? [])].flatMap(([name, { value }]) =>
+    value instanceof Tensor && typeof wanted.get(name) !== "string" ? { name, tensor: value } : [],
+  );
+  const sources = new Map(stored.map(({ name, tensor }) => [name, readablePart(tensor)]));
+  const lost = options.reporter ? packHoldings(lostParts(stored)) : undefined;
   return Move.agree(group, { sources, targets, lost }, options);
+}
+
+function readablePart(tensor: Tensor): Tensor {
+  if (isReadable(tensor)) return tensor;
+  const readable = piecesIn(tensor).filter(({ source }) => rootOf(source).kind !== "damaged");
+  return new Tensor(tensor.dtype, tensor.shape, readable);
+}
+
+function* lostParts(stored: readonly Slot[]): Generator<Holding> {
+  for (const { name, tensor } of stored.filter(({ tensor }) => !isReadable(tensor))) {
+    const boxes = piecesIn(tensor).flatMap(({ offset, size, source }) => {
+      const root = rootOf(source);
+      return root.kind === "damaged" ? { offset, size, file: root.error.message } : [];
+    });
+    yield { name, dtype: tensor.dtype, shape: tensor.shape, boxes };
+  }
 }
 
 /** Each wanted value that some rank can read, sent to all by the first that can. */

@@ -3,7 +3,7 @@ import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { Resources } from "../../engine/budget.ts";
 import type { Iteration } from "../../formats/run-folder.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
-import { collect, Problems } from "../holdings.ts";
+import { collect, Problems, packHoldings } from "../holdings.ts";
 import { agreeOnRoot } from "../root.ts";
 import { isEmptyContainer, type Leaves } from "../state/leaves.ts";
 import { match, type Wanted, type WantedKind } from "./match.ts";
@@ -45,7 +45,7 @@ export async function matchAll(
   options: { strict?: boolean; cast?: boolean } & Resources,
 ): Promise<Agreement> {
   const own = {
-    tensors: tensors.map(({ name, dtype, shape }) => ({ name, dtype, shape, boxes: [] })),
+    tensors: packHoldings(tensors.map(({ name, dtype, shape }) => ({ name, dtype, shape, boxes: [] }))),
     values: wantedValues(values),
   };
   const wanted = await agreeOnRoot(group, "comparing the ranks' states", own, (all): Wanted => {

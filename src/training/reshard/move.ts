@@ -1,4 +1,5 @@
 // Agrees on one rank's part of a reshard, and carries it out on the engine.
+import { getOrInsert } from "../../collections.ts";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import { DEFAULT_MEMORY, threadCount } from "../../engine/budget.ts";
 import type { Slot } from "../../engine/plan.ts";
@@ -9,13 +10,14 @@ import { type DType, itemSize } from "../../tensor/dtype.ts";
 import { assemble, slice } from "../../tensor/primitives.ts";
 import { rootOf } from "../../tensor/source.ts";
 import { cast, type Piece, piecesIn, Tensor } from "../../tensor/tensor.ts";
-import { type Holding, holdingOf } from "../holdings.ts";
-import { planOnRoot } from "../root.ts";
+import { type Holding, holdingsOf, packHoldings } from "../holdings.ts";
+import { planWithCommon } from "../root.ts";
 import type { LocalPart, TensorLeaf } from "../state/leaves.ts";
 import type { Read, RemoteAccess } from "../state/remote.ts";
 import { tensorIn } from "../state/shard.ts";
 import { type Communicator, type ReshardBatch, transferBy } from "./communicator.ts";
-import { type Fill, planMoves, type RankPlan, type RankSides, type Send, shifted } from "./plan.ts";
+import { type Fill, type RankPlan, rankPlan, type Send } from "./moves.ts";
+import { planMoves, type RankSides, shifted } from "./plan.ts";
 
 export interface MoveOptions extends ReadOptions {
   cast?: boolean;
@@ -32,6 +34,8 @@ export class Move {
   readonly #targets: ReadonlyMap<string, TensorLeaf>;
   readonly #options: MoveOptions;
   #buffer = new Uint8Array(0);
+  /** Moves come tensor by tensor, so deferred pieces are made once for many. */
+  #inHand: { name: string; pieces: readonly Piece[] } | undefined;
 
   /** Each source has the global shape, and the pieces that this rank can read. */
   static async agree(
@@ -40,13 +44,13 @@ export class Move {
     options: MoveOptions,
   ): Promise<Move> {
     const { sources, targets, lost } = sides;
-    const own: RankSides = { sources: Array.from(sources, holdingOfSource), targets: targets.map(holdingOf), lost };
-    const plan = await planOnRoot(group, "planning a reshard", own, (all) => {
+    const own: RankSides = { sources: packHoldings(holdingsOfSources(sources)), targets: holdingsOf(targets), lost };
+    const planned = await planWithCommon(group, "planning a reshard", own, (all) => {
       threadCount(options, 0);
       transferBy(options.communicator);
       return planMoves(all, { memory: options.memory ?? DEFAULT_MEMORY, cast: options.cast ?? false });
     });
-    return new Move(group, plan, sources, new Map(targets.map((leaf) => [leaf.name, leaf])), options);
+    return new Move(group, rankPlan(...planned), sources, new Map(targets.map((leaf) => [leaf.name, leaf])), options);
   }
 
   private constructor(
@@ -63,15 +67,20 @@ export class Move {
     this.#options = options;
   }
 
-  /** Everything that this rank will read from its own sources. */
+  /** The pieces of its own sources that this rank will read, in whole or in part. */
   reads(): Slot[] {
-    const { sends, fills } = this.plan;
-    const own = fills.flatMap(({ name, dtype, parts }) =>
-      parts
-        .filter(({ from }) => from.rank === this.#group.rank)
-        .map(({ offset, size, from }) => ({ name, dtype, offset, size, index: from.index })),
-    );
-    return [...sends, ...own].map((it) => ({ name: it.name, tensor: this.#source(it.name, it.index, it, it.dtype) }));
+    const indexes = new Map<string, number[]>();
+    const add = (name: string, index: number): number => getOrInsert(indexes, name, () => []).push(index);
+    for (const { name, index } of this.plan.sends) add(name, index);
+    for (const { name, parts } of this.plan.fills) {
+      for (const { from } of parts) if (from.rank === this.#group.rank) add(name, from.index);
+    }
+    return Array.from(indexes, ([name, all]) => {
+      const source = this.#sources.get(name) as Tensor;
+      const pieces = piecesIn(source);
+      const read = Array.from(new Set(all), (index) => pieces[index]);
+      return { name, tensor: read.length === pieces.length ? source : new Tensor(source.dtype, source.shape, read) };
+    });
   }
 
   /** The target box that a fill lies in. */
@@ -83,12 +92,10 @@ export class Move {
     const options = { ...this.#options, ...reading };
     const group = this.#group;
     const transfer = transferBy(this.#options.communicator);
-    const batches = Array.from({ length: this.plan.batches }, () => ({ sends: [] as Send[], fills: [] as Fill[] }));
-    for (const send of this.plan.sends) batches[send.batch].sends.push(send);
-    for (const fill of this.plan.fills) batches[fill.batch].fills.push(fill);
-    for (const { sends, fills } of batches) {
+    const [sendsIn, fillsIn] = [this.plan.sends.byBatch(), this.plan.fills.byBatch()];
+    for (let number = 0; number < this.plan.batches; number++) {
       const { reads, ...batch } = await group.collectively("reading sources", () =>
-        this.#prepare(sends, fills, options),
+        this.#prepare(sendsIn(number), fillsIn(number), options),
       );
       await group.collectively("moving shards", async () => {
         await transfer(group, batch);
@@ -133,7 +140,8 @@ export class Move {
 
   #source(name: string, index: number, box: Box, dtype: DType): Tensor {
     const source = this.#sources.get(name) as Tensor;
-    return cast(slice(new Tensor(source.dtype, source.shape, [piecesIn(source)[index]]), box), dtype);
+    if (this.#inHand?.name !== name) this.#inHand = { name, pieces: piecesIn(source) };
+    return cast(slice(new Tensor(source.dtype, source.shape, [this.#inHand.pieces[index]]), box), dtype);
   }
 }
 
@@ -150,14 +158,11 @@ function memoryOf(fill: Fill, { offset, size, memory }: LocalPart): MemoryRange 
   return { buffer: memory.buffer, byteOffset, byteLength: bytesIn(fill, fill.dtype) };
 }
 
-function holdingOfSource([name, source]: [string, Tensor]): Holding {
-  const { dtype, shape } = source;
-  return {
-    name,
-    dtype,
-    shape,
-    boxes: piecesIn(source).map((it) => ({ offset: it.offset, size: it.size, file: fileOf(it) })),
-  };
+function* holdingsOfSources(sources: ReadonlyMap<string, Tensor>): Generator<Holding> {
+  for (const [name, source] of sources) {
+    const boxes = piecesIn(source).map((it) => ({ offset: it.offset, size: it.size, file: fileOf(it) }));
+    yield { name, dtype: source.dtype, shape: source.shape, boxes };
+  }
 }
 
 function fileOf({ source }: Piece): string | undefined {

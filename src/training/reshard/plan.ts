@@ -5,42 +5,15 @@ import { type CoverFault, findCoverFault, groupReplicas } from "../../tensor/cov
 import { type DType, itemSize } from "../../tensor/dtype.ts";
 import { overlaps } from "../../tensor/overlaps.ts";
 import { symbolic } from "../../tensor/tensor.ts";
-import { collect, formatType, type HeldBox, type Holding, Problems, type SpreadTensor } from "../holdings.ts";
+import { collect, formatType, type HeldBox, type Holdings, Problems, type SpreadTensor } from "../holdings.ts";
 import { Batches } from "./batches.ts";
+import type { MovedTensor, Part, RankTables, Schedule } from "./moves.ts";
 
 export interface RankSides {
-  readonly sources: readonly Holding[];
-  readonly targets: readonly Holding[];
-  /** Stored boxes that this rank could not read, each with why. They explain a gap. */
-  readonly lost?: readonly (Box & { readonly name: string; readonly why: string })[];
-}
-
-interface Move extends Box {
-  readonly name: string;
-  /** The target's, so that a cast happens before the transfer. */
-  readonly dtype: DType;
-  readonly batch: number;
-}
-
-/** A region of this rank's source box `index`, and the ranks that get it. */
-export interface Send extends Move {
-  readonly index: number;
-  readonly ranks: number[];
-}
-
-type Part = Box & { readonly from: HeldBox };
-
-/** A contiguous region of this rank's target box `index`, and where each part of it comes from. */
-export interface Fill extends Move {
-  readonly index: number;
-  readonly parts: readonly Part[];
-}
-
-/** Between two ranks, sends and the parts they fill are listed in the same order. */
-export interface RankPlan {
-  batches: number;
-  readonly sends: Send[];
-  readonly fills: Fill[];
+  readonly sources: Holdings;
+  readonly targets: Holdings;
+  /** Stored boxes that this rank could not read, each with why in place of its file. They explain a gap. */
+  readonly lost?: Holdings;
 }
 
 /** A box that one or more ranks hold alike. */
@@ -57,9 +30,9 @@ interface Band extends Replicated {
 
 interface Route {
   readonly loads: [rank: number, bytes: number][];
-  readonly sends: (Part & { readonly ranks: number[] })[];
-  /** For each of the band's replicas. */
-  readonly fills: Part[][];
+  /** Each is a rank, and the number of a route in its table. */
+  readonly sends: [rank: number, route: number][];
+  readonly fills: [rank: number, route: number][];
 }
 
 /** How a tensor moves. That is worked out once for tensors that are cut alike, as a model's layers are. */
@@ -69,7 +42,12 @@ interface Layout {
   readonly bands: Band[];
 }
 
-export function planMoves(ranks: readonly RankSides[], options: { memory: number; cast: boolean }): RankPlan[] {
+interface Planned {
+  readonly common: Schedule;
+  readonly shares: RankTables[];
+}
+
+export function planMoves(ranks: readonly RankSides[], options: { memory: number; cast: boolean }): Planned {
   const problems = new Problems();
   const [sources, targets] = (["sources", "targets"] as const).map((side) =>
     collect(
@@ -78,6 +56,7 @@ export function planMoves(ranks: readonly RankSides[], options: { memory: number
     ),
   );
   const planner = new Planner(ranks.length, options.memory);
+  let lost: Map<string, SpreadTensor> | undefined;
   for (const [name, target] of targets) {
     const source = sources.get(name);
     if (!source) problems.add(name, "no rank's source has it", "not-found");
@@ -85,9 +64,13 @@ export function planMoves(ranks: readonly RankSides[], options: { memory: number
     const fault = planner.add(name, source, target);
     if (!fault) continue;
     const region = `${formatBox(fault.region)} of shape ${formatShape(target.shape)}`;
-    const lost = ranks.flatMap((rank) => rank.lost ?? []).find((it) => it.name === name && intersect(it, fault.region));
+    lost ??= collect(
+      ranks.flatMap((rank) => rank.lost ?? []),
+      new Problems(),
+    );
+    const why = lost.get(name)?.boxes.find((box) => intersect(box, fault.region))?.file;
     if (fault.kind === "overlap") problems.add(name, `different source shards overlap in ${region}`);
-    else if (lost) problems.add(name, `no rank can read ${region}: ${lost.why}`, "damaged");
+    else if (why) problems.add(name, `no rank can read ${region}: ${why}`, "damaged");
     else problems.add(name, `no rank's source holds ${region}`);
   }
   problems.throwIfAny();
@@ -95,7 +78,8 @@ export function planMoves(ranks: readonly RankSides[], options: { memory: number
 }
 
 class Planner {
-  readonly #plans: RankPlan[];
+  readonly #tables: RankTables[];
+  readonly #tensors: MovedTensor[] = [];
   readonly #batches: Batches;
   /** The latest for each target dtype and shape. */
   readonly #layouts = new Map<string, Layout>();
@@ -104,7 +88,10 @@ class Planner {
   #turn = 0;
 
   constructor(ranks: number, memory: number) {
-    this.#plans = Array.from({ length: ranks }, () => ({ batches: 0, sends: [], fills: [] }));
+    this.#tables = Array.from({ length: ranks }, () => ({
+      sends: { routes: [], rows: [] },
+      fills: { routes: [], rows: [] },
+    }));
     this.#batches = new Batches(ranks, memory);
   }
 
@@ -116,43 +103,43 @@ class Planner {
     const bands = isKnown ? known.bands : bandsOf(source, target, this.#batches.largestMove);
     if (!Array.isArray(bands)) return bands;
     this.#layouts.set(kind, { source, target, bands });
-    for (const band of bands) this.#addBand(name, target.dtype, band);
+    const tensor = this.#tensors.push({ name, dtype: target.dtype }) - 1;
+    for (const band of bands) this.#addBand(tensor, target.dtype, band);
     return undefined;
   }
 
-  finish(): RankPlan[] {
-    for (const plan of this.#plans) plan.batches = this.#batches.count;
-    return this.#plans;
+  finish(): Planned {
+    return { common: { tensors: this.#tensors, batches: this.#batches.count }, shares: this.#tables };
   }
 
-  #addBand(name: string, dtype: DType, band: Band): void {
+  #addBand(tensor: number, dtype: DType, band: Band): void {
     const { loads, sends, fills } = band.route ?? this.#route(band, dtype);
     this.#turn += sends.length;
     const batch = this.#batches.place(loads);
-    for (const { from, offset, size, ranks } of sends) {
-      this.#plans[from.rank].sends.push({ name, dtype, batch, offset, size, index: from.index, ranks });
-    }
-    const { offset, size, replicas } = band;
-    for (let at = 0; at < replicas.length; at++) {
-      const { rank, index } = replicas[at];
-      this.#plans[rank].fills.push({ name, dtype, batch, offset, size, index, parts: fills[at] });
-    }
+    for (const { 0: rank, 1: route } of sends) this.#tables[rank].sends.rows.push(tensor, batch, route);
+    for (const { 0: rank, 1: route } of fills) this.#tables[rank].fills.rows.push(tensor, batch, route);
   }
 
   #route(band: Band, dtype: DType): Route {
-    const route: Route = { loads: [], sends: [], fills: band.replicas.map(() => []) };
+    const route: Route = { loads: [], sends: [], fills: [] };
+    const parts = band.replicas.map((): Part[] => []);
     for (const [held, { offset, size }] of band.parts) {
       const bytes = volume(size) * itemSize(dtype);
       const sender = held.replicas[(this.#turn + route.sends.length) % held.replicas.length];
-      const receivers: number[] = [];
-      for (const [index, { rank }] of band.replicas.entries()) {
+      const ranks: number[] = [];
+      for (const [at, { rank }] of band.replicas.entries()) {
         const own = this.#copyOn(held, rank);
-        route.fills[index].push({ offset, size, from: own ?? sender });
-        if (!own) receivers.push(rank);
+        parts[at].push({ offset, size, from: own ?? sender });
+        if (!own) ranks.push(rank);
       }
-      if (receivers.length === 0) continue;
-      route.sends.push({ offset, size, from: sender, ranks: receivers });
-      for (const rank of [sender.rank, ...receivers]) route.loads.push([rank, bytes]);
+      if (ranks.length === 0) continue;
+      const { routes } = this.#tables[sender.rank].sends;
+      route.sends.push([sender.rank, routes.push({ offset, size, index: sender.index, ranks }) - 1]);
+      for (const rank of [sender.rank, ...ranks]) route.loads.push([rank, bytes]);
+    }
+    for (const [at, { rank, index }] of band.replicas.entries()) {
+      const { routes } = this.#tables[rank].fills;
+      route.fills.push([rank, routes.push({ offset: band.offset, size: band.size, index, parts: parts[at] }) - 1]);
     }
     if (route.sends.length === 0 || band.parts.every(([held]) => held.replicas.length === 1)) band.route = route;
     return route;

@@ -86,7 +86,7 @@ export async function planReshard(
     typeof source === "string"
       ? await fromFiles(group, source, targets, options)
       : await fromMemory(group, source, targets, options);
-  const items = move.plan.fills.flatMap((fill) =>
+  const items = [...move.plan.fills].flatMap((fill) =>
     fill.parts.map(
       (part): ReadItem => ({
         tensor: fill.name,

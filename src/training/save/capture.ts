@@ -1,6 +1,6 @@
 // Turns a job's state into what this rank must write, in no particular format.
 import { createHash } from "node:crypto";
-import { inspect } from "node:util";
+import { inspect, isDeepStrictEqual } from "node:util";
 import type { ProcessGroup } from "../../comm/process-group.ts";
 import type { PyValue } from "../../encodings/pickle/values.ts";
 import { pickle } from "../../encodings/pickle/write.ts";
@@ -13,8 +13,8 @@ import { withRoles } from "../../state/roles.ts";
 import { memoryBytes, wholeRange } from "../../storage/bytes.ts";
 import type { ByteRange } from "../../tensor/source.ts";
 import { piecesIn, Tensor, tensorOver } from "../../tensor/tensor.ts";
-import { formatType, holdingOf, Problems } from "../holdings.ts";
-import { agreeOnRoot, disagreements, planOnRoot } from "../root.ts";
+import { formatType, holdingsOf, Problems } from "../holdings.ts";
+import { agreeOnRoot, disagreements, planWithCommon } from "../root.ts";
 import {
   EXTRA_STATE,
   isEmptyContainer,
@@ -29,7 +29,7 @@ import { shard, tensorIn } from "../state/shard.ts";
 import { toPython } from "../state/to-python.ts";
 import { BufferPool } from "./pool.ts";
 import { type Replica, ReplicaComparer } from "./replicas.ts";
-import { chooseWriters, type Duty, type RankContents } from "./writers.ts";
+import { chooseWriters, type Duty, dutyOf, type RankContents } from "./writers.ts";
 
 /** One rank's share of a step. */
 export interface Capture {
@@ -61,7 +61,7 @@ export class Capturer {
   loaded: ReadonlyMap<string, PyValue> = new Map();
   readonly #pool = new BufferPool();
   readonly #replicas = new ReplicaComparer();
-  #plan: { layout: string; duty: Duty } | undefined;
+  #plan: { contents: RankContents; duty: Duty } | undefined;
 
   /** With `copy`, the result no longer refers to the state, and is good until the next call. */
   async capture(group: ProcessGroup, read: LeafReader, iteration: Iteration, copy: boolean): Promise<Capture> {
@@ -97,7 +97,7 @@ export class Capturer {
       const { path, value } = values.get(name) as ValueLeaf & { value: PyValue };
       items.push({ kind: "object", name, path, value });
     }
-    return { items, extraState, order: duty.order ?? [] };
+    return { items, extraState, order: duty.order };
   }
 
   releaseMemory(): void {
@@ -112,16 +112,19 @@ export class Capturer {
   /** Checks that the ranks mean one step and one set of values, and plans again only if some rank's shapes changed. */
   async #agree(group: ProcessGroup, leaves: Leaves, iteration: Iteration, digests: Map<string, string>): Promise<Duty> {
     const contents: RankContents = {
-      tensors: leaves.tensors.map(holdingOf),
+      tensors: holdingsOf(leaves.tensors),
       values: [...digests.keys()],
       hasExtraState: leaves.extraState !== undefined,
     };
-    const layout = JSON.stringify(contents);
-    const summary = { iteration, changed: layout !== this.#plan?.layout, valuesDigest: digest([...digests].join()) };
+    const isNew = !isDeepStrictEqual(contents, this.#plan?.contents);
+    const summary = { iteration, changed: isNew, valuesDigest: digest([...digests].join()) };
     const { changed, alike } = await agreeOnRoot(group, "starting a save", summary, compareSummaries);
     if (!alike) await agreeOnRoot(group, "comparing plain values", digests, assertValuesAgree);
     if (changed || !this.#plan) {
-      this.#plan = { layout, duty: await planOnRoot(group, "planning a save", contents, chooseWriters) };
+      this.#plan = {
+        contents,
+        duty: dutyOf(...(await planWithCommon(group, "planning a save", contents, chooseWriters))),
+      };
     }
     return this.#plan.duty;
   }
