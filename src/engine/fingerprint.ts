@@ -1,8 +1,7 @@
 import { createHash } from "node:crypto";
-import { getOrInsert } from "../collections.ts";
 import type { ByteSource, Source } from "../tensor/source.ts";
-import { filesOf, type Tensor } from "../tensor/tensor.ts";
-import { isSlot, type Plan, type PlannedFile, tensorsOf } from "./plan.ts";
+import type { Tensor } from "../tensor/tensor.ts";
+import { bytesReadBy, isSlot, type Plan } from "./plan.ts";
 
 /** A hash that two runs share only if they would write the same files from the same, unchanged sources. */
 export function fingerprint(plan: Plan): string {
@@ -62,33 +61,4 @@ export function fingerprint(plan: Plan): string {
 export function lastChange(plan: Plan): number {
   const timeOf = ({ address }: ByteSource): number => (address && "stamp" in address && address.stamp?.changed) || 0;
   return bytesReadBy(plan).reduce((latest, bytes) => Math.max(latest, timeOf(bytes)), 0);
-}
-
-const readBy = new WeakMap<PlannedFile, ByteSource[]>();
-
-/** All the bytes that a plan reads, those that computed ones come from included. */
-export function bytesReadBy(plan: Plan): ByteSource[] {
-  const found = new Set<ByteSource>();
-  for (const file of plan) for (const bytes of getOrInsert(readBy, file, () => bytesReadFor(file))) found.add(bytes);
-  return [...found];
-}
-
-function bytesReadFor(file: PlannedFile): ByteSource[] {
-  const covers = Array.from(file.covers.values(), ({ tensor }) => tensor);
-  const deferred = file.deferredChunks > 0 ? [...tensorsOf([file])].filter(({ deferred }) => deferred) : [];
-  return bytesUnder([...covers, ...deferred]);
-}
-
-/** `bytesReadBy`, for tensors. */
-export function bytesUnder(tensors: readonly Tensor[]): ByteSource[] {
-  const found = new Set<ByteSource>();
-  const visit = (tensor: Tensor): void => {
-    for (const bytes of filesOf(tensor)) {
-      if (found.has(bytes)) continue;
-      found.add(bytes);
-      bytes.inputs?.forEach(visit);
-    }
-  };
-  tensors.forEach(visit);
-  return [...found];
 }

@@ -6,10 +6,9 @@ import type { ByteSource, Deferred } from "../tensor/source.ts";
 import { asStored, filesOf, type Tensor } from "../tensor/tensor.ts";
 import { DEFAULT_MEMORY, type Resources } from "./budget.ts";
 import type { CrcCheck } from "./checksums.ts";
-import { bytesReadBy, bytesUnder } from "./fingerprint.ts";
 import { computedIn, computedUnder, type Inputs, openInputs } from "./inputs.ts";
 import { type CheckOptions, JobChecks } from "./job-checks.ts";
-import { isSlot, type Plan, type PlannedFile, type Segment, type Slot } from "./plan.ts";
+import { bytesReadBy, bytesUnder, isSlot, type Plan, type PlannedFile, type Segment, type Slot } from "./plan.ts";
 import { openContainers, storedTensors } from "./unpack.ts";
 
 /** By default a stretch has 1,024 chunks: enough for neighbours to share their reads, and for many to be in flight. */
@@ -121,27 +120,27 @@ export class JobSources {
     slotsOf: (item: T) => readonly Slot[],
     covers?: PlannedFile["covers"],
   ): AsyncGenerator<Stretch<T>> {
-    const lateIn = (item: T): Slot[] =>
-      this.#opensAll ? [] : slotsOf(item).filter(({ tensor }) => !this.#atStart.slots.has(tensor));
     const take = (start: number, limit: number): { end: number; slots: Slot[] } => {
       const slots: Slot[] = [];
-      let end = start;
+      let end = this.#opensAll ? items.length : start;
       for (let chunks = 0; end < items.length && chunks < limit; end++) {
-        for (const slot of lateIn(items[end])) {
+        for (const slot of slotsOf(items[end])) {
+          if (this.#atStart.slots.has(slot.tensor)) continue;
           slots.push(slot);
           chunks += chunkCount(chunksToWaitFor(slot.tensor));
         }
       }
       return { end, slots };
     };
-    for (let start = 0, known = 0; start < items.length; ) {
-      // Among thousands of ranks a stretch has one item of each file, so headers are read for many stretches at once.
-      if (start >= known) {
-        const ahead = take(start, FEW_STRETCHES * this.#chunksPerStretch);
-        await openContainers(ahead.slots.flatMap(({ tensor }) => chunksToWaitFor(tensor).map(asStored)));
-        known = ahead.end;
-      }
+    for (let start = 0, withHeaders = 0; start < items.length; ) {
       const { end, slots } = take(start, this.#chunksPerStretch);
+      // Among thousands of ranks a stretch has one item of each file, so headers are read for many stretches at once.
+      const reach = end > withHeaders ? FEW_STRETCHES * Math.min(countFiles(slots), this.#chunksPerStretch) : 0;
+      if (reach > this.#chunksPerStretch) {
+        const ahead = take(start, reach);
+        await openContainers(ahead.slots.flatMap(({ tensor }) => chunksToWaitFor(tensor).map(asStored)));
+        withHeaders = ahead.end;
+      }
       const opened = new Opened(this.#atStart);
       for (const slot of slots) opened.slots.set(slot.tensor, covers?.get(slot.tensor) ?? slot);
       yield { items: items.slice(start, end), opened, checks: this.checks.add(await opened.open()) };
@@ -165,6 +164,10 @@ export class JobSources {
     };
     visit(items.filter(isSlot).map(({ tensor }) => opened.storedOf(tensor)));
   }
+}
+
+function countFiles(slots: readonly Slot[]): number {
+  return bytesUnder(slots.map(({ tensor }) => tensor)).length;
 }
 
 /** The deferred chunks that a tensor reads, itself or through inputs, if it can be opened in a stretch. */

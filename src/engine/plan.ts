@@ -2,7 +2,7 @@ import { countObjects } from "../limits.ts";
 import { withExactCover } from "../tensor/cover.ts";
 import { chunkCount } from "../tensor/deferred.ts";
 import { type ByteSource, rootOf } from "../tensor/source.ts";
-import { type Tensor, tensorOver } from "../tensor/tensor.ts";
+import { filesOf, type Tensor, tensorOver } from "../tensor/tensor.ts";
 
 /** Room in a file for a tensor's row-major bytes. */
 export interface Slot {
@@ -40,6 +40,7 @@ export interface PlannedFile extends OutputFile {
   readonly covers: ReadonlyMap<Tensor, Slot>;
   /** How many chunks the deferred ones read. */
   readonly deferredChunks: number;
+  readonly reads: readonly ByteSource[];
 }
 
 /**
@@ -73,10 +74,12 @@ export function planFiles(files: readonly OutputFile[], origin?: string): Plan {
 function planFile(file: OutputFile, origin: string | undefined): PlannedFile {
   const { name, segments } = file;
   const covers = new Map<Tensor, Slot>();
+  const tensors: Tensor[] = [];
   let deferredChunks = 0;
   for (const { name, tensor } of segments.filter(isSlot)) {
     if (covers.has(tensor)) continue;
     const cover = proveCovered(tensor, name, origin);
+    tensors.push(cover);
     if (cover.deferred) deferredChunks += chunkCount(cover.deferred);
     else covers.set(tensor, { name, tensor: cover });
   }
@@ -85,6 +88,7 @@ function planFile(file: OutputFile, origin: string | undefined): PlannedFile {
     size: totalLength(segments),
     covers,
     deferredChunks,
+    reads: bytesUnder(tensors),
     get segments(): readonly Segment[] {
       return file.segments;
     },
@@ -94,6 +98,26 @@ function planFile(file: OutputFile, origin: string | undefined): PlannedFile {
 /** Every slot's tensor, file by file. */
 export function* tensorsOf(plan: Plan): Generator<Tensor> {
   for (const { segments } of plan) for (const segment of segments) if (isSlot(segment)) yield segment.tensor;
+}
+
+export function bytesReadBy(plan: Plan): ByteSource[] {
+  const found = new Set<ByteSource>();
+  for (const { reads } of plan) for (const bytes of reads) found.add(bytes);
+  return [...found];
+}
+
+/** All the bytes that these tensors read, those that computed ones come from included. */
+export function bytesUnder(tensors: readonly Tensor[]): ByteSource[] {
+  const found = new Set<ByteSource>();
+  const visit = (tensor: Tensor): void => {
+    for (const bytes of filesOf(tensor)) {
+      if (found.has(bytes)) continue;
+      found.add(bytes);
+      bytes.inputs?.forEach(visit);
+    }
+  };
+  tensors.forEach(visit);
+  return [...found];
 }
 
 function proveCovered(tensor: Tensor, name: string, origin: string | undefined): Tensor {

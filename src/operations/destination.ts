@@ -1,6 +1,5 @@
 // Decides whether a destination may be written.
-import { bytesReadBy } from "../engine/fingerprint.ts";
-import type { Plan } from "../engine/plan.ts";
+import { bytesReadBy, type Plan } from "../engine/plan.ts";
 import { RestitchError } from "../errors.ts";
 import type { Listing } from "../formats/reader.ts";
 import { readRunFolder } from "../formats/run-steps.ts";

@@ -1,7 +1,6 @@
 import { mapConcurrently } from "../concurrency.ts";
 import type { ExecuteOptions } from "../engine/execute.ts";
-import { bytesReadBy } from "../engine/fingerprint.ts";
-import type { Plan } from "../engine/plan.ts";
+import { bytesReadBy, type Plan } from "../engine/plan.ts";
 import type { ByteSource } from "../tensor/source.ts";
 
 const FILES_AT_ONCE = 4;

@@ -2,7 +2,7 @@ import { volume } from "./box.ts";
 import { makePieces } from "./deferred.ts";
 import { identityOf, rootOf } from "./source.ts";
 import { SourceMap } from "./source-map.ts";
-import { firstPiece, type Piece, type Tensor } from "./tensor.ts";
+import type { Piece, Tensor } from "./tensor.ts";
 
 /** The first and the last element that a piece takes from its source. */
 type Span = [first: number, last: number];
@@ -40,8 +40,9 @@ export class Footprint {
 
   /** Whether some of `tensor` lies within it. Replicas and padding are rightly left behind, so not all need to. */
   meets(tensor: Tensor): boolean {
-    const first = firstPiece(tensor);
-    if (this.#listed.has(tensor) || (first && this.#holds(first))) return true;
+    const { chunks, numbers } = tensor.deferred?.[0] ?? {};
+    if (chunks ? this.#spans.get(chunks.firstId + (numbers?.[0] ?? 0)) === WHOLE : this.#listed.has(tensor))
+      return true;
     if (!this.#hasAllSpans) for (const { pieces } of this.#listed) for (const piece of pieces) this.#addPiece(piece);
     this.#hasAllSpans = true;
     return tensor.pieces.some((piece) => this.#holds(piece));
@@ -57,7 +58,8 @@ export class Footprint {
     for (const selection of tensor.deferred ?? []) {
       const { chunks, numbers, isCut } = selection;
       if (isCut) for (const piece of makePieces([selection])) this.#addPiece(piece);
-      else for (const number of numbers ?? chunks.files.keys()) this.#spans.set(chunks.firstId + number, WHOLE);
+      else if (numbers) for (const number of numbers) this.#spans.set(chunks.firstId + number, WHOLE);
+      else this.#spans.fill(chunks.firstId, chunks.files.length, WHOLE);
     }
   }
 

@@ -15,7 +15,17 @@ export class SourceMap<T> {
 
   set(identity: Identity, value: T): void {
     if (typeof identity !== "number") this.#others.set(identity, value);
-    else getOrInsert(this.#pages, Math.floor(identity / PAGE_LENGTH), newPage<T>)[identity % PAGE_LENGTH] = value;
+    else this.#pageOf(identity)[identity % PAGE_LENGTH] = value;
+  }
+
+  /** For consecutive ids. */
+  fill(first: number, count: number, value: T): void {
+    for (let id = first; id < first + count; id += PAGE_LENGTH - (id % PAGE_LENGTH))
+      this.#pageOf(id).fill(value, id % PAGE_LENGTH, (id % PAGE_LENGTH) + first + count - id);
+  }
+
+  #pageOf(id: number): (T | undefined)[] {
+    return getOrInsert(this.#pages, Math.floor(id / PAGE_LENGTH), newPage<T>);
   }
 }
 

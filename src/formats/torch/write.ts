@@ -6,6 +6,7 @@ import { layOutZip } from "../../encodings/zip/write.ts";
 import { combineCrc } from "../../engine/crc-combine.ts";
 import { type LateBytes, type Segment, type Slot, totalLength } from "../../engine/plan.ts";
 import { AliasMap } from "../../state/aliases.ts";
+import { sameShape } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import { Tensor } from "../../tensor/tensor.ts";
 import { spellTensor } from "./tensors.ts";
@@ -57,14 +58,18 @@ export function torchArchive(
 /** Gives the archives of lone tensors. Those of one dtype and shape share every byte but their data and its CRC. */
 export function tensorArchiver(): (name: string, tensor: Tensor) => Segment[] {
   const framings = new Map<string, Framing>();
-  return (name, tensor) => {
-    const frame = getOrInsert(framings, `${tensor.dtype} ${tensor.shape}`, () => {
+  const framingOf = ({ dtype, shape, byteLength }: Tensor): Framing =>
+    getOrInsert(framings, `${dtype} ${shape}`, () => {
       // It is stored as a plain tensor, even if it was read as a Parameter.
-      const plain = new Tensor(tensor.dtype, tensor.shape, []);
+      const plain = new Tensor(dtype, shape, []);
       const pickled = pickle(plain, () => spellTensor(plain, "0"));
-      return framing(pickled, [tensor.byteLength]);
+      return framing(pickled, [byteLength]);
     });
-    return frame([[{ name, tensor, checksum: true }]]);
+  let latest: { tensor: Tensor; frame: Framing } | undefined;
+  return (name, tensor) => {
+    if (latest?.tensor.dtype !== tensor.dtype || !sameShape(latest.tensor.shape, tensor.shape))
+      latest = { tensor, frame: framingOf(tensor) };
+    return latest.frame([[{ name, tensor, checksum: true }]]);
   };
 }
 
