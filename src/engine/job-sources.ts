@@ -2,7 +2,7 @@
 // them. Everything else is opened at the start, so that files share reads.
 import { getOrInsert } from "../collections.ts";
 import { chunkCount } from "../tensor/deferred.ts";
-import type { ByteSource, Deferred } from "../tensor/source.ts";
+import { type ByteSource, type Deferred, identityOf, type Piece, rootOf } from "../tensor/source.ts";
 import { asStored, filesOf, type Tensor } from "../tensor/tensor.ts";
 import { DEFAULT_MEMORY, type Resources } from "./budget.ts";
 import type { CrcCheck } from "./checksums.ts";
@@ -105,11 +105,16 @@ export class JobSources {
     return [...bytes];
   }
 
-  /** `awaited` takes the checks of the file's sources. */
+  /** `awaited` takes the checks of the file's sources, and loses settled ones each time that it has doubled. */
   async *stretchesOf(file: PlannedFile, awaited?: CrcCheck[]): AsyncGenerator<Stretch<Segment>> {
     const slotsOf = (segment: Segment): Slot[] => (isSlot(segment) ? [segment] : []);
+    let unsettled = 0;
     for await (const stretch of this.stretches(this.#segments.get(file) ?? file.segments, slotsOf, file.covers)) {
       if (awaited) this.#await(stretch, awaited);
+      if (awaited && awaited.length > 2 * unsettled) {
+        for (const check of awaited.splice(0)) if (!check.isSettled) awaited.push(check);
+        unsettled = awaited.length;
+      }
       yield stretch;
     }
   }
@@ -148,11 +153,8 @@ export class JobSources {
     }
   }
 
-  /** Adds the checks of a stretch's sources. Those that are settled by now make room. */
+  /** Adds the checks of a stretch's sources. */
   #await({ items, opened }: Stretch<Segment>, awaited: CrcCheck[]): void {
-    let kept = 0;
-    for (const check of awaited) if (!check.isSettled) awaited[kept++] = check;
-    awaited.length = kept;
     const visit = (tensors: readonly Tensor[]): void => {
       for (const { pieces } of tensors) {
         for (const { source } of pieces) {
@@ -176,5 +178,10 @@ function chunksToWaitFor(tensor: Tensor): Deferred {
   const computed = computedIn([tensor]);
   if (computed.length === 0) return [];
   if (computed.reduce((sum, { size }) => sum + size, 0) > MAX_COMPUTED_PARTS * tensor.byteLength) return [];
-  return computedUnder([tensor]).flatMap(({ inputs = [] }) => inputs.flatMap(({ deferred = [] }) => deferred));
+  const inputs = computedUnder([tensor]).flatMap(({ inputs = [] }) => inputs);
+  // What other containers hold, such as a compressed stream, decides how the job runs.
+  const isUnknown = ({ source }: Piece): boolean =>
+    rootOf(source).kind === "packed" && typeof identityOf(source) !== "number";
+  if ([tensor, ...inputs].some(({ listed }) => listed.some(isUnknown))) return [];
+  return inputs.flatMap(({ deferred = [] }) => deferred);
 }

@@ -21,27 +21,29 @@ export function shareOf(plan: Plan, rank: number, worldSize: number): Share {
         return [file, least];
       }),
   );
-  const [checkers, listed] = [new SourceMap<number>(), new SourceMap<true>()];
+  /** By source: the first rank to read it. */
+  const checkers = new SourceMap<number>();
+  const listedChunks = new SourceMap<true>();
   const alsoCheck: Slot[] = [];
   for (const file of plan) {
     const owner = owners.get(file) as number;
-    const isMine = ({ source }: Piece): boolean => {
+    const fallsToUs = ({ source }: Piece): boolean => {
       if (checkers.get(identityOf(source)) === undefined) checkers.set(identityOf(source), owner);
       return owner !== rank && checkers.get(identityOf(source)) === rank;
     };
     for (const { name, tensor } of file.covers.values()) {
-      const mine = tensor.pieces.filter(isMine);
-      if (mine.length > 0) alsoCheck.push({ name, tensor: new Tensor(tensor.dtype, tensor.shape, mine) });
+      const ours = tensor.pieces.filter(fallsToUs);
+      if (ours.length > 0) alsoCheck.push({ name, tensor: new Tensor(tensor.dtype, tensor.shape, ours) });
     }
     // A chunk is listed whole, and so only once. A deferred tensor that cuts none checks its own.
-    const isNew = (piece: Piece, chunkId: number): boolean => {
-      if (!isMine(piece) || listed.get(chunkId)) return false;
-      listed.set(chunkId, true);
+    const listOnce = (piece: Piece, chunkId: number): boolean => {
+      if (!fallsToUs(piece) || listedChunks.get(chunkId)) return false;
+      listedChunks.set(chunkId, true);
       return true;
     };
     for (const { name, tensor } of file.deferredChunks > 0 ? file.segments.filter(isSlot) : []) {
       if (!tensor.deferred?.some(({ isCut }) => isCut)) continue;
-      for (const chunks of chunksUnder(tensor, isNew)) alsoCheck.push({ name, tensor: chunks });
+      for (const chunks of chunksUnder(tensor, listOnce)) alsoCheck.push({ name, tensor: chunks });
     }
   }
   return { files: plan.filter((file) => owners.get(file) === rank), alsoCheck };

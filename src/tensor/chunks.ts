@@ -56,7 +56,7 @@ export function listedChunks({ dtype, shape, listed }: TensorFields): StoredChun
   if (listed.length === 0 || !roots.every(isPlain)) return undefined;
   const pieces = (numbers?: readonly number[]): Piece[] => numbers?.map((number) => listed[number]) ?? [...listed];
   const files = roots.map(({ bytes }) => bytes);
-  return { dtype, shape, files, hasLost: false, firstId: takeIds(listed.length), isDamaged: undefined, pieces };
+  return { dtype, shape, files, hasLost: false, firstId: takeIds(listed.length), isKnownSound: false, pieces };
 }
 
 /** The chunks must tile `shape`. */
@@ -68,7 +68,7 @@ export class ChunksInFiles implements StoredChunks {
   readonly hasLost: boolean;
   readonly firstId: number;
   readonly index: ChunkIndex;
-  isDamaged: boolean;
+  isKnownSound: boolean;
   /** For each container that has been opened. Only one that does not simply hold its elements keeps a view. */
   #contents: (Interior | View | undefined)[] | undefined;
   #crcs: number[] | undefined;
@@ -85,7 +85,7 @@ export class ChunksInFiles implements StoredChunks {
     this.files = files;
     this.index = index;
     this.hasLost = files.includes(undefined);
-    this.isDamaged = this.hasLost;
+    this.isKnownSound = !this.hasLost;
     this.firstId = takeIds(files.length);
   }
 
@@ -120,9 +120,11 @@ export class ChunksInFiles implements StoredChunks {
     const { source, start, strides } = view;
     this.#contents ??= new Array(this.files.length);
     this.#crcs ??= new Array<number>(this.files.length);
+    // Two stretches may open it at once. A view that is kept has no id, so only one may ever be seen.
+    if (this.#contents[id - this.firstId]) return;
     if (source.kind !== "stored" || source.bytes !== bytes) {
       this.#contents[id - this.firstId] = view;
-      this.isDamaged ||= rootOf(source).kind === "damaged";
+      this.isKnownSound &&= rootOf(source).kind !== "damaged";
       return;
     }
     const [skip, { length, crc }, latest] = [source.position - position, source, this.#latest];

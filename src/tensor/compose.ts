@@ -35,7 +35,10 @@ export function splitter(tensor: Tensor, axis: number, lengths: readonly number[
   for (const [part, length] of lengths.entries()) bounds[part + 1] = bounds[part] + length;
   if (bounds.at(-1) !== shape[axis] || !isShape(lengths)) {
     const whole = `axis ${axis} of ${formatShape(shape)}`;
-    throw new RestitchError("invalid", `parts of ${lengths.join(" + ")} do not add up to ${whole}`);
+    throw new RestitchError(
+      "invalid",
+      `parts of ${lengths.join(" + ")} ${isShape(lengths) ? "do not add up to" : "cannot be cut from"} ${whole}`,
+    );
   }
   const boxOf = (part: number): Box => bandOf(shape, axis, bounds[part], bounds[part + 1] - bounds[part]);
   const reachedBy = deferred && chunksByPart(deferred, axis, bounds);

@@ -87,12 +87,12 @@ export function chunksByPart(
 ): ((part: number) => Deferred) | undefined {
   const reached = Array.from({ length: bounds.length - 1 }, (): number[] => []);
   let cuts = false;
-  let spare = MAX_PIECES_PER_CHUNK * chunkCount(deferred);
+  let isFragmented = false;
   for (const [index, selection] of deferred.entries()) {
     forEachChunk(selection, (pieces, number) => {
-      spare -= pieces.length;
+      isFragmented ||= pieces.length > MAX_PIECES_PER_CHUNK;
       let parts = 0;
-      for (const { offset, size } of spare < 0 ? [] : pieces) {
+      for (const { offset, size } of isFragmented ? [] : pieces) {
         for (let part = partAt(bounds, offset[axis]); bounds[part] < offset[axis] + size[axis]; part++) {
           const pairs = reached[part];
           const isKnown = pairs.at(-2) === index && pairs.at(-1) === number;
@@ -102,7 +102,7 @@ export function chunksByPart(
         }
       }
     });
-    if (spare < 0) return undefined;
+    if (isFragmented) return undefined;
   }
   return partsFrom(cuts ? asCut(deferred) : deferred, packed(reached));
 }

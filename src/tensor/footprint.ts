@@ -15,6 +15,13 @@ function spanOf({ start, size, strides }: Piece): Span {
   return span;
 }
 
+/** `span` must not begin before the last one. */
+function append(spans: Span[], span: Span): void {
+  const previous = spans.at(-1);
+  if (previous && span[0] <= previous[1] + 1) previous[1] = Math.max(previous[1], span[1]);
+  else spans.push(span);
+}
+
 /** How many of the spans end before `element`. */
 function countBefore(spans: readonly Span[], element: number): number {
   let low = 0;
@@ -31,8 +38,9 @@ export class Footprint {
   /** Their spans are worked out only if another tensor is asked about. */
   readonly #listed = new Set<Tensor>();
   #hasAllSpans = false;
-  /** In order, and joined where they touch. */
+  /** Joined where they touch, and in order unless they are noted here. */
   readonly #spans = new SourceMap<Span[]>();
+  readonly #unordered = new Set<Span[]>();
 
   constructor(tensors: Iterable<Tensor>) {
     for (const tensor of tensors) this.#add(tensor);
@@ -50,6 +58,8 @@ export class Footprint {
 
   #holds(piece: Piece): boolean {
     const [spans, [first, last]] = [this.#spans.get(identityOf(piece.source)) ?? [], spanOf(piece)];
+    if (this.#unordered.delete(spans))
+      for (const span of spans.splice(0).sort((a, b) => a[0] - b[0])) append(spans, span);
     return spans[countBefore(spans, first)]?.[0] <= last;
   }
 
@@ -68,14 +78,13 @@ export class Footprint {
     const spans = this.#spans.get(identityOf(root)) ?? [];
     if (spans === WHOLE) return;
     if (root.kind === "stored" && spans.length === 0) for (const input of root.bytes.inputs ?? []) this.#add(input);
-    const span = spanOf(piece);
-    const from = countBefore(spans, span[0] - 1);
-    let to = from;
-    for (; to < spans.length && spans[to][0] <= span[1] + 1; to++) {
-      [span[0], span[1]] = [Math.min(span[0], spans[to][0]), Math.max(span[1], spans[to][1])];
-    }
-    spans.splice(from, to - from, span);
-    const isWhole = root.kind === "packed" && span[1] - span[0] + 1 === volume(root.shape);
+    const [span, previous] = [spanOf(piece), spans.at(-1)];
+    if (previous && span[0] < previous[0]) {
+      this.#unordered.add(spans);
+      spans.push(span);
+    } else append(spans, span);
+    const [[first, last]] = spans;
+    const isWhole = root.kind === "packed" && last - first + 1 === volume(root.shape);
     this.#spans.set(identityOf(root), isWhole ? WHOLE : spans);
   }
 }

@@ -185,10 +185,10 @@ export interface StoredChunks {
   /** The file of each, unless it is lost: its file is missing, or too short. */
   readonly files: readonly (ByteSource | undefined)[];
   readonly hasLost: boolean;
-  /** The id of the first one. The others follow. */
+  /** The id of the first one. The others follow. A chunk that is a container gives its id to its source. */
   readonly firstId: number;
-  /** Whether one is lost, or was opened and could not be read, if they keep track of that. */
-  readonly isDamaged: boolean | undefined;
+  /** Set while none is lost, and all that have been opened could be read. */
+  readonly isKnownSound: boolean;
   /** By default, of all of them. */
   pieces(numbers?: readonly number[]): Piece[];
 }
@@ -206,7 +206,7 @@ export interface Selection {
   readonly isCut: boolean;
 }
 
-/** How to make a tensor's pieces. They are known to tile it exactly. */
+/** How to make a tensor's pieces. They are known to tile it exactly, unless it is only opened or checked (`asStored`). */
 export type Deferred = readonly Selection[];
 
 /** A `Tensor`, as a source can refer to it without a circle of imports. */

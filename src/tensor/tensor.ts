@@ -138,7 +138,7 @@ export function piecesIn({ pieces }: Tensor, box?: Box): readonly Piece[] {
 
 /** Whether its pieces are deferred, and no container of theirs has turned out to be damaged. */
 export function isKnownSound({ deferred }: Tensor): boolean {
-  return deferred?.every(({ chunks }) => chunks.isDamaged === false) ?? false;
+  return deferred?.every(({ chunks }) => chunks.isKnownSound) ?? false;
 }
 
 /** The selected chunks, whole. That may leave holes, so it serves only to have them opened or checked. */

@@ -5,14 +5,17 @@ import { crc32 } from "node:zlib";
 import { afterEach, expect, test, vi } from "vitest";
 import { execute } from "../../src/engine/execute.ts";
 import { JobChecks } from "../../src/engine/job-checks.ts";
+import { JobSources } from "../../src/engine/job-sources.ts";
 import { planFiles } from "../../src/engine/plan.ts";
 import { average, convert, diff, open, verify } from "../../src/index.ts";
 import { memoryBytes } from "../../src/storage/bytes.ts";
 import { ChunksInFiles } from "../../src/tensor/chunks.ts";
 import { selectionOf } from "../../src/tensor/deferred.ts";
+import { identityOf, converted as swapped } from "../../src/tensor/source.ts";
 import { Tensor } from "../../src/tensor/tensor.ts";
 import { findElement, flipElement } from "../checks/support.ts";
 import { along, contentOf, counting, saveDcp, saveSafetensors, saveTorch } from "../support/checkpoints.ts";
+import { fixture } from "../support/fixtures.ts";
 import { scratch } from "../support/scratch.ts";
 
 const LITTLE = 2 ** 18;
@@ -146,6 +149,34 @@ test.each(Object.keys(DAMAGE).flatMap((kind) => [true, false].map((values) => [k
     expect([steps, steps.at(-1)]).toEqual([steps.toSorted((a, b) => a - b), 1]);
   },
 );
+
+test("a big-endian chunk that two stretches open at once has one source, and so one check", () => {
+  const bytes = memoryBytes(new Uint8Array(4));
+  const chunkAt = () => ({ offset: [0], size: [1], place: { position: 0, length: 4 } });
+  const chunks = new ChunksInFiles({ name: "w", dtype: "float32", shape: [1] }, [bytes], { chunkAt });
+  const seen = [...chunks.pieces(), ...chunks.pieces()].map(({ source }) => {
+    const stored = { kind: "stored", dtype: "float32", bytes, position: 0, length: 4, crc: 1 } as const;
+    source.content = { source: swapped(stored, "swap-bytes"), start: 0, strides: [1] };
+    return identityOf(source.content.source);
+  });
+  expect(seen[1]).toBe(seen[0]);
+});
+
+test("a job knows at its start of the compressed inputs of what it computes from deferred ones", async () => {
+  const compressed = fixture("dcp/zstd").source;
+  const plain = `${await converted(compressed, { to: "dcp", ranks: 8 })}/out`;
+  const opened = vi.spyOn(JobSources.prototype, "open");
+  const streamsKnown = async (memory) => {
+    await average([compressed, plain], `${scratch()}/out`, {
+      to: "safetensors",
+      weightsOnly: true,
+      sync: false,
+      memory,
+    });
+    return (await opened.mock.results.at(-1).value).filter(({ serial }) => serial).length;
+  };
+  expect([await streamsKnown(undefined), await streamsKnown(LITTLE / 4)]).toEqual([6, 6]);
+});
 
 test("a lost chunk stops only the jobs that need it", async () => {
   const source = await saved();

@@ -101,7 +101,7 @@ test("a changed byte gives the same index or error, streamed or not", async () =
   }
 });
 
-test("planning a conversion makes only the first piece of a sound DCP's tensors", async () => {
+test("planning a conversion makes no pieces of a sound DCP's tensors", async () => {
   const folder = scratch();
   const source = await saveSafetensors(`${folder}/source.safetensors`, { a: counting([8, 2]), b: counting([8, 2]) });
   await convert(source, `${folder}/dcp`, { to: "dcp", ranks: 4, sync: false });
@@ -109,6 +109,7 @@ test("planning a conversion makes only the first piece of a sound DCP's tensors"
   const { plan } = await planConversion(await locate(`${folder}/dcp`), await locate(`${folder}/out.safetensors`), {
     dtype: "bfloat16",
   });
-  expect(new Set(made.mock.results.map(({ value }) => value.length))).toEqual(new Set([1]));
+  expect(made).not.toHaveBeenCalled();
   expect(Array.from(tensorsOf(plan), ({ pieces }) => pieces.length)).toEqual([4, 4]);
+  expect(made).toHaveBeenCalled();
 });

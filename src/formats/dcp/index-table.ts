@@ -52,7 +52,12 @@ export class IndexTable {
     return [...this.#listed.values()].flatMap(({ entry, firstRow }) => {
       if (entry?.kind !== "tensor") return entry ?? [];
       const chunks = (): Chunk[] => this.#chunksFrom(firstRow);
-      return { ...entry, chunks: { slice: chunks, at: (number) => chunks()[number] } };
+      return {
+        ...entry,
+        get chunks(): Chunk[] {
+          return chunks();
+        },
+      };
     });
   }
 

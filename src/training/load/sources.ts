@@ -72,7 +72,6 @@ export function readOwn(
     const global = stored(name);
     if (!(global instanceof Tensor)) return [];
     const near = new Map(parts.map((part) => [part, [] as Piece[]]));
-    // Of deferred pieces, only those that this rank reads are kept.
     const cover = exactCover(global, name, origin);
     for (const [part, piece] of overlaps(parts, cover)) near.get(part)?.push(piece);
     return Array.from(near, ([part, pieces]) => {
