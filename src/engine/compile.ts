@@ -34,7 +34,7 @@ export async function* compileFile(
   stretches: AsyncIterable<Stretch<Segment>>,
   job: JobContext,
   size: BatchSize,
-  tallies: Map<Slot, Tally>,
+  tallies: WeakMap<Slot, Tally>,
 ): AsyncGenerator<Batch> {
   const compiler = new FileCompiler(size, tallies);
   for await (const { items, opened } of stretches) {
@@ -53,13 +53,13 @@ export async function* compileFile(
 
 class FileCompiler {
   readonly #size: BatchSize;
-  readonly #tallies: Map<Slot, Tally>;
+  readonly #tallies: WeakMap<Slot, Tally>;
   readonly #literals = new Map<Uint8Array, Tensor>();
   #batch = new Batch(0);
   /** How much of the arena waits to be written. Small tiles share one write. */
   #filled = 0;
 
-  constructor(size: BatchSize, tallies: Map<Slot, Tally>) {
+  constructor(size: BatchSize, tallies: WeakMap<Slot, Tally>) {
     this.#size = size;
     this.#tallies = tallies;
   }

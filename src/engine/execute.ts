@@ -14,7 +14,7 @@ import { formulaNeeds } from "./inputs.ts";
 import type { CheckOptions } from "./job-checks.ts";
 import { JobSources } from "./job-sources.ts";
 import { Lanes, type Supply } from "./lanes.ts";
-import { type Plan, type PlannedFile, planBytes, type Slot } from "./plan.ts";
+import { isSlot, type Plan, type PlannedFile, planBytes, type Slot } from "./plan.ts";
 import { compileProbes, type Probe } from "./probes.ts";
 import type { Overflow } from "./program.ts";
 import { summaryProbes } from "./summaries.ts";
@@ -43,7 +43,7 @@ export interface ExecuteOptions extends Resources, CheckOptions {
   probes?: readonly Probe[];
   /** Takes each failed check, which otherwise ends the job. */
   onDamage?: (error: RestitchError, source: StoredSource) => void;
-  /** Takes the CRC-32 of each slot that asked for one, once its file is complete. */
+  /** Takes the CRC-32 of each slot that asked for one, once its file is complete. The slots must last. */
   onChecksum?: (slot: Slot, crc: number) => void;
   /** Called once a file is complete and its sources have passed their checks. */
   onFileDone?: (file: PlannedFile) => void | Promise<void>;
@@ -96,7 +96,7 @@ async function finishSummaries(tensors: Iterable<Tensor>, options: ExecuteOption
 interface OpenFile {
   readonly file: PlannedFile;
   readonly writer: FileWriter;
-  readonly tallies: Map<Slot, Tally>;
+  readonly tallies: WeakMap<Slot, Tally>;
   /** The checks of its sources that other batches than its own may have to complete. */
   readonly checks: CrcCheck[];
 }
@@ -192,7 +192,7 @@ class Job {
   }
 
   #open(file: PlannedFile, sink: ByteSink, context: JobContext, size: BatchSize): OpenFile {
-    const [tallies, checks]: [Map<Slot, Tally>, CrcCheck[]] = [new Map(), []];
+    const [tallies, checks]: [WeakMap<Slot, Tally>, CrcCheck[]] = [new WeakMap(), []];
     const stretches = this.#sources.stretchesOf(file, this.#options.onFileDone && checks);
     const batches = compileFile(stretches, context, size, tallies);
     const writer = new FileWriter(sink, batches, (slot) => crcOf(slot, tallies));
@@ -227,7 +227,9 @@ class Job {
     const { onChecksum, onFileDone } = this.#options;
     const finishing = writer.finish().then(async () => {
       this.#sinks.delete(writer);
-      if (onChecksum) for (const slot of tallies.keys()) onChecksum(slot, crcOf(slot, tallies));
+      for (const segment of onChecksum ? file.segments : []) {
+        if (isSlot(segment) && segment.checksum) onChecksum?.(segment, crcOf(segment, tallies));
+      }
       if (onFileDone) this.#unproven.set(file, checks);
       await this.#reportProven();
       this.#finishing.delete(finishing);
@@ -245,7 +247,7 @@ class Job {
   }
 }
 
-function crcOf(slot: Slot, tallies: ReadonlyMap<Slot, Tally>): number {
+function crcOf(slot: Slot, tallies: WeakMap<Slot, Tally>): number {
   const tally = tallies.get(slot);
   if (!tally?.complete) throw new RestitchError("invalid", "its checksum is not known yet", { tensor: slot.name });
   return tally.crc;

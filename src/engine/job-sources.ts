@@ -89,7 +89,7 @@ export class JobSources {
       else this.late.push(slot.tensor);
     }
     for (const file of this.#opensAll ? plan.filter(({ deferredChunks }) => deferredChunks > 0) : []) {
-      const { segments } = file;
+      const segments = [...file.segments];
       this.#segments.set(file, segments);
       for (const slot of segments.filter(isSlot)) getOrInsert(slots, slot.tensor, () => slot);
     }
@@ -121,36 +121,46 @@ export class JobSources {
 
   /** Each is opened when it is asked for. */
   async *stretches<T>(
-    items: readonly T[],
+    items: Iterable<T>,
     slotsOf: (item: T) => readonly Slot[],
     covers?: PlannedFile["covers"],
   ): AsyncGenerator<Stretch<T>> {
-    const take = (start: number, limit: number): { end: number; slots: Slot[] } => {
-      const slots: Slot[] = [];
-      let end = this.#opensAll ? items.length : start;
-      for (let chunks = 0; end < items.length && chunks < limit; end++) {
-        for (const slot of slotsOf(items[end])) {
-          if (this.#atStart.slots.has(slot.tensor)) continue;
-          slots.push(slot);
-          chunks += chunkCount(chunksToWaitFor(slot.tensor));
-        }
-      }
-      return { end, slots };
-    };
-    for (let start = 0, withHeaders = 0; start < items.length; ) {
-      const { end, slots } = take(start, this.#chunksPerStretch);
+    const upcoming = this.#divide(items, slotsOf);
+    for (const first of upcoming) {
       // Among thousands of ranks a stretch has one item of each file, so headers are read for many stretches at once.
-      const reach = end > withHeaders ? FEW_STRETCHES * Math.min(countFiles(slots), this.#chunksPerStretch) : 0;
-      if (reach > this.#chunksPerStretch) {
-        const ahead = take(start, reach);
-        await openContainers(ahead.slots.flatMap(({ tensor }) => chunksToWaitFor(tensor).map(asStored)));
-        withHeaders = ahead.end;
+      const files = bytesUnder(first.late.map(({ tensor }) => tensor)).length;
+      const together = [first];
+      while (together.length < FEW_STRETCHES * Math.min(files / this.#chunksPerStretch, 1)) {
+        const { done, value } = upcoming.next();
+        if (done) break;
+        together.push(value);
       }
-      const opened = new Opened(this.#atStart);
-      for (const slot of slots) opened.slots.set(slot.tensor, covers?.get(slot.tensor) ?? slot);
-      yield { items: items.slice(start, end), opened, checks: this.checks.add(await opened.open()) };
-      start = end;
+      const chunks =
+        together.length > 1 ? together.flatMap(({ late }) => late.flatMap((it) => chunksToWaitFor(it.tensor))) : [];
+      await openContainers(chunks.map(asStored));
+      for (const { items, late } of together) {
+        const opened = new Opened(this.#atStart);
+        for (const slot of late) opened.slots.set(slot.tensor, covers?.get(slot.tensor) ?? slot);
+        yield { items, opened, checks: this.checks.add(await opened.open()) };
+      }
     }
+  }
+
+  /** Gives each stretch's items, and those of their slots that are not open. */
+  *#divide<T>(all: Iterable<T>, slotsOf: (item: T) => readonly Slot[]): Generator<{ items: T[]; late: Slot[] }> {
+    let [items, late, chunks]: [T[], Slot[], number] = [[], [], 0];
+    for (const item of all) {
+      items.push(item);
+      for (const slot of slotsOf(item)) {
+        if (this.#atStart.slots.has(slot.tensor)) continue;
+        late.push(slot);
+        chunks += chunkCount(chunksToWaitFor(slot.tensor));
+      }
+      if (chunks < this.#chunksPerStretch) continue;
+      yield { items, late };
+      [items, late, chunks] = [[], [], 0];
+    }
+    if (items.length > 0) yield { items, late };
   }
 
   /** Adds the checks of a stretch's sources. */
@@ -166,10 +176,6 @@ export class JobSources {
     };
     visit(items.filter(isSlot).map(({ tensor }) => opened.storedOf(tensor)));
   }
-}
-
-function countFiles(slots: readonly Slot[]): number {
-  return bytesUnder(slots.map(({ tensor }) => tensor)).length;
 }
 
 /** The deferred chunks that a tensor reads, itself or through inputs, if it can be opened in a stretch. */

@@ -28,10 +28,10 @@ export interface OutputFile {
   /** Its path inside the output. */
   readonly name: string;
   /**
-   * A getter may make them anew for each pass over the plan, so that only the file in hand has any. Their tensors must
-   * then be the same objects each time, or deferred.
+   * They may be made anew on each pass over the plan, so that only those in hand exist. Their tensors must then be the
+   * same objects each time, or deferred.
    */
-  readonly segments: readonly Segment[];
+  readonly segments: Iterable<Segment>;
 }
 
 export interface PlannedFile extends OutputFile {
@@ -57,9 +57,10 @@ function segmentLength(segment: Segment): number {
   return isSlot(segment) ? segment.tensor.byteLength : segment.length;
 }
 
-export function totalLength(segments: readonly Segment[]): number {
-  countObjects(1 + segments.length);
-  return segments.reduce((sum, segment) => sum + segmentLength(segment), 0);
+export function totalLength(segments: Iterable<Segment>): number {
+  let total = 0;
+  for (const segment of segments) total += segmentLength(segment);
+  return total;
 }
 
 export function planBytes(plan: Plan): number {
@@ -71,28 +72,20 @@ export function planFiles(files: readonly OutputFile[], origin?: string): Plan {
   return files.map((file) => planFile(file, origin));
 }
 
-function planFile(file: OutputFile, origin: string | undefined): PlannedFile {
-  const { name, segments } = file;
+function planFile({ name, segments }: OutputFile, origin: string | undefined): PlannedFile {
   const covers = new Map<Tensor, Slot>();
-  const tensors: Tensor[] = [];
-  let deferredChunks = 0;
-  for (const { name, tensor } of segments.filter(isSlot)) {
-    if (covers.has(tensor)) continue;
-    const cover = proveCovered(tensor, name, origin);
-    tensors.push(cover);
+  const reads = new Set<ByteSource>();
+  let [size, deferredChunks] = [0, 0];
+  for (const segment of segments) {
+    countObjects();
+    size += segmentLength(segment);
+    if (!isSlot(segment) || covers.has(segment.tensor)) continue;
+    const cover = proveCovered(segment.tensor, segment.name, origin);
+    addBytesUnder(cover, reads);
     if (cover.deferred) deferredChunks += chunkCount(cover.deferred);
-    else covers.set(tensor, { name, tensor: cover });
+    else covers.set(segment.tensor, { name: segment.name, tensor: cover });
   }
-  return {
-    name,
-    size: totalLength(segments),
-    covers,
-    deferredChunks,
-    reads: bytesUnder(tensors),
-    get segments(): readonly Segment[] {
-      return file.segments;
-    },
-  };
+  return { name, segments, size, covers, deferredChunks, reads: [...reads] };
 }
 
 /** Every slot's tensor, file by file. */
@@ -109,15 +102,16 @@ export function bytesReadBy(plan: Plan): ByteSource[] {
 /** All the bytes that these tensors read, those that computed ones come from included. */
 export function bytesUnder(tensors: readonly Tensor[]): ByteSource[] {
   const found = new Set<ByteSource>();
-  const visit = (tensor: Tensor): void => {
-    for (const bytes of filesOf(tensor)) {
-      if (found.has(bytes)) continue;
-      found.add(bytes);
-      bytes.inputs?.forEach(visit);
-    }
-  };
-  tensors.forEach(visit);
+  for (const tensor of tensors) addBytesUnder(tensor, found);
   return [...found];
+}
+
+function addBytesUnder(tensor: Tensor, found: Set<ByteSource>): void {
+  for (const bytes of filesOf(tensor)) {
+    if (found.has(bytes)) continue;
+    found.add(bytes);
+    for (const input of bytes.inputs ?? []) addBytesUnder(input, found);
+  }
 }
 
 function proveCovered(tensor: Tensor, name: string, origin: string | undefined): Tensor {

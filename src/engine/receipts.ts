@@ -134,7 +134,7 @@ export class Receipts {
     const staging = this.#staging;
     const ranks = [...Array(worldSize).keys()];
     // A file that is merely copied has one writer, so each machine may have its own config or tokenizer.
-    const changed = lastChange(this.#plan.filter(({ segments }) => segments.length > 1));
+    const changed = lastChange(this.#plan.filter(({ segments: [, second] }) => second));
     // A heartbeat after another rank has committed would bring the folder back.
     await staging.heartbeat.pause();
     await this.#addRank(rank, files, changed);

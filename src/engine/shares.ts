@@ -41,7 +41,7 @@ export function shareOf(plan: Plan, rank: number, worldSize: number): Share {
       listedChunks.set(chunkId, true);
       return true;
     };
-    for (const { name, tensor } of file.deferredChunks > 0 ? file.segments.filter(isSlot) : []) {
+    for (const { name, tensor } of file.deferredChunks > 0 ? [...file.segments].filter(isSlot) : []) {
       if (!tensor.deferred?.some(({ isCut }) => isCut)) continue;
       for (const chunks of chunksUnder(tensor, listOnce)) alsoCheck.push({ name, tensor: chunks });
     }

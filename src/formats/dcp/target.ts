@@ -81,8 +81,13 @@ function dcpFiles(entries: readonly Entry[], ranks: number, origin: string): Out
   });
   const archiver = tensorArchiver();
   const dataFiles = Array.from({ length: ranks }, (_, rank) => {
-    const items = (): Item[] => itemsOf.map((itemOf) => itemOf(rank)).filter((item) => item !== undefined);
-    return dcpDataFile(dataFileName(rank), { [Symbol.iterator]: () => items().values() }, archiver);
+    function* items(): Generator<Item> {
+      for (const itemOf of itemsOf) {
+        const item = itemOf(rank);
+        if (item) yield item;
+      }
+    }
+    return dcpDataFile(dataFileName(rank), { [Symbol.iterator]: items }, archiver);
   });
   const shares = dataFiles.map(({ index }) => index);
   return [...dataFiles.map(({ file }) => file), dcpIndexFile(shares, [], recordKeys(entries))];

@@ -40,17 +40,10 @@ export function dcpDataFile(file: string, items: Iterable<Item>, archiveChunk = 
       yield entryOf(item, place);
     }
   }
-  return {
-    file: {
-      name: file,
-      get segments(): Segment[] {
-        const segments: Segment[] = [];
-        for (const item of items) for (const segment of archive(item)) segments.push(segment);
-        return segments;
-      },
-    },
-    index: { [Symbol.iterator]: index },
-  };
+  function* segments(): Generator<Segment> {
+    for (const item of items) for (const segment of archive(item)) yield segment;
+  }
+  return { file: { name: file, segments: { [Symbol.iterator]: segments } }, index: { [Symbol.iterator]: index } };
 }
 
 function entryOf(item: Item, place: ItemPlace): IndexEntry {

@@ -31,5 +31,7 @@ async function publishedWeights(source: Snapshot, other: Snapshot, options: Read
   const published = await applyTransforms(snapshot, TARGETS.hf, context);
   const output = await errorsAbout({ file: source.origin }, () => write(published, context));
   const files = "files" in output ? output.files.filter(({ name }) => name.endsWith(".safetensors")) : [];
-  return files.flatMap(({ segments }) => segments.filter(isSlot)).map(({ name, tensor }) => entryAt([name], tensor));
+  return files
+    .flatMap(({ segments }) => [...segments].filter(isSlot))
+    .map(({ name, tensor }) => entryAt([name], tensor));
 }
