@@ -13,7 +13,10 @@ export function narrow(tensor: Tensor, axis: number, start: number, length: numb
 }
 
 function bandOf(shape: Shape, axis: number, start: number, length: number): Box {
-  return { offset: shape.map((_, each) => (each === axis ? start : 0)), size: shape.with(axis, length) };
+  const [offset, size] = [shape.map(() => 0), shape.slice()];
+  offset[axis] = start;
+  size[axis] = length;
+  return { offset, size };
 }
 
 /** One index of an axis, without that axis. */

@@ -113,10 +113,16 @@ export async function partRanges(reads: Read[], { signal }: Call): Promise<[name
   await assertChecksPass(checksOf(snapshot.checks, [...entries, ...counters]), { ...reading, signal });
   const slots = sharedChecks ? slotsOf(reads) : [];
   await openContainers(slots.map(({ tensor }) => tensor));
-  const named = slots.map(({ name, tensor }) => ({ name, tensor: unpacked(tensor) }));
-  return [...new Set(new JobChecks({ checkShare: 0 }).add(named))].flatMap(({ source, length, used }) =>
-    used < length ? [[rangeName(source), length - used]] : [],
-  );
+  const unread = new Map<string, number>();
+  for (const { name, tensor } of slots) {
+    const checks = new JobChecks({ checkShare: 0 }).add([{ name, tensor: unpacked(tensor) }]);
+    for (const { source, length, used } of new Set(checks)) {
+      const rest = (unread.get(rangeName(source)) ?? length) - used;
+      if (rest > 0) unread.set(rangeName(source), rest);
+      else unread.delete(rangeName(source));
+    }
+  }
+  return [...unread];
 }
 
 /** An object as `torch.save` bytes, with every class and function that unpickling them would look up. */

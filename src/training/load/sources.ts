@@ -13,7 +13,8 @@ import { torchArchive } from "../../formats/torch/write.ts";
 import type { Entry } from "../../state/entry.ts";
 import type { Snapshot } from "../../state/snapshot.ts";
 import { memoryBytes, readAll } from "../../storage/bytes.ts";
-import { exactCover, isKnownCover } from "../../tensor/cover.ts";
+import type { Box } from "../../tensor/box.ts";
+import { isKnownCover, withExactCover } from "../../tensor/cover.ts";
 import { overlaps } from "../../tensor/overlaps.ts";
 import { slice } from "../../tensor/primitives.ts";
 import { type ByteSource, rootOf } from "../../tensor/source.ts";
@@ -71,16 +72,8 @@ export function readOwn(
   const reads = leaves.tensors.flatMap(({ name, dtype, parts }) => {
     const global = stored(name);
     if (!(global instanceof Tensor)) return [];
-    const near = new Map(parts.map((part) => [part, [] as Piece[]]));
-    const cover = exactCover(global, name, origin);
-    for (const [part, piece] of overlaps(parts, cover)) near.get(part)?.push(piece);
-    return Array.from(near, ([part, pieces]) => {
-      return {
-        name,
-        tensor: cast(slice(new Tensor(global.dtype, global.shape, pieces), part), dtype),
-        into: part.memory,
-      };
-    });
+    const near = nearParts(withExactCover(global, name, origin), parts);
+    return parts.map((part, at) => ({ name, tensor: cast(slice(near[at], part), dtype), into: part.memory }));
   });
   return {
     values: new Map(leaves.values.flatMap(({ name }) => (found.has(name) ? [[name, stored(name) as PyValue]] : []))),
@@ -92,6 +85,14 @@ export function readOwn(
         (leaves.remote?.fill ?? readInto)(reads, { ...options, ...reading, origin }),
       ),
   };
+}
+
+/** For each part, a tensor with the pieces that reach into it, so that slicing many parts is not quadratic. */
+function nearParts(cover: Tensor, parts: readonly Box[]): Tensor[] {
+  if (parts.length === 1) return [cover];
+  const near = new Map(parts.map((part) => [part, [] as Piece[]]));
+  for (const [part, piece] of overlaps(parts, piecesIn(cover))) near.get(part)?.push(piece);
+  return parts.map((part) => new Tensor(cover.dtype, cover.shape, near.get(part) as Piece[]));
 }
 
 /** Plans the filling of `targets` from what each rank can read. One rank, the `reporter`, tells of what it cannot. */

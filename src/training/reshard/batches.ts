@@ -1,9 +1,14 @@
+/** A batch's parts are objects, so a rank takes about this many at most, however small they are. */
+const MAX_PARTS = 2 ** 13;
+
 /**
  * Packs moves into batches so that no rank buffers more than its budget. A move is at most a quarter of the budget,
  * and a rank takes moves until it is half full; the last quarter is for what a communicator holds in passing.
  */
 export class Batches {
   readonly largestMove: number;
+  /** What each part of a move counts for, besides its bytes. */
+  readonly partBytes: number;
   count = 0;
   readonly #full: number;
   /** Bytes by rank and batch. */
@@ -14,6 +19,7 @@ export class Batches {
   constructor(ranks: number, memory: number) {
     this.largestMove = memory / 4;
     this.#full = memory / 2;
+    this.partBytes = Math.floor(this.#full / MAX_PARTS);
     this.#loads = Array.from({ length: ranks }, () => []);
     this.#firstOpen = new Array(ranks).fill(0);
   }

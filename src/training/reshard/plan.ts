@@ -122,6 +122,7 @@ class Planner {
 
   #route(band: Band, dtype: DType): Route {
     const route: Route = { loads: [], sends: [], fills: [] };
+    const { partBytes } = this.#batches;
     const parts = band.replicas.map((): Part[] => []);
     for (const [held, { offset, size }] of band.parts) {
       const bytes = volume(size) * itemSize(dtype);
@@ -135,10 +136,12 @@ class Planner {
       if (ranks.length === 0) continue;
       const { routes } = this.#tables[sender.rank].sends;
       route.sends.push([sender.rank, routes.push({ offset, size, index: sender.index, ranks }) - 1]);
-      for (const rank of [sender.rank, ...ranks]) route.loads.push([rank, bytes]);
+      route.loads.push([sender.rank, bytes + partBytes]);
+      for (const rank of ranks) route.loads.push([rank, bytes]);
     }
     for (const [at, { rank, index }] of band.replicas.entries()) {
       const { routes } = this.#tables[rank].fills;
+      route.loads.push([rank, parts[at].length * partBytes]);
       route.fills.push([rank, routes.push({ offset: band.offset, size: band.size, index, parts: parts[at] }) - 1]);
     }
     if (route.sends.length === 0 || band.parts.every(([held]) => held.replicas.length === 1)) band.route = route;
