@@ -5,7 +5,7 @@ import path from "node:path";
 import { execute } from "../../src/engine/execute.ts";
 import { planFiles } from "../../src/engine/plan.ts";
 import { dataFileName, dcpDataFile, dcpIndexFile, type Item } from "../../src/formats/dcp/write.ts";
-import { open } from "../../src/index.ts";
+import { diff, open } from "../../src/index.ts";
 import { memoryBytes } from "../../src/storage/bytes.ts";
 import { localStorage } from "../../src/storage/local.ts";
 import { tensorOver } from "../../src/tensor/tensor.ts";
@@ -47,6 +47,19 @@ const TEN_TIMES_W1: Input = {
 
 /** Only its index has content, so only that is warmed. */
 const MOE_671B: Input = { name: "sparse-671B", make: (folder) => scale.call("sparse_moe", { folder }), sparse: true };
+
+const cutFor128 = convert("--to", "dcp", "--ranks", "128");
+
+const W3_ON_128_RANKS: Input = {
+  name: "W3-on-128-ranks",
+  async make(folder) {
+    const original = path.join(folder, "original");
+    await W3.make(folder);
+    fs.renameSync(path.join(folder, "checkpoint"), original);
+    await cutFor128.run({ folder, source: original, output: path.join(folder, "checkpoint") });
+    fs.rmSync(original, { recursive: true });
+  },
+};
 
 const gzipIndex: Contender = {
   name: "`gzip -1` of the index",
@@ -95,5 +108,22 @@ export default [
     against: [{ peer: cp }],
     peakMegabytes: 200,
     check: holdsWorkload("dcp"),
+  },
+  {
+    name: "W3 cut into 491,520 chunks",
+    input: W3,
+    ours: cutFor128,
+    against: [],
+    maxRuns: 2,
+    // torch takes minutes to load so many.
+    check: async ({ source, output }) => assert((await diff(source, output)).equal),
+  },
+  {
+    name: "`verify` of 491,520 chunks",
+    input: W3_ON_128_RANKS,
+    ours: restitch(({ source }) => ["verify", source, "--json"]),
+    against: [],
+    maxRuns: 2,
+    check: async (_, { stdout = "" }) => assert.equal(JSON.parse(stdout).checksummedBytes, 3840 * 128 * 128 * 4),
   },
 ] satisfies Job[];

@@ -1,7 +1,7 @@
 // Everyday transforms, composed from the primitives.
 import { RestitchError } from "../errors.ts";
 import { type Box, formatShape, isShape, type Shape, sameShape, volume } from "./box.ts";
-import { chunksByPart } from "./deferred.ts";
+import { piecesByPart } from "./deferred-parts.ts";
 import { assemble, mergeAxes, slice, sliceChunks, splitAxis } from "./primitives.ts";
 import type { Change } from "./source.ts";
 import { Tensor, withChange } from "./tensor.ts";
@@ -44,7 +44,7 @@ export function splitter(tensor: Tensor, axis: number, lengths: readonly number[
     );
   }
   const boxOf = (part: number): Box => bandOf(shape, axis, bounds[part], bounds[part + 1] - bounds[part]);
-  const reachedBy = deferred && chunksByPart(deferred, axis, bounds);
+  const reachedBy = deferred && piecesByPart(deferred, axis, bounds);
   if (reachedBy) return (part) => sliceChunks(dtype, reachedBy(part), boxOf(part));
   const within = sweep(tensor.pieces, axis);
   const parts = lengths.map((_, part) =>

@@ -2,9 +2,6 @@
 import { countObjects } from "../limits.ts";
 import type { ByteSource, Change, Deferred, Piece, Selection, StoredChunks } from "./source.ts";
 
-/** A part makes all the pieces of each chunk that it reaches into. That pays only while a chunk has this few. */
-const MAX_PIECES_PER_CHUNK = 16;
-
 /** The chunks as they are stored: by default, all of them. */
 export function selectionOf(chunks: StoredChunks, numbers?: readonly number[]): Selection {
   return { chunks, numbers, change: undefined, isCut: false };
@@ -70,76 +67,11 @@ export function chunksWhere(deferred: Deferred, isWanted: (piece: Piece, chunkId
   });
 }
 
-function forEachChunk({ chunks, numbers, change }: Selection, visit: (pieces: Piece[], number: number) => void): void {
+export function forEachChunk(
+  { chunks, numbers, change }: Selection,
+  visit: (pieces: Piece[], number: number) => void,
+): void {
   const stored = chunks.pieces(numbers);
   countObjects(stored.length);
   for (let at = 0; at < stored.length; at++) visit(change?.([stored[at]]) ?? [stored[at]], numbers?.[at] ?? at);
-}
-
-/**
- * `chunksWhere` for each part of an axis, in one pass and with no object for a part until it is asked for. `bounds` are
- * the parts' starts and the axis's end. Nothing is given where the pieces are better listed.
- */
-export function chunksByPart(
-  deferred: Deferred,
-  axis: number,
-  bounds: readonly number[],
-): ((part: number) => Deferred) | undefined {
-  const reached = Array.from({ length: bounds.length - 1 }, (): number[] => []);
-  let cuts = false;
-  let isFragmented = false;
-  for (const [index, selection] of deferred.entries()) {
-    forEachChunk(selection, (pieces, number) => {
-      isFragmented ||= pieces.length > MAX_PIECES_PER_CHUNK;
-      let parts = 0;
-      for (const { offset, size } of isFragmented ? [] : pieces) {
-        for (let part = partAt(bounds, offset[axis]); bounds[part] < offset[axis] + size[axis]; part++) {
-          const pairs = reached[part];
-          const isKnown = pairs.at(-2) === index && pairs.at(-1) === number;
-          if (isKnown || bounds[part + 1] === bounds[part]) continue;
-          pairs.push(index, number);
-          cuts ||= ++parts > 1;
-        }
-      }
-    });
-    if (isFragmented) return undefined;
-  }
-  return partsFrom(cuts ? asCut(deferred) : deferred, packed(reached));
-}
-
-/** The last part that starts at or before `index`. */
-function partAt(bounds: readonly number[], index: number): number {
-  let low = 0;
-  for (let high = bounds.length - 1; high - low > 1; ) {
-    const middle = (low + high) >> 1;
-    if (bounds[middle] <= index) low = middle;
-    else high = middle;
-  }
-  return low;
-}
-
-/** The lists end to end, after a table of where each one starts and the last one ends. */
-function packed(lists: readonly number[][]): Int32Array {
-  const table = new Int32Array(lists.reduce((sum, { length }) => sum + length, lists.length + 1));
-  table[0] = lists.length + 1;
-  for (const [at, list] of lists.entries()) {
-    table.set(list, table[at]);
-    table[at + 1] = table[at] + list.length;
-  }
-  return table;
-}
-
-/** `table` has a list for each part, of pairs: a selection's index, and a chunk's number. */
-function partsFrom(deferred: Deferred, table: Int32Array): (part: number) => Deferred {
-  return (part) => {
-    const selections: Selection[] = [];
-    for (let from = table[part], to = from; from < table[part + 1]; from = to) {
-      while (to < table[part + 1] && table[to] === table[from]) to += 2;
-      const numbers = new Array<number>((to - from) / 2);
-      for (let at = 0; at < numbers.length; at++) numbers[at] = table[from + 2 * at + 1];
-      const { chunks, change, isCut } = deferred[table[from]];
-      selections.push({ chunks, numbers, change, isCut });
-    }
-    return selections;
-  };
 }

@@ -8,9 +8,9 @@ import { concat, narrow, reshape, select, split, stack } from "../../src/tensor/
 import { selectionOf } from "../../src/tensor/deferred.ts";
 import { Footprint } from "../../src/tensor/footprint.ts";
 import { assemble, mergeAxes, permute, slice, splitAxis } from "../../src/tensor/primitives.ts";
-import { cast, symbolic, Tensor } from "../../src/tensor/tensor.ts";
+import { cast, symbolic, Tensor, withListedPieces } from "../../src/tensor/tensor.ts";
 import { substitute } from "../../src/tensor/trace.ts";
-import { dot, forSeeds, indexesOf } from "../support/random.ts";
+import { dot, forSeeds, indexesOf, seeded } from "../support/random.ts";
 
 /** For each element, the label of every source element that a piece puts there. */
 function holdersOf({ shape, pieces }) {
@@ -128,6 +128,15 @@ test("deferred pieces stay so through those chains, and come from just the chunk
   });
   expect(stayed).toBeGreaterThan(490);
 });
+
+test("deferred pieces are those that listing gives, in the same order", () =>
+  forSeeds(300, (random, seed) => {
+    const origin = inChunks(random);
+    const [deferred, listed] = [origin, withListedPieces(origin)].map((tensor) =>
+      randomChain(seeded(seed), tensor).tensor.pieces.map((piece) => ({ ...piece, source: piece.source.id })),
+    );
+    assert.deepEqual(deferred, listed);
+  }));
 
 test("a footprint meets just the tensors whose range of some source overlaps its own", async () => {
   const rangesOf = ({ pieces }) =>

@@ -2,10 +2,10 @@ import { RestitchError } from "../../errors.ts";
 import { assertHeapLeft, MAX_RANKS } from "../../limits.ts";
 import { listedChunks } from "../chunks.ts";
 import { splitter } from "../compose.ts";
-import { withExactCover } from "../cover.ts";
+import { assertCovered } from "../cover.ts";
 import { asCut, selectionOf } from "../deferred.ts";
 import type { Placement } from "../primitives.ts";
-import { copyOf, Tensor } from "../tensor.ts";
+import { copyOf, hasSurplus, Tensor } from "../tensor.ts";
 
 /** The least that the plan of one rank's file takes. */
 const HEAP_PER_RANK = 1024;
@@ -30,22 +30,22 @@ export function rowShards(
   origin: string,
 ): (rank: number) => Placement | undefined {
   // Proved first, so that an error gives the region in the global tensor and not in a shard.
-  const cover = withExactCover(tensor, name, origin);
+  assertCovered(tensor, name, origin);
   const { shape, count } = tensor;
   const lengths = count > 0 && shape.length > 0 ? shardLengths(shape[0], ranks) : [0];
   const [each, holders] = [lengths[0], lengths.length];
   // A whole one is copied, since tied tensors are one object, and writers name each shard by its identity.
   const whole = holders === 1 ? copyOf(tensor) : undefined;
-  const shardOf = whole ? (): Tensor => whole : splitter(deferring(cover), 0, lengths);
+  const shardOf = whole ? (): Tensor => whole : splitter(deferring(tensor), 0, lengths);
   return (rank) =>
     rank < holders
       ? { tensor: shardOf(rank), offset: shape.map((_, axis) => (axis === 0 ? rank * each : 0)) }
       : undefined;
 }
 
-/** Only for cutting: its parts are deferred too, and take no memory until they are written. */
-function deferring(cover: Tensor): Tensor {
-  const chunks = listedChunks(cover);
+/** For a tensor with no holes, and only for cutting: its parts are deferred too, and take no memory until they are written. */
+function deferring(tensor: Tensor): Tensor {
+  const chunks = hasSurplus(tensor) ? undefined : listedChunks(tensor);
   // A listed piece need not be the whole of its source.
-  return chunks ? new Tensor(cover.dtype, cover.shape, asCut([selectionOf(chunks)])) : cover;
+  return chunks ? new Tensor(tensor.dtype, tensor.shape, asCut([selectionOf(chunks)])) : tensor;
 }
