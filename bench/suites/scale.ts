@@ -89,7 +89,7 @@ export default [
     ours: restitch(({ source }) => ["inspect", source]),
     against: [{ peer: gzipIndex, atMost: 2.5 }, { peer: scale.peer("torch's `read_metadata`", "read_index") }],
     peakMegabytes: 400,
-    maxRuns: 1,
+    maxRuns: 5,
     check: async (_, { stdout }) => assert.match(stdout, /2,048 ranks, 671B parameters/),
   },
   {
@@ -98,7 +98,7 @@ export default [
     ours: convert("--to", "hf", "--dry-run"),
     against: [{ peer: gzipIndex, atMost: 2.5 }],
     peakMegabytes: 400,
-    maxRuns: 1,
+    maxRuns: 5,
     check: async (_, { stdout }) => assert.match(stdout, /hf, \d+ files, 1.34 TB/),
   },
   {
