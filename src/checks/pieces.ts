@@ -7,7 +7,7 @@ import { tensorsIn } from "../state/tensors-only.ts";
 import { type Box, unravel } from "../tensor/box.ts";
 import { findCoverFault, groupReplicas, isKnownCover } from "../tensor/cover.ts";
 import { type ByteSource, type RootSource, rootOf } from "../tensor/source.ts";
-import { filesOf, isKnownSound, type Piece, piecesIn, Tensor } from "../tensor/tensor.ts";
+import { filesOf, firstPiece, isKnownSound, type Piece, piecesIn, Tensor } from "../tensor/tensor.ts";
 
 /** Each tensor, those inside objects included. */
 export function slotsOf(entries: readonly Entry[]): Slot[] {
@@ -34,7 +34,7 @@ export function fileOf({ source }: Piece): ByteSource | undefined {
 /** The path of the file that holds a tensor's first piece, or its first in `box`. */
 export function firstFileOf(tensor: Tensor, box?: Box): string | undefined {
   if (!box && isKnownCover(tensor)) return filesOf(tensor)[0].name;
-  const [piece] = piecesIn(tensor, box);
+  const piece = box ? piecesIn(tensor, box)[0] : firstPiece(tensor);
   return piece && fileOf(piece)?.name;
 }
 

@@ -85,13 +85,9 @@ export class CrcCheck extends Tally {
     return this.#unclaimed?.length === 0;
   }
 
-  get hasPassed(): boolean {
-    return this.complete && this.crc === this.source.crc;
-  }
-
   /** Whether nothing need wait for it any longer. */
   get isSettled(): boolean {
-    return this.isWaived || this.hasPassed;
+    return this.isWaived || (this.complete && !this.damage);
   }
 
   /** A hash of which bytes are claimed, equal on ranks that read the same ones. */

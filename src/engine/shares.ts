@@ -23,7 +23,7 @@ export function shareOf(plan: Plan, rank: number, worldSize: number): Share {
   );
   /** By source: the first rank to read it. */
   const checkers = new SourceMap<number>();
-  const listedChunks = new SourceMap<true>();
+  const alreadyListed = new SourceMap<true>();
   const alsoCheck: Slot[] = [];
   for (const file of plan) {
     const owner = owners.get(file) as number;
@@ -37,8 +37,8 @@ export function shareOf(plan: Plan, rank: number, worldSize: number): Share {
     }
     // A chunk is listed whole, and so only once. A deferred tensor that cuts none checks its own.
     const listOnce = (piece: Piece, chunkId: number): boolean => {
-      if (!fallsToUs(piece) || listedChunks.get(chunkId)) return false;
-      listedChunks.set(chunkId, true);
+      if (!fallsToUs(piece) || alreadyListed.get(chunkId)) return false;
+      alreadyListed.set(chunkId, true);
       return true;
     };
     for (const { name, tensor } of file.deferredChunks > 0 ? [...file.segments].filter(isSlot) : []) {
