@@ -52,7 +52,7 @@ export async function inspect(
     snapshot,
     step: snapshot.iteration ?? (await findStep(all)),
     parameters: await countParameters(tensors.filter(isWeight), snapshot, { ...reading, onProgress: undefined }),
-    tensors: tensors.map((entry, index) => ({ ...entry, sha256: hashes[index] })),
+    tensors: tensors.map((entry, index) => ({ sha256: hashes[index], ...entry })),
     objects: entries.filter((entry) => !isTensorEntry(entry)),
   };
 }

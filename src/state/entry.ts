@@ -60,6 +60,11 @@ export function entryAt(path: Path, value: PyValue, role?: Role): Entry {
   return { name: nameOf(path), path, value, role };
 }
 
+/** On Node 20, a spread that is followed by a new key gives each object a hidden class of its own, which slows every use. */
+export function withRole(entry: Entry, role: Role | undefined): Entry {
+  return Object.assign({}, entry, { role });
+}
+
 /** A weight at the top of the state, under its name in the model. */
 export function weightAt(name: string, value: Tensor): TensorEntry {
   return { name, path: [name], value, role: { kind: "weight", parameter: name } };

@@ -1,6 +1,6 @@
 // Roles for state that does not declare them, from the names that PyTorch and its trainers use.
 import { isFloat } from "../tensor/dtype.ts";
-import { type Entry, isTensorEntry, nameOf, type Role, type TensorEntry } from "./entry.ts";
+import { type Entry, isTensorEntry, nameOf, type Role, type TensorEntry, withRole } from "./entry.ts";
 
 const OPTIMIZER_KEY = /^(\w+_)?(optim|optimi[sz]er)s?(_\w+|\d+)?$|^opt(_state(_dict)?)?$/i;
 const MOMENT =
@@ -97,7 +97,7 @@ export function withRoles(entries: readonly Entry[]): Entry[] {
     const prefix = isTensorEntry(entry) ? models.find(holds) : undefined;
     return prefix === undefined ? { kind: "other" } : { kind: "weight", parameter: entry.name.slice(prefix.length) };
   };
-  return entries.map((entry, index) => ({ ...entry, role: roles[index] ?? roleOf(entry) }));
+  return entries.map((entry, index) => withRole(entry, roles[index] ?? roleOf(entry)));
 }
 
 export function isWeight(entry: Entry): boolean {

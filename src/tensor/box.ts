@@ -10,12 +10,14 @@ export interface Box {
 
 export function volume(shape: Shape): number {
   let count = 1;
-  for (const length of shape) count *= length;
+  for (let axis = shape.length - 1; axis >= 0; axis--) count *= shape[axis];
   return count;
 }
 
 export function sameShape(a: Shape, b: Shape): boolean {
-  return a.length === b.length && a.every((length, axis) => length === b[axis]);
+  if (a.length !== b.length) return false;
+  for (let axis = 0; axis < a.length; axis++) if (a[axis] !== b[axis]) return false;
+  return true;
 }
 
 /** Whether `value` can be a shape, an offset or strides: a list of counts. */
@@ -39,7 +41,10 @@ export function wholeBox(shape: Shape): Box {
 
 export function fitsIn({ offset, size }: Box, shape: Shape): boolean {
   if (offset.length !== shape.length || size.length !== shape.length) return false;
-  return shape.every((length, axis) => offset[axis] >= 0 && size[axis] >= 0 && offset[axis] + size[axis] <= length);
+  for (let axis = 0; axis < shape.length; axis++) {
+    if (!(offset[axis] >= 0 && size[axis] >= 0 && offset[axis] + size[axis] <= shape[axis])) return false;
+  }
+  return true;
 }
 
 /** The elements that both boxes hold, if there are any. */

@@ -3,7 +3,7 @@
 import { RestitchError } from "../errors.ts";
 import { withoutWrappers } from "../models/weights.ts";
 import { option } from "../option-names.ts";
-import { type Entry, isTensorEntry, pathWithout } from "../state/entry.ts";
+import { type Entry, isTensorEntry, pathWithout, withRole } from "../state/entry.ts";
 import { globMatcher, matching } from "../state/patterns.ts";
 import type { Report } from "../state/report.ts";
 import { isWeight, reasonNotWeight, withRoles } from "../state/roles.ts";
@@ -34,10 +34,11 @@ export function withTrainedMarked(snapshot: Snapshot): Snapshot {
   const trained = new Set(
     snapshot.entries.map(({ role }) => role?.kind === "optimizer" && role.parameter && withoutWrappers(role.parameter)),
   );
-  const entries = snapshot.entries.map(({ role, ...entry }) => ({
-    ...entry,
-    role: role?.kind === "weight" ? { ...role, hasOptimizerState: trained.has(withoutWrappers(role.parameter)) } : role,
-  }));
+  const entries = snapshot.entries.map((entry) => {
+    if (entry.role?.kind !== "weight") return entry;
+    const { kind, parameter } = entry.role;
+    return withRole(entry, { kind, parameter, hasOptimizerState: trained.has(withoutWrappers(parameter)) });
+  });
   return { ...snapshot, entries };
 }
 

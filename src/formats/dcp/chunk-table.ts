@@ -1,7 +1,7 @@
 // The chunks of an index's tensors, each joined to its item.
 import { getOrInsert } from "../../collections.ts";
 import type { Box, Shape } from "../../tensor/box.ts";
-import { ChunkColumns, Column, type Ids, type ItemColumns, type Records } from "./columns.ts";
+import { Column, Ids, type ItemColumns, type Records } from "./columns.ts";
 
 /** Where an item's bytes are. */
 export interface ItemPlace {
@@ -17,57 +17,56 @@ export interface Chunk extends Box {
   readonly place: ItemPlace | undefined;
 }
 
+/** The ids of each chunk's offset and size, in turn. Tensors that are sharded alike have the very same list. */
+export type Sharding = readonly number[];
+
 /** The rows of one tensor's chunks. */
 export interface Rows {
   readonly first: number;
   readonly count: number;
+  readonly sharding: Sharding;
 }
 
 export class ChunkTable {
   readonly #values: Ids["values"];
   readonly #items: ItemColumns;
-  readonly #boxes = new ChunkColumns();
+  readonly #shardings = new Ids();
   /** Each chunk's row in `#items`, or -1. */
   readonly #itemRows = new Column();
   /** For the tensors whose items have wrong hints or none. */
-  readonly #rowsByOffset = new Map<Rows, Map<number, number>>();
+  readonly #numbersByOffset = new Map<Sharding, Map<number, number>>();
 
   constructor({ ids, items }: Records) {
     this.#values = ids.values;
     this.#items = items;
   }
 
-  get length(): number {
-    return this.#itemRows.length;
-  }
-
-  /** Takes the ids of two shapes. */
-  push(offset: number, size: number): void {
-    this.#boxes.push(offset, size);
-    this.#itemRows.push(-1);
+  addTensor(given: Sharding): Rows {
+    const [first, count] = [this.#itemRows.length, given.length / 2];
+    for (let number = 0; number < count; number++) this.#itemRows.push(-1);
+    return { first, count, sharding: this.#shardings.values[this.#shardings.ofShape(given)] as Sharding };
   }
 
   /** Gives an item to the one of these chunks that has its offset, if any has. */
   join(rows: Rows, item: number): void {
-    const offsets = this.#boxes.offset;
     const offset = this.#items.offset.get(item);
     // The chunk's number is only a hint, but one that is nearly always right.
     const hint = this.#items.hint.get(item);
-    const isRight = hint >= 0 && hint < rows.count && offsets.get(rows.first + hint) === offset;
-    const row = isRight ? rows.first + hint : this.#byOffset(rows).get(offset);
-    if (row !== undefined) this.#itemRows.set(row, item);
+    const isRight = hint >= 0 && hint < rows.count && rows.sharding[2 * hint] === offset;
+    const number = isRight ? hint : this.#byOffset(rows).get(offset);
+    if (number !== undefined) this.#itemRows.set(rows.first + number, item);
   }
 
   endJoining(): void {
-    this.#rowsByOffset.clear();
+    this.#numbersByOffset.clear();
   }
 
   /** A new object at each call. */
-  chunkAt(row: number): Chunk {
-    const item = this.#itemRows.get(row);
+  chunkAt({ first, sharding }: Rows, number: number): Chunk {
+    const item = this.#itemRows.get(first + number);
     return {
-      offset: this.#values[this.#boxes.offset.get(row)] as Shape,
-      size: this.#values[this.#boxes.size.get(row)] as Shape,
+      offset: this.#values[sharding[2 * number]] as Shape,
+      size: this.#values[sharding[2 * number + 1]] as Shape,
       place: item < 0 ? undefined : this.placeOf(item),
     };
   }
@@ -90,11 +89,8 @@ export class ChunkTable {
     };
   }
 
-  #byOffset(rows: Rows): Map<number, number> {
-    const entry = (_: unknown, at: number): [number, number] => [
-      this.#boxes.offset.get(rows.first + at),
-      rows.first + at,
-    ];
-    return getOrInsert(this.#rowsByOffset, rows, () => new Map(Array.from({ length: rows.count }, entry)));
+  #byOffset({ sharding, count }: Rows): Map<number, number> {
+    const entry = (_: unknown, number: number): [number, number] => [sharding[2 * number], number];
+    return getOrInsert(this.#numbersByOffset, sharding, () => new Map(Array.from({ length: count }, entry)));
   }
 }

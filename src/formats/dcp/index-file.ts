@@ -18,8 +18,8 @@ import { isShape, type Shape, volume } from "../../tensor/box.ts";
 import type { DType } from "../../tensor/dtype.ts";
 import type { ByteSource } from "../../tensor/source.ts";
 import { dtypeOf } from "../torch/tensors.ts";
-import { type Chunk, ChunkTable, type ItemPlace, type Rows } from "./chunk-table.ts";
-import { NO_ID, Records } from "./columns.ts";
+import { type Chunk, ChunkTable, type ItemPlace, type Rows, type Sharding } from "./chunk-table.ts";
+import { NO_ID, Records, type Run } from "./columns.ts";
 import { IndexScanner } from "./index-scanner.ts";
 
 export type { Chunk, ItemPlace };
@@ -31,6 +31,7 @@ const MIN_STREAMED_BYTES = 2 ** 15;
 
 /** An array, or rows of a table that become objects when they are asked for. */
 export interface ChunkList {
+  readonly sharding?: Sharding;
   slice(): Chunk[];
   at(number: number): Chunk | undefined;
 }
@@ -82,16 +83,21 @@ class TensorInIndex {
   readonly #table: ChunkTable;
 
   constructor(name: string, path: IndexEntry["path"], entry: PyObject, records: Records, table: ChunkTable) {
-    const first = table.length;
-    ({ dtype: this.dtype, shape: this.shape } = parseTensor(name, entry, records, table));
+    const { dtype, shape, sharding } = parseTensor(name, entry, records);
     this.name = name;
     this.path = path;
-    this.rows = { first, count: table.length - first };
+    this.dtype = dtype;
+    this.shape = shape;
+    this.rows = table.addTensor(sharding);
     this.#table = table;
   }
 
   get chunks(): ChunkList {
     return this;
+  }
+
+  get sharding(): Sharding {
+    return this.rows.sharding;
   }
 
   slice(): Chunk[] {
@@ -101,7 +107,7 @@ class TensorInIndex {
   }
 
   at(number: number): Chunk {
-    return this.#table.chunkAt(this.rows.first + number);
+    return this.#table.chunkAt(this.rows, number);
   }
 }
 
@@ -183,7 +189,7 @@ function placeItems(entries: readonly IndexEntry[], stored: PyDict, records: Rec
   table.endJoining();
 }
 
-function addItem(key: PyValue, value: PyValue, { ids, items }: Records): Rows {
+function addItem(key: PyValue, value: PyValue, { ids, items }: Records): Run {
   const [name, offsets, hint] = compactFields(key);
   const [file, position, length, descriptors] = compactFields(value);
   if (typeof file !== "string" || !isShape([position, length])) throw malformed("an item has no place", String(name));
@@ -199,16 +205,14 @@ function addItem(key: PyValue, value: PyValue, { ids, items }: Records): Rows {
     position as number,
     length as number,
   );
-  return { first, count: 1 };
+  return { kind: "items", first, count: 1 };
 }
 
-/** Adds its chunks to `table`. */
 function parseTensor(
   name: string,
   entry: PyObject,
   records: Records,
-  table: ChunkTable,
-): { dtype: DType; shape: Shape } {
+): { dtype: DType; shape: Shape; sharding: Sharding } {
   const properties = lookup(entry, "properties");
   const [shape, listed] = [itemsOf(lookup(entry, "size")), itemsOf(lookup(entry, "chunks"))];
   if (!(properties instanceof PyObject) || !isShape(shape) || !listed || !Number.isSafeInteger(16 * volume(shape))) {
@@ -219,18 +223,19 @@ function parseTensor(
   const dtype = dtypeOf(type);
   if (!dtype) throw new RestitchError("unsupported", `its dtype ${repr(type)} is unknown`, { tensor: name });
   const { ids, chunks } = records;
+  const sharding: number[] = [];
   for (const record of listed) {
     const run = records.claim(record, "chunks");
     if (run) {
       for (let row = run.first; row < run.first + run.count; row++)
-        table.push(chunks.offset.get(row), chunks.size.get(row));
+        sharding.push(chunks.offset.get(row), chunks.size.get(row));
       continue;
     }
     const [offset, size]: unknown[] = compactFields(record).map(itemsOf);
     if (!isShape(offset) || !isShape(size)) throw malformed("a chunk has no box", name);
-    table.push(ids.ofShape(offset), ids.ofShape(size));
+    sharding.push(ids.ofShape(offset), ids.ofShape(size));
   }
-  return { dtype, shape };
+  return { dtype, shape, sharding };
 }
 
 /** Ours is pickled with protocol 2, and torch's with a later one. */

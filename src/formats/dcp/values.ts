@@ -1,16 +1,17 @@
-import { groupBy } from "../../collections.ts";
+import { getOrInsert, groupBy } from "../../collections.ts";
 import { limiter, mapConcurrently, REQUESTS_IN_FLIGHT } from "../../concurrency.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
 import type { Entry } from "../../state/entry.ts";
 import { cutShort } from "../../storage/bytes.ts";
 import { whileOpen } from "../../storage/open-file.ts";
 import type { Place } from "../../storage/place.ts";
-import { fitsIn, formatBox, formatShape, rowMajorStrides, sameShape, volume } from "../../tensor/box.ts";
+import { fitsIn, formatBox, formatShape, rowMajorStrides, type Shape, sameShape, volume } from "../../tensor/box.ts";
 import { type ChunkIndex, ChunksInFiles } from "../../tensor/chunks.ts";
 import { tilesExactly } from "../../tensor/cover.ts";
 import { selectionOf } from "../../tensor/deferred.ts";
-import type { ByteSource, Source, Unpacker } from "../../tensor/source.ts";
+import type { ByteSource, Deferred, Source, Unpacker } from "../../tensor/source.ts";
 import { type Piece, Tensor } from "../../tensor/tensor.ts";
+import type { Sharding } from "./chunk-table.ts";
 import type { Chunk, IndexEntry, ItemPlace } from "./index-file.ts";
 import { ItemReader } from "./items.ts";
 
@@ -20,22 +21,37 @@ export type ObjectValue = Pick<Entry, "value" | "damage">;
 
 const isFilled = ({ size }: Chunk): boolean => volume(size) > 0;
 
-/** One tensor's chunks that are not empty. `rows` are their numbers among all, if that differs. */
+/** Several chunks that are not empty, and tile a shape. */
+interface Tiling {
+  readonly shape: Shape;
+  /** Their numbers among all the chunks. */
+  readonly numbers: readonly number[];
+}
+
+function findTiling({ shape, chunks: list }: TensorEntry): Tiling | undefined {
+  const chunks = list.slice();
+  const filled = chunks.filter(isFilled);
+  if (filled.length < 2 || !filled.every((chunk) => fitsIn(chunk, shape)) || !tilesExactly(shape, filled))
+    return undefined;
+  return { shape, numbers: [...chunks.keys()].filter((number) => isFilled(chunks[number])) };
+}
+
+/** One tensor's chunks that are not empty. */
 class FilledChunks implements ChunkIndex {
   readonly unpacker: Unpacker;
   readonly #entry: TensorEntry;
-  readonly #rows: readonly number[] | undefined;
+  readonly #numbers: readonly number[];
   readonly #items: Items;
 
-  constructor(entry: TensorEntry, rows: readonly number[] | undefined, items: Items) {
+  constructor(entry: TensorEntry, { numbers }: Tiling, items: Items) {
     this.unpacker = items.plain;
     this.#entry = entry;
-    this.#rows = rows;
+    this.#numbers = numbers;
     this.#items = items;
   }
 
   chunkAt(number: number): Chunk {
-    return this.#entry.chunks.at(this.#rows?.[number] ?? number) as Chunk;
+    return this.#entry.chunks.at(this.#numbers[number]) as Chunk;
   }
 
   whyLost(number: number): RestitchError {
@@ -51,6 +67,7 @@ export class Items {
   #latestMissing: RestitchError | undefined;
   readonly plain: ItemReader;
   readonly #compressed: ItemReader;
+  readonly #tilings = new Map<Sharding, Tiling | undefined>();
 
   constructor(
     folder: Place,
@@ -67,19 +84,22 @@ export class Items {
 
   /** The chunks are judged now. If they tile the tensor, they become pieces only when a job needs them. */
   tensor(entry: TensorEntry): Tensor {
-    const { dtype, shape } = entry;
-    const chunks = entry.chunks.slice();
-    const filled = chunks.filter(isFilled);
-    const isPlain = (chunk: Chunk): boolean => fitsIn(chunk, shape) && !chunk.place?.transforms?.length;
-    if (filled.length < 2 || !filled.every(isPlain) || !tilesExactly(shape, filled))
-      return new Tensor(dtype, shape, this.#piecesOf(entry, filled));
-    // FSDP's empty chunks come last, which leaves the others their numbers.
-    const isFilledFirst = chunks[filled.length - 1] === filled.at(-1);
-    const rows = isFilledFirst ? undefined : [...chunks.keys()].filter((row) => isFilled(chunks[row]));
-    const files = filled.map(({ place }) => this.#fileWith(place));
-    return new Tensor(dtype, shape, [
-      selectionOf(new ChunksInFiles(entry, files, new FilledChunks(entry, rows, this))),
-    ]);
+    const pieces = this.#deferredPieces(entry) ?? this.#piecesOf(entry, entry.chunks.slice().filter(isFilled));
+    return new Tensor(entry.dtype, entry.shape, pieces);
+  }
+
+  #deferredPieces(entry: TensorEntry): Deferred | undefined {
+    const { sharding } = entry.chunks;
+    const tiling = sharding ? getOrInsert(this.#tilings, sharding, () => findTiling(entry)) : findTiling(entry);
+    if (!tiling || !sameShape(tiling.shape, entry.shape)) return undefined;
+    const chunks = new FilledChunks(entry, tiling, this);
+    const files = new Array<ByteSource | undefined>(tiling.numbers.length);
+    for (let number = 0; number < files.length; number++) {
+      const { place } = chunks.chunkAt(number);
+      if (place?.transforms?.length) return undefined;
+      files[number] = this.#fileWith(place);
+    }
+    return [selectionOf(new ChunksInFiles(entry, files, chunks))];
   }
 
   /** The item's file, if the item is all there. */

@@ -64,7 +64,7 @@ export class Modules {
   #find(name: string): Found {
     const parsed = parseName(name);
     const matches = ({ block }: Description): number => this.#matches.get(parsed.prefix + block?.name) ?? 0;
-    return { ...parsed, description: parsed.candidates.toSorted((a, b) => matches(b) - matches(a))[0] };
+    return { description: parsed.candidates.toSorted((a, b) => matches(b) - matches(a))[0], ...parsed };
   }
 
   /** The first parameter in a layer that no block describes. */

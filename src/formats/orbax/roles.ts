@@ -1,5 +1,5 @@
 // Roles, by the names that Flax and optax use. optax repeats the parameters' tree under each kind of state.
-import { type Entry, isTensorEntry, nameOf, type Role } from "../../state/entry.ts";
+import { type Entry, isTensorEntry, nameOf, type Role, withRole } from "../../state/entry.ts";
 
 const OPTIMIZER_KEY = /^(opt_?state|optimizer(_state)?)s?$/;
 const AVERAGE = /(^|[._])ema[._]/;
@@ -60,5 +60,5 @@ export function withFlaxRoles(entries: readonly Entry[], itemDepth: number): Ent
     const isBuffer = name.startsWith(`${outer}batch_stats.`);
     return isBuffer ? { kind: "weight", parameter: name.slice(outer.length) } : { kind: "other" };
   };
-  return entries.map((entry, index) => ({ ...entry, role: roles[index] ?? roleOf(entry) }));
+  return entries.map((entry, index) => withRole(entry, roles[index] ?? roleOf(entry)));
 }

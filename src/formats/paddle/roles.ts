@@ -1,5 +1,5 @@
 // Paddle's optimizers name their state after the parameter: `P.moment1_0` when sharded, otherwise `P_moment1_0`.
-import { type Entry, type Role, stepName } from "../../state/entry.ts";
+import { type Entry, type Role, stepName, withRole } from "../../state/entry.ts";
 
 const ACCUMULATOR =
   /^(.+?)(?:_fp32_master_\d+)?[._](moment[12]?|moment2_max|beta[12]_pow_acc|velocity|momentum|inf_norm|mean_square|mean_grad|_avg_squared_(?:grad|update))_\d+$/;
@@ -28,5 +28,5 @@ export function withOptimizerRoles(entries: readonly Entry[]): Entry[] {
       return { kind: "optimizer", parameter: key.slice(0, -SHARDED_MASTER.length), state: "param" };
     return path.includes("LR_Scheduler") ? { kind: "optimizer" } : undefined;
   };
-  return entries.map((entry) => ({ ...entry, role: roleOf(entry) }));
+  return entries.map((entry) => withRole(entry, roleOf(entry)));
 }

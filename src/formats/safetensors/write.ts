@@ -13,7 +13,7 @@ export function safetensorsFile(
 ): Segment[] {
   // Wider dtypes come first, which keeps every tensor aligned with no padding.
   const ordered = slots
-    .map((slot) => ({ ...slot, checksum: true }))
+    .map(({ name, tensor }) => ({ name, tensor, checksum: true }))
     .sort((a, b) => itemSize(b.tensor.dtype) - itemSize(a.tensor.dtype));
   const notes = Object.entries(metadata)
     .filter(([key]) => key !== CHECKSUMS_KEY)
