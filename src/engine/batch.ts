@@ -9,7 +9,7 @@ import { CRC, type Outcome, READ, SPREAD_WITH_CRC, WIDTHS, WRITE } from "./progr
 const MAX_COPIED_BYTES = 2 ** 16;
 
 /** Combining two CRCs costs about as much as a pass over this much. */
-const MIN_COMBINED_BYTES = 2 ** 11;
+const MIN_COMBINED_BYTES = 2 ** 14;
 const [MIN_DENSE_PARTS, MAX_DENSE_PART_BYTES] = [8, 2 ** 15];
 
 /** The endpoint that stands for the batch's output. */
