@@ -3,6 +3,7 @@ import fs from "node:fs";
 import path from "node:path";
 import { crc32 } from "node:zlib";
 import { afterEach, expect, test, vi } from "vitest";
+import { timesBlockScales } from "../../src/engine/computed.ts";
 import { execute } from "../../src/engine/execute.ts";
 import { JobChecks } from "../../src/engine/job-checks.ts";
 import { JobSources } from "../../src/engine/job-sources.ts";
@@ -221,23 +222,26 @@ test.each(["safetensors", "dcp"] as const)("an item that does not open in a late
   expect(fs.readdirSync(folder)).toEqual([]);
 });
 
-test("a file is not reported done while the unread part of a source may still fail its check", async () => {
-  const data = new Uint8Array(20 * 4);
-  const [bytes, crc] = [memoryBytes(data), crc32(new Uint8Array(4))];
+test.each([
+  ["copied", (tensor) => tensor],
+  ["computed", (tensor) => timesBlockScales("w", tensor, counting([1, 1], 2), [20, 3])],
+])("a %s file is not reported done while the unread part of a source may still fail its check", async (_, use) => {
+  const data = new Uint8Array(20 * 16);
+  const [bytes, crc] = [memoryBytes(data), crc32(new Uint8Array(16))];
   const piece = (row) => {
-    const source = { kind: "stored", dtype: "uint8", bytes, position: 4 * row, length: 4, crc } as const;
+    const source = { kind: "stored", dtype: "float32", bytes, position: 16 * row, length: 16, crc } as const;
     return { offset: [row, 0], size: [1, 3], source, start: 0, strides: [3, 1] };
   };
   const pieces = (numbers = [...Array(20).keys()]) => numbers.map(piece);
-  const chunks = { dtype: "uint8", shape: [20, 3], firstId: 0, pieces, files: Array(20).fill(bytes) };
+  const chunks = { dtype: "float32", shape: [20, 3], firstId: 0, pieces, files: Array(20).fill(bytes) };
   const plan = planFiles([
-    { name: "out", segments: [{ name: "w", tensor: new Tensor("uint8", [20, 3], [selectionOf(chunks)]) }] },
+    { name: "out", segments: [{ name: "w", tensor: use(new Tensor("float32", [20, 3], [selectionOf(chunks)])) }] },
   ]);
   const sink = { partSize: 1, write: async () => {}, finish: async () => {}, abort: async () => {} };
   const onFileDone = vi.fn();
   const run = () => execute(plan, async () => sink, { memory: LITTLE / 4, checkShare: 0.5, onFileDone });
   await run();
-  data[79] = 1;
-  await expect(run()).rejects.toThrow(/bytes 76 to 80 fail their checksum/);
+  data[319] = 1;
+  await expect(run()).rejects.toThrow(/bytes 304 to 320 fail their checksum/);
   expect(onFileDone).toHaveBeenCalledTimes(1);
 });

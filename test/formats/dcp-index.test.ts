@@ -113,3 +113,32 @@ test("planning a conversion makes no pieces of a sound DCP's tensors", async () 
   expect(Array.from(tensorsOf(plan), ({ pieces }) => pieces.length)).toEqual([4, 4]);
   expect(made).toHaveBeenCalled();
 });
+
+test("tensors that are sharded alike share one list of boxes", () => {
+  const { entries } = parseIndex(pickleIndex([rowChunks("a", 3, [2]), rowChunks("b", 3, [4]), rowChunks("c", 3, [2])]));
+  const [a, b, c] = entries.map(({ chunks }) => chunks.sharding);
+  expect(c).toBe(a);
+  expect(b).not.toEqual(a);
+});
+
+test.each([
+  ["a", [9, 2], /no stored piece covers \[8:9, 0:2\]/],
+  ["b", [9, 2], /no stored piece covers \[8:9, 0:2\]/],
+  ["b", [7, 2], /chunk \[6:8, 0:2\] lies outside its shape/],
+])("chunks that tile another tensor are judged again where %s has the shape %j", async (name, shape, reason) => {
+  const folder = scratch();
+  const source = await saveSafetensors(`${folder}/source.safetensors`, {
+    a: counting([8, 2]),
+    b: counting([8, 2], 16),
+  });
+  await convert(source, `${folder}/dcp`, { to: "dcp", ranks: 4, sync: false });
+  const { entries } = plain(parseIndex(fs.readFileSync(`${folder}/dcp/.metadata`)));
+  fs.writeFileSync(
+    `${folder}/dcp/.metadata`,
+    pickleIndex(entries.map((it) => (it.name === name ? { ...it, shape } : it))),
+  );
+  await expect(convert(`${folder}/dcp`, `${folder}/out.safetensors`)).rejects.toMatchObject({
+    tensor: name,
+    message: expect.stringMatching(reason),
+  });
+});
