@@ -8,7 +8,7 @@ import { CRC, type Outcome, READ, SPREAD_WITH_CRC, WIDTHS, WRITE } from "./progr
 /** Private memory up to this size is sent to a worker as a copy; more stays with the thread that owns it. */
 const MAX_COPIED_BYTES = 2 ** 16;
 
-/** Combining two CRCs takes time from the thread that plans, so a worker rather makes a second pass over less. */
+/** Combining CRCs takes time from the thread that plans, so a tile of smaller parts is summed again. */
 const MIN_COMBINED_BYTES = 2 ** 14;
 const [MIN_DENSE_PARTS, MAX_DENSE_PART_BYTES] = [8, 2 ** 15];
 

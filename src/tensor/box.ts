@@ -10,7 +10,7 @@ export interface Box {
 
 export function volume(shape: Shape): number {
   let count = 1;
-  for (let axis = shape.length - 1; axis >= 0; axis--) count *= shape[axis];
+  for (let axis = 0; axis < shape.length; axis++) count *= shape[axis];
   return count;
 }
 

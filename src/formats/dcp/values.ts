@@ -1,4 +1,4 @@
-import { getOrInsert, groupBy } from "../../collections.ts";
+import { groupBy } from "../../collections.ts";
 import { limiter, mapConcurrently, REQUESTS_IN_FLIGHT } from "../../concurrency.ts";
 import { RestitchError, withDetails } from "../../errors.ts";
 import type { Entry } from "../../state/entry.ts";
@@ -24,8 +24,9 @@ const isFilled = ({ size }: Chunk): boolean => volume(size) > 0;
 /** Several chunks that are not empty, and tile a shape. */
 interface Tiling {
   readonly shape: Shape;
-  /** Their numbers among all the chunks. */
-  readonly numbers: readonly number[];
+  readonly count: number;
+  /** Their numbers among all the chunks, if that differs. */
+  readonly numbers: readonly number[] | undefined;
 }
 
 function findTiling({ shape, chunks: list }: TensorEntry): Tiling | undefined {
@@ -33,14 +34,17 @@ function findTiling({ shape, chunks: list }: TensorEntry): Tiling | undefined {
   const filled = chunks.filter(isFilled);
   if (filled.length < 2 || !filled.every((chunk) => fitsIn(chunk, shape)) || !tilesExactly(shape, filled))
     return undefined;
-  return { shape, numbers: [...chunks.keys()].filter((number) => isFilled(chunks[number])) };
+  // FSDP's empty chunks come last, which leaves the others their numbers.
+  const isFilledFirst = chunks[filled.length - 1] === filled.at(-1);
+  const numbers = isFilledFirst ? undefined : [...chunks.keys()].filter((number) => isFilled(chunks[number]));
+  return { shape, count: filled.length, numbers };
 }
 
 /** One tensor's chunks that are not empty. */
 class FilledChunks implements ChunkIndex {
   readonly unpacker: Unpacker;
   readonly #entry: TensorEntry;
-  readonly #numbers: readonly number[];
+  readonly #numbers: Tiling["numbers"];
   readonly #items: Items;
 
   constructor(entry: TensorEntry, { numbers }: Tiling, items: Items) {
@@ -51,7 +55,7 @@ class FilledChunks implements ChunkIndex {
   }
 
   chunkAt(number: number): Chunk {
-    return this.#entry.chunks.at(this.#numbers[number]) as Chunk;
+    return this.#entry.chunks.at(this.#numbers?.[number] ?? number) as Chunk;
   }
 
   whyLost(number: number): RestitchError {
@@ -67,7 +71,7 @@ export class Items {
   #latestMissing: RestitchError | undefined;
   readonly plain: ItemReader;
   readonly #compressed: ItemReader;
-  readonly #tilings = new Map<Sharding, Tiling | undefined>();
+  readonly #tilings = new Map<Sharding, Tiling>();
 
   constructor(
     folder: Place,
@@ -90,10 +94,11 @@ export class Items {
 
   #deferredPieces(entry: TensorEntry): Deferred | undefined {
     const { sharding } = entry.chunks;
-    const tiling = sharding ? getOrInsert(this.#tilings, sharding, () => findTiling(entry)) : findTiling(entry);
+    const tiling = (sharding && this.#tilings.get(sharding)) ?? findTiling(entry);
     if (!tiling || !sameShape(tiling.shape, entry.shape)) return undefined;
+    if (sharding) this.#tilings.set(sharding, tiling);
     const chunks = new FilledChunks(entry, tiling, this);
-    const files = new Array<ByteSource | undefined>(tiling.numbers.length);
+    const files = new Array<ByteSource | undefined>(tiling.count);
     for (let number = 0; number < files.length; number++) {
       const { place } = chunks.chunkAt(number);
       if (place?.transforms?.length) return undefined;
