@@ -9,7 +9,7 @@ export const DEFAULT_MEMORY = 64 * MiB;
 /** Page-cache copies stop scaling about here, and each thread costs 9 MB and a few descriptors. */
 const DEFAULT_MAX_THREADS = 8;
 /** A worker costs about as much to start as copying this much. */
-const BYTES_PER_THREAD = 32 * MiB;
+export const BYTES_PER_THREAD = 32 * MiB;
 const MIN_MEMORY = 1 * KiB;
 /** A job takes an eighth of the process's descriptors, within these bounds. The least leaves room under `ulimit -n 128`. */
 const [MIN_OPEN_FILES, MAX_OPEN_FILES] = [48, 4096];

@@ -132,7 +132,7 @@ class Job {
     const lanes = new Lanes(
       threads,
       this.#options,
-      { ...traits, formulas: formulaNeeds(given), sink: firstSink },
+      { ...traits, bytes: bytesTotal, formulas: formulaNeeds(given), sink: firstSink },
       (batch, outcome) => {
         batch.settle(outcome, (check) => {
           const { damage } = check;

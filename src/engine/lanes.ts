@@ -2,7 +2,14 @@ import { setImmediate } from "node:timers/promises";
 import { REQUESTS_IN_FLIGHT } from "../concurrency.ts";
 import type { ByteSink } from "../storage/storage.ts";
 import { type Batch, isPrivate } from "./batch.ts";
-import { type ArenaLayout, arenaLayout, DEFAULT_MEMORY, type FormulaNeeds, type Resources } from "./budget.ts";
+import {
+  type ArenaLayout,
+  arenaLayout,
+  BYTES_PER_THREAD,
+  DEFAULT_MEMORY,
+  type FormulaNeeds,
+  type Resources,
+} from "./budget.ts";
 import type { BatchSize } from "./compile.ts";
 import type { Assignment } from "./file-writer.ts";
 import { Machine, type Task } from "./machine.ts";
@@ -37,6 +44,8 @@ export interface LaneOptions extends Resources {
 }
 
 export interface JobTraits {
+  /** What it writes or examines. */
+  readonly bytes: number;
   /** Some source is asynchronous, and gains from overlapping reads. */
   readonly remote: boolean;
   /** How many sources must be read in order. */
@@ -72,7 +81,7 @@ export class Lanes {
     const partSize = traits.sink && "partSize" in traits.sink ? traits.sink.partSize : undefined;
     this.#signal = signal;
     this.#settle = settle;
-    this.#missesLeft = threads.length > 0 ? REQUESTS_IN_FLIGHT : 0;
+    this.#missesLeft = threads.length > 0 || traits.bytes > BYTES_PER_THREAD ? REQUESTS_IN_FLIGHT : 0;
     if (traits.remote || traits.serial || partSize !== undefined) {
       const affordable = Math.floor(memory / (WAITING_LANE_BYTES + (partSize ?? 0)));
       // Parts leave in order, so a lane that ran ahead would have to hold all that it decoded.

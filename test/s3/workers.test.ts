@@ -1,4 +1,4 @@
-// Jobs with worker threads repeat a request that succeeded, and fall back on the storage's own reads.
+// Large jobs, and those with worker threads, repeat a request that succeeded, and fall back on the storage's own reads.
 import fs from "node:fs";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import { Thread } from "../../src/engine/threads.ts";
@@ -22,14 +22,14 @@ beforeAll(async () => {
 });
 afterAll(() => store.stop());
 
-/** 16 MiB with no checksums, so that only the answers' headers can show a fault; and what converting it gives. */
-async function model() {
+/** A file with no checksums, so that only the answers' headers can show a fault; and what converting it gives. */
+async function model(mebibytes = 16) {
   const folder = scratch();
-  const file = await saveSafetensors(`${folder}/in.safetensors`, { w: counting([2 ** 22]) });
+  const file = await saveSafetensors(`${folder}/in.safetensors`, { w: counting([mebibytes * 2 ** 18]) });
   await convert(file, `${folder}/expected.pt`, { sync: false });
   const content = fs.readFileSync(file);
-  const converts = async (source) => {
-    await convert(source, `${folder}/out.pt`, { ...OPTIONS, check: false });
+  const converts = async (source, options = OPTIONS) => {
+    await convert(source, `${folder}/out.pt`, { ...options, check: false });
     return fs.readFileSync(`${folder}/out.pt`).equals(fs.readFileSync(`${folder}/expected.pt`));
   };
   return { content, converts };
@@ -43,8 +43,8 @@ const isData = (range) => {
 describe("from S3", () => {
   const SOURCE = `s3://${BUCKET}/in.safetensors`;
 
-  async function setUp(intercept) {
-    const { content, converts } = await model();
+  async function setUp(intercept, mebibytes = 16) {
+    const { content, converts } = await model(mebibytes);
     store.put("in.safetensors", content);
     const attempts = [];
     store.intercept = ({ headers }, act) => {
@@ -54,9 +54,12 @@ describe("from S3", () => {
     return { attempts, converts };
   }
 
-  test("one signed request serves for all the data", async () => {
-    const { attempts, converts } = await setUp(() => undefined);
-    expect(await converts(SOURCE)).toBe(true);
+  test.each([
+    [16, 3],
+    [40, 1],
+  ])("one signed request serves for all of %d MiB, with threads: %d", async (mebibytes, threads) => {
+    const { attempts, converts } = await setUp(() => undefined, mebibytes);
+    expect(await converts(SOURCE, { ...OPTIONS, threads })).toBe(true);
     expect([attempts.length > 4, new Set(attempts).size]).toEqual([true, 1]);
   });
 
