@@ -48,24 +48,25 @@ const delayed = (name: string, delay: number): Contender =>
     return { seconds };
   });
 
-const download = restitch(({ output }) => ["convert", STORED, output, ...TO_SAFETENSORS]);
+function download(name: string, flags: string[], atMost?: number): Job {
+  const ours = restitch(({ output }) => ["convert", STORED, output, ...TO_SAFETENSORS, ...flags]);
+  const peer = reading("s5cmd", (endpoint, { output }) => s5cmd(endpoint, "cp", `${STORED}/*`, `${output}/`));
+  return {
+    name,
+    input: W1,
+    ours: reading("restitch", (_, paths) => ours.run(paths)),
+    against: [{ peer, atMost }],
+    maxRuns: 5,
+    check: holdsWorkload("safetensors"),
+    cleanUp: stopServer,
+  };
+}
+
 const upload = restitch(({ source }) => ["convert", source, `${WRITTEN}/ours`, ...TO_SAFETENSORS, "--overwrite"]);
 
 export default [
-  {
-    name: "W1 from S3",
-    input: W1,
-    ours: reading("restitch", (_, paths) => download.run(paths)),
-    against: [
-      {
-        peer: reading("s5cmd", (endpoint, { output }) => s5cmd(endpoint, "cp", `${STORED}/*`, `${output}/`)),
-        atMost: 2,
-      },
-    ],
-    maxRuns: 3,
-    check: holdsWorkload("safetensors"),
-    cleanUp: stopServer,
-  },
+  download("W1 from S3", [], 2),
+  download("W1 from S3, on one thread", ["--threads", "1"]),
   {
     name: "W1 to S3",
     input: W1,
