@@ -13,8 +13,11 @@ export function getOrInsert<K, V>(
   key: K,
   make: () => NoInfer<V>,
 ): V {
-  if (!map.has(key)) map.set(key, make());
-  return map.get(key) as V;
+  const found = map.get(key);
+  if (found !== undefined || map.has(key)) return found as V;
+  const made = make();
+  map.set(key, made);
+  return made;
 }
 
 /** Each run in rising whole numbers, as its first and its last. A lone number has no last. */

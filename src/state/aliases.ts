@@ -13,11 +13,11 @@ const SAMPLE_LENGTH = 64;
 
 /** A map in which tensors over the same stored elements, as tied weights are, count as one key. It reads no values. */
 export class AliasMap<T> {
-  readonly #byStart = new Map<Identity, Map<number, [Tensor, T][]>>();
+  readonly #byStart = new Map<number, Map<Identity, [Tensor, T][]>>();
 
   get(tensor: Tensor): T | undefined {
     const first = firstPiece(tensor);
-    const candidates = first && this.#byStart.get(identityOf(first.source))?.get(first.start);
+    const candidates = first && this.#byStart.get(first.start)?.get(identityOf(first.source));
     return candidates?.find(([other]) => sameElements(other, tensor))?.[1];
   }
 
@@ -25,8 +25,10 @@ export class AliasMap<T> {
   add(tensor: Tensor, value: T): T {
     const first = firstPiece(tensor);
     if (!first) return value;
-    const starts = getOrInsert(this.#byStart, identityOf(first.source), () => new Map());
-    getOrInsert(starts, first.start, () => []).push([tensor, value]);
+    const bySource = getOrInsert(this.#byStart, first.start, () => new Map());
+    const candidates = bySource.get(identityOf(first.source));
+    if (candidates) candidates.push([tensor, value]);
+    else bySource.set(identityOf(first.source), [[tensor, value]]);
     return value;
   }
 }

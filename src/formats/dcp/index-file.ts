@@ -177,11 +177,12 @@ function indexOf(metadata: PyValue, records: Records): Index {
 
 /** Joins each item to its object or chunk, by name and offset. */
 function placeItems(entries: readonly IndexEntry[], stored: PyDict, records: Records, table: ChunkTable): void {
-  const byName = new Map(entries.map((entry) => [records.ids.ofText(entry.name), entry]));
+  const byNameId = new Array<IndexEntry | undefined>(records.ids.values.length);
+  for (const entry of entries) byNameId[records.ids.ofText(entry.name)] = entry;
   for (const [key, value] of stored) {
     const { first, count } = records.claim(key, "items") ?? addItem(key, value, records);
     for (let item = first; item < first + count; item++) {
-      const entry = byName.get(records.items.name.get(item));
+      const entry = byNameId[records.items.name.get(item)];
       if (entry instanceof TensorInIndex) table.join(entry.rows, item);
       else if (entry) (entry as { place?: ItemPlace }).place = table.placeOf(item);
     }
