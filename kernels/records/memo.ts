@@ -9,6 +9,9 @@ const MAX_PAGES = 1 << (30 - PAGE_BITS);
 /** Two lists of i32, as the addresses of their pages. Memory is zero until it is written. */
 const BLOCKS = heap.alloc(4 * MAX_PAGES);
 const TAGS = heap.alloc(4 * MAX_PAGES);
+/** Pairs of a slot and its tag, by the slot's low bits. Each record fetches the same few fields and classes. */
+const RECENT_SLOTS = 1 << 10;
+const RECENT = memory.data(8 * RECENT_SLOTS, 8);
 let tagCount = 0;
 let lastSlot = -1;
 
@@ -30,7 +33,17 @@ export function remember(slot: i32, tag: i32): void {
 }
 
 /** 0 for a slot that has no tag. */
+// @inline
 export function recall(slot: i32): i32 {
+  const recent = RECENT + 8 * (slot & (RECENT_SLOTS - 1));
+  if (load<i32>(recent) !== slot || load<i32>(recent, 4) === 0) {
+    store<i32>(recent, slot);
+    store<i32>(recent, lookUp(slot), 4);
+  }
+  return load<i32>(recent, 4);
+}
+
+function lookUp(slot: i32): i32 {
   if (slot < 0 || slot > lastSlot) return 0;
   const block = addressIn(BLOCKS, 2 * (slot >> 5));
   const bits = load<u32>(block);
