@@ -89,6 +89,8 @@ export function pythonModule(script: string, options: PythonOptions = {}) {
     async close(): Promise<void> {
       const running = await server?.catch(() => undefined);
       server = undefined;
+      // Python does not see a signal that comes just before it begins to wait for input.
+      running?.child.stdin.end();
       running?.child.kill();
       await running?.exited;
     },
