@@ -5,8 +5,8 @@ import { LAUNCHERS } from "../support/launchers.ts";
 
 export const FAMILIES = Object.keys(LAUNCHERS);
 
-/** Test options for a family. MPICH has a rare crash of its own. */
-export const optionsFor = (family) => ({ retry: family === "MPICH" ? 1 : 0 });
+/** Test options for a family. Under MPICH, about one launch in 13 on a busy machine crashes, in `MPI_Init_thread` or at exit. */
+export const optionsFor = (family) => ({ retry: family === "MPICH" ? 2 : 0 });
 
 /**
  * Runs a script (a path or a file URL, TypeScript or not) on `ranks` ranks, and resolves when the launcher ends.
